@@ -26,6 +26,8 @@ from .http.middleware import BudgetedRoute, DrainableApp
 from .http.request_log import RequestLog
 from .http.response import StreamScheduler
 from .inputs.request import adapter_in
+from .responses.routes import add_store_routes
+from .responses.store.responses import ResponseStore
 from .routes import add_model_routes
 
 # The garbage collector's first threshold must exceed the objects that one step's tokens allocate. Otherwise
@@ -41,6 +43,7 @@ def create_app(
     backend: Backend,
     drainer: Drainer,
     request_log: RequestLog,
+    response_store: ResponseStore,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[str | None], str | None],
@@ -65,6 +68,7 @@ def create_app(
     app.state.stream_scheduler, app.state.drainer = StreamScheduler(), drainer
     app.state.body_budget, app.router.route_class = BodyBudget(), BudgetedRoute
     add_model_routes(app, backend, request_log)
+    add_store_routes(app, response_store)
 
     def adapter_id(model: ServedModel, adapter: str) -> str:
         """Returns the adapter's name, or `MODEL:ADAPTER` if the name alone would select another model."""

@@ -28,12 +28,22 @@ T = TypeVar("T")
 
 
 class ApiError(Exception):
-    """An error with an HTTP status. `param` names the request field at fault, if there is one."""
+    """An error with an HTTP status. `param` names the request field at fault, if there is one.
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    The JSON's `code` is the status, as in SGLang, unless `code` gives a name that OpenAI's clients look for.
+    """
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self._code = code or status
+
+    @property
+    def openai_type(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        return "invalid_request_error" if self.status < 500 else "server_error"
 
     @property
     def anthropic_message(self) -> str:
@@ -49,11 +59,7 @@ class ApiError(Exception):
                 "message": self.anthropic_message,
             }
             return msgspec.json.encode({"type": "error", "error": details})
-        if self.status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        error = {"message": str(self), "type": self.openai_type, "param": self.param, "code": self._code}
         return msgspec.json.encode({"error": error, "object": "error", **error})
 
     def response(self, path: str) -> Response:

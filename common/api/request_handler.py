@@ -215,6 +215,7 @@ class RequestHandler(Response):
 
     async def _respond(self, writer: ResponseWriter, path: str) -> None:
         """Writes a response that is not streamed, or the error of a request that failed before any token."""
+        await self._before_end()
         if not self._failure:
             try:
                 slices = self._request.full_response(self._outputs)
@@ -244,9 +245,7 @@ class RequestHandler(Response):
                 self._large_event = None
             events = self._encode_events()
             if not self._has_unwritten_events() and (self._failure or not self._num_unfinished):
-                request, failure = self._request, self._failure
-                events += request.failure_events(failure) if failure else request.final_events(self._outputs)
-                await writer.write(events, more=False)
+                await self._end_stream(writer, events)
                 return
             self._wake.clear()
             await writer.write(events)
@@ -256,6 +255,25 @@ class RequestHandler(Response):
                 self._idle_writer = writer
                 await self._wake.wait()
                 self._idle_writer = None
+
+    async def _end_stream(self, writer: ResponseWriter, last_events: bytes) -> None:
+        """Writes the last events of the outputs, and then those that end the stream."""
+        await self._before_end()
+        request, failure = self._request, self._failure
+        ending = request.failure_events(failure) if failure else request.final_events(self._outputs)
+        if isinstance(ending, bytes):
+            await writer.write(last_events + ending, more=False)
+            return
+        await writer.write(last_events)
+        await writer.write_slices(ending)
+        await writer.write(b"", more=False)
+
+    async def _before_end(self) -> None:
+        if not self._failure:
+            try:
+                await self._request.before_end(self._outputs)
+            except ApiError as error:
+                self._failure = error.with_traceback(None)
 
     def _has_unwritten_events(self) -> bool:
         return bool(self._pending_events or self._large_event)

@@ -29,6 +29,9 @@ from .openai.chat import ChatBody, ChatRequest
 from .openai.completions import CompletionBody, CompletionRequest
 from .openai.embeddings import EmbeddingBody, EmbeddingRequest
 from .request_handler import RequestHandler
+from .responses.body import ResponsesBody
+from .responses.request import ResponsesRequest, count_input_tokens
+from .responses.routes import load_body
 from .sglang.generate import GenerateBody, GenerateRequest
 from .sglang.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from .structured_output.sandbox import MAX_SLOW_CHECKS
@@ -40,6 +43,7 @@ _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, 
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
 _COMPLETION = {"prompt": "Three rivers:", "max_tokens": 16}
 _EMBEDDING = {"input": "A river"}
+_RESPONSE = {"input": "Name three rivers.", "max_output_tokens": 64}
 _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
 
 # Requests with a grammar have their own threads, so that they never delay the tokenising of a long prompt.
@@ -73,7 +77,7 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         app.add_api_route(path, answer, methods=[method], summary=summary, openapi_extra=extra)
 
     def add_text_route(
-        path: str, schema: type[Schema], run: Callable[[Schema, ServedModel], Any], summary: str, example: Any
+        path: str, schema: type[Fields], run: Callable[[Any, ServedModel], Any], summary: str, example: Any
     ) -> None:
         async def answer(request: Request) -> Response:
             return await _answer_from_tokenizer(request, backend, schema, run)
@@ -84,6 +88,8 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
     add_engine_route(
         "POST /v1/completions", CompletionBody, CompletionRequest, "Continue prompts", _COMPLETION
     )
+    add_engine_route("POST /v1/responses", ResponsesBody, ResponsesRequest, "Create a response", _RESPONSE)
+    add_text_route("/v1/responses/input_tokens", ResponsesBody, count_input_tokens, "Count input", _RESPONSE)
     add_engine_route("POST /v1/messages", MessagesBody, MessagesRequest, "Answer as Anthropic does", _CHAT)
     for route in ("POST /generate", "PUT /generate"):
         add_engine_route(route, GenerateBody, GenerateRequest, "Generate, as SGLang does", _GENERATE)
@@ -128,12 +134,13 @@ def _recording(request_log: RequestLog, request: Request, route: str) -> Iterato
 
 
 async def _answer_from_tokenizer(
-    request: Request, backend: Backend, schema: type[Schema], run: Callable[[Schema, ServedModel], Any]
+    request: Request, backend: Backend, schema: type[Fields], run: Callable[[Any, ServedModel], Any]
 ) -> Response:
     """Answers a request that needs no engine with the JSON of what `run` returns."""
     body, is_large = await _parse_body(request, schema)
     model = backend.model(body.model)
-    reply = await _run(lambda: b"".join(json_slices(run(body, model))), body, is_large)
+    loaded, is_large = await _with_stored_input(request, body, is_large)
+    reply = await _run(lambda: b"".join(json_slices(run(loaded, model))), body, is_large)
     return Response(reply, media_type="application/json")
 
 
@@ -146,11 +153,12 @@ async def _prepare(
     model = backend.choose_model(body.model)
 
     def build() -> ApiRequest:
-        return request_type(body, model, role)
+        return request_type(loaded, model, role)
 
     try:
         if not request.scope[ARRIVED_BEFORE_DRAIN]:  # checked this late so that the peer can be told below
             raise draining_error()
+        loaded, is_large = await _with_stored_input(request, body, is_large)
         api_request = await _run(build, body, is_large)
         # While the request was built, its model version may have left, or may turn out to lack its adapter.
         # It is then built again, with the tokenizer and chat template of another version.
@@ -171,6 +179,14 @@ async def _parse_body(request: Request, schema: type[Schema]) -> tuple[Any, bool
     is_large = len(raw) > _MAX_INLINE_BYTES
     body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
     return body, is_large
+
+
+async def _with_stored_input(request: Request, body: Fields, is_large: bool) -> tuple[Any, bool]:
+    """Adds to a Responses body the stored items that it refers to, which count towards its size."""
+    if not isinstance(body, ResponsesBody):
+        return body, is_large
+    loaded = await load_body(request, body)
+    return loaded, is_large or loaded.stored.num_bytes > _MAX_INLINE_BYTES
 
 
 async def _run(work: Callable[[], T], body: Fields, is_large: bool) -> T:

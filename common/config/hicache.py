@@ -1,44 +1,22 @@
 """The settings of HiCache, which extends the prefix cache to host memory and to shared storage."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
-from urllib.parse import unquote, urlsplit
+from typing import Literal
 
 from ..errors import SetupError
 from .base import Group, Settings, flag_of
+from .redis_url import REDIS_URL_FORM, RedisUrl
 
 PASSWORD_VARIABLE = "TWOSTROKE_REDIS_PASSWORD"
 DEFAULT_RATIO = 2.0
 DEFAULT_STORAGE_GB = 32.0
 
-_REDIS_FORM = "redis://[USER@]HOST[:PORT][/DATABASE], or rediss:// for TLS"
 
-
-class RedisUrl(NamedTuple):
-    """The parsed `--hicache-storage-path` of the Redis backend."""
-
-    host: str
-    port: int
-    database: int
-    user: str | None
-    has_tls: bool
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Parses the URL. Errors never quote it, because it may contain a password."""
-        try:
-            url = urlsplit(text)
-            if url.password is not None or url.query:
-                raise SetupError(
-                    f"--hicache-storage-path takes no password or options; set {PASSWORD_VARIABLE} instead"
-                )
-            database = int(url.path.removeprefix("/") or 0)
-            if url.scheme in ("redis", "rediss") and url.hostname and database >= 0 and not url.fragment:
-                user = unquote(url.username) if url.username else None
-                return cls(url.hostname, url.port or 6379, database, user, url.scheme == "rediss")
-        except ValueError:
-            pass
-        raise SetupError(f"--hicache-storage-backend redis needs --hicache-storage-path {_REDIS_FORM}")
+def parse_redis_path(path: str) -> RedisUrl:
+    """Parses the `--hicache-storage-path` of the Redis backend."""
+    if url := RedisUrl.parse(path, "--hicache-storage-path", PASSWORD_VARIABLE):
+        return url
+    raise SetupError(f"--hicache-storage-backend redis needs --hicache-storage-path {REDIS_URL_FORM}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +36,7 @@ class HiCacheSettings(Settings):
         "The storage tier that workers share; `file` uses NIXL if installed, and `nixl` requires it", None
     )
     hicache_storage_path: str | None = Group.HICACHE.setting(
-        f"The storage folder (default: twostroke/pages in the user's cache folder), or {_REDIS_FORM}", None
+        f"The storage folder (default: twostroke/pages in the user's cache folder), or {REDIS_URL_FORM}", None
     )
     hicache_storage_size: float | None = Group.HICACHE.setting(
         f"The size limit of that folder in GB, for all workers together (default: {DEFAULT_STORAGE_GB:g})",
@@ -92,7 +70,7 @@ class HiCacheSettings(Settings):
                 "--hicache-storage-backend", *storage_names, "disaggregation_decode_enable_offload_kvcache"
             )
         elif backend == "redis":
-            RedisUrl.parse(path)
+            parse_redis_path(path)
             self._require_unset("files; Redis is bounded by its own maxmemory", "hicache_storage_size")
         elif "://" in path:
             raise SetupError(f"--hicache-storage-backend {backend} needs a folder, not a URL")

@@ -11,6 +11,7 @@ from .api import DEFAULT_BOOTSTRAP_PORT, ApiSettings
 from .base import ClientSettings, Group, flag_of
 from .engine import EngineSettings
 from .hicache import HiCacheSettings
+from .response_store import ResponseStoreSettings
 from .telemetry import TelemetrySettings
 
 API_KEY_VARIABLE = "TWOSTROKE_API_KEY"
@@ -33,6 +34,7 @@ class ServerSettings(ClientSettings):
         "The lowest severity that is logged", "info"
     )
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
+    response_store: ResponseStoreSettings = field(default_factory=ResponseStoreSettings)
     allowed_peers: AllowedPeers = Group.SECURITY.setting(
         "The addresses and CIDR networks that may be dialled (default: all but link-local)", ANY_PEER
     )

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ...common.config.hicache import DEFAULT_RATIO, DEFAULT_STORAGE_GB, HiCacheSettings, RedisUrl
+from ...common.config.hicache import DEFAULT_RATIO, DEFAULT_STORAGE_GB, HiCacheSettings, parse_redis_path
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
 from ...common.errors import SetupError
@@ -145,7 +145,7 @@ def _redis_backend(settings: WorkerSettings) -> OpenBackend:
     from ...engine.hicache.storage.redis import RedisBackend, RedisServer
 
     url, password = (
-        RedisUrl.parse(settings.hicache.hicache_storage_path or ""),
+        parse_redis_path(settings.hicache.hicache_storage_path or ""),
         settings.hicache.hicache_storage_password,
     )
     if url.has_tls:

@@ -107,6 +107,23 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         if self._unparsed_bytes:
             self._holds_parse_lock = await self._budget.parse_lock.acquire()
 
+    async def charge_stored_input(self, num_bytes: int) -> None:
+        """Counts the items that a request reads from the response store as if its body had held them."""
+        if (num_bytes := num_bytes - LARGE_BODY_BYTES) <= 0:
+            return
+        if not self._holds_parse_lock:  # the lock's holder must not wait for the bodies that wait for it
+            try:
+                async with asyncio.timeout(BODY_TIMEOUT_S):
+                    await self._budget.wait_for_capacity(num_bytes)
+            except TimeoutError:
+                self._has_waited = True
+                raise self._timeout_error(is_early=False) from None
+        self._budget.add(unparsed_bytes=num_bytes, held_bytes=num_bytes)
+        self._unparsed_bytes += num_bytes
+        self._held_bytes += num_bytes
+        if not self._holds_parse_lock:
+            await self.acquire_parse_lock()
+
     def finish_parsing(self, weight: int = 1) -> None:
         """Releases the parse lock. From now on the request is charged `weight` times its body's size."""
         if self._holds_parse_lock:

@@ -84,10 +84,15 @@ class BudgetedRoute(APIRoute):
         return handle_and_release
 
 
+def body_lease(request: Request) -> BodyLease:
+    """Returns the request's lease on the body budget."""
+    lease: BodyLease = request.scope[_BODY_LEASE]
+    return lease
+
+
 async def read_body(request: Request) -> bytes:
     """Reads a body within the budget. A large body then holds the parse lock until its route returns."""
-    lease: BodyLease = request.scope[_BODY_LEASE]
-    length = request.headers.get("content-length")
+    lease, length = body_lease(request), request.headers.get("content-length")
     try:
         body = await lease.read(request.stream(), int(length) if length else None)
     except ClientDisconnect:

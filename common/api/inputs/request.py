@@ -122,7 +122,10 @@ class ApiRequest(ABC):
         """Returns the `id` that the client sees for this output."""
         return self.id
 
-    def final_events(self, outputs: Sequence[SampleOutput]) -> bytes:
+    async def before_end(self, outputs: Sequence[SampleOutput]) -> None:  # noqa: B027 (most need nothing)
+        """Runs after the last token, before the client can see the end. An `ApiError` fails the request."""
+
+    def final_events(self, outputs: Sequence[SampleOutput]) -> bytes | Slices:
         """Returns the SSE events that end a stream, after the last output's events."""
         return DONE
 

@@ -20,6 +20,7 @@ from ..http.drain import Drainer
 from ..http.middleware import AuthMiddleware
 from ..http.request_log import RequestLog
 from ..inputs.bootstrap_fields import MODEL_HEADER
+from ..responses.store.responses import ResponseStore
 from ..status_routes import GenerationProbe, add_status_routes, flush_all
 from ..text.tokenizer import Tokenizer
 from ..timeouts import with_timeouts
@@ -64,7 +65,15 @@ def create_worker_app(
 
     drainer = Drainer(backend.drain)
     timed = with_timeouts(backend, settings)
-    app = create_app(timed, drainer, request_log, backend.stay_connected, backend.metrics, check_readiness)
+    app = create_app(
+        timed,
+        drainer,
+        request_log,
+        ResponseStore(settings),
+        backend.stay_connected,
+        backend.metrics,
+        check_readiness,
+    )
     app.add_middleware(AuthMiddleware, access=AccessPolicy(settings, cluster_keys))
     add_status_routes(app, backend, lambda: engines, check_generation)
 

@@ -8,18 +8,15 @@ policy is read from INFO, since managed servers disable CONFIG, and it is never 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from ....common.auth.allowed_peers import AllowedPeers
-from ....common.config.hicache import PASSWORD_VARIABLE, RedisUrl
+from ....common.config.hicache import PASSWORD_VARIABLE
 from ....common.errors import SetupError
-from ....common.net.address import resolve
+from ....common.net.redis_client import RedisEndpoint, describe_redis_error
 from .base import ByteRows
 
 _PREFIX = "twostroke:"
@@ -30,13 +27,9 @@ _SCAN_INTERVAL_S = 600.0  # between scans for records without a TTL, each of whi
 
 
 @dataclass
-class RedisServer:
+class RedisServer(RedisEndpoint):
     """How to reach the server, and what is known about it. All storage threads of a rank share one."""
 
-    url: RedisUrl
-    password: str | None = field(repr=False)
-    allowed_peers: AllowedPeers
-    ca_certs: str | None
     evicts_only_keys_with_ttl: bool = False  # as of the last connection
     _next_scan_at: float = 0.0
 
@@ -45,26 +38,7 @@ class RedisServer:
 
         Raises `SetupError` for what the operator must change, and `OSError` if the server is unreachable.
         """
-        url = self.url
-        try:
-            ip = resolve(url.host)
-        except SetupError as error:
-            raise OSError(str(error)) from None
-        if reason := self.allowed_peers.refusal(ip):
-            raise SetupError(f"--hicache-storage-path cannot be used: {reason}")
-        client: Any = redis.Redis(
-            url.host if url.has_tls else ip,  # a certificate is checked against the name
-            url.port,
-            url.database,
-            username=url.user,
-            password=self.password,
-            ssl=url.has_tls,
-            ssl_ca_certs=self.ca_certs,
-            socket_timeout=_TIMEOUT_S,
-            socket_connect_timeout=_TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-            protocol=2,  # RESP2, in which a server cannot redirect its clients
-        )
+        url, client = self.url, self.open_client("--hicache-storage-path", _TIMEOUT_S)
         server = f"the Redis server at {url.host}, port {url.port},"
         try:
             memory = client.info("memory")
@@ -73,7 +47,7 @@ class RedisServer:
         except redis.exceptions.NoPermissionError:
             raise SetupError(f"{server} must let this user run INFO, which shows its maxmemory") from None
         except redis.RedisError as error:
-            raise _as_os_error(error) from None
+            raise OSError(describe_redis_error(error)) from None
         if not memory.get("maxmemory"):
             raise SetupError(f"{server} has no memory limit; set its maxmemory, with allkeys-lru")
         policy = str(memory.get("maxmemory_policy"))
@@ -155,9 +129,4 @@ class RedisBackend:
             yield self._client
         except (redis.RedisError, SetupError) as error:
             self._client, self._has_written = None, False
-            raise _as_os_error(error) from None
-
-
-def _as_os_error(error: Exception) -> OSError:
-    """Cuts off the arguments that a server echoes for an unknown command, since AUTH's is the password."""
-    return OSError(str(error).partition(", with args beginning with")[0])
+            raise OSError(describe_redis_error(error)) from None

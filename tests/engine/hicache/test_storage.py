@@ -21,7 +21,7 @@ from support.servers.certificates import write_certificate
 from support.system import namespaces
 from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
-from twostroke.common.config.hicache import RedisUrl
+from twostroke.common.config.hicache import parse_redis_path
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import Fingerprint, KvLayout
 from twostroke.engine.hicache.commands import CopyResult
@@ -67,7 +67,7 @@ def files_in(folder, kind="plain", limit_bytes=2**30):
 
 
 def redis_at(url=f"redis://127.0.0.1:{PORT}/1", password=PASSWORD, allowed=ANY_PEER, ca_certs=None):
-    return RedisServer(RedisUrl.parse(url), password, allowed, ca_certs)
+    return RedisServer(parse_redis_path(url), password, allowed, ca_certs)
 
 
 @pytest.fixture
