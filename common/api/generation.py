@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ..protocol.engine import Priority, Role, Scoring
+from ..protocol.engine import Priority, Role
 from .backend import ServedModel
 from .conversation.answer import AnswerReader
 from .conversation.messages import Conversation
 from .conversation.turn import prepare_turn
 from .errors import ApiError
 from .inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
-from .inputs.prompt import CacheSalt, Rid
+from .inputs.prompt import TEMPLATED_PROMPT, CacheSalt, Rid, TokenizeOptions
 from .inputs.request import ApiRequest, LoraPath
 from .inputs.sampling_params import (
     FieldValue,
@@ -91,19 +91,22 @@ class GenerationRequest(ApiRequest):
         structure: StructuredOutput,
         max_tokens: FieldValue,
         *,
-        scoring: Scoring | None = None,
+        tokenize: TokenizeOptions = TEMPLATED_PROMPT,
         separates_reasoning: bool = True,
+        **more: Any,
     ) -> None:
-        """Adds the one prompt that asks for the conversation's next message."""
-        turn = prepare_turn(conversation, self.model, structure, separates_reasoning=separates_reasoning)
+        """Adds the one prompt that asks for the conversation's next message. `_add_prompts` gets `more`."""
+        turn = prepare_turn(
+            conversation, self.model, structure, tokenize, separates_reasoning=separates_reasoning
+        )
         self._parsers = turn.parsers
         self._add_prompts(
             [turn.tokens],
             max_tokens,
             default_max_tokens=None,
-            scoring=scoring,
             grammar=turn.grammar,
             kept_tokens=turn.kept_tokens,
+            **more,
         )
 
     def _answer_reader(self, output: SampleOutput) -> AnswerReader:

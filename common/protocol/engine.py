@@ -227,13 +227,15 @@ class Refuse(Struct, frozen=True, tag=True):
     failure: Failure
 
 
-class Logprobs(Struct, array_like=True, gc=False):
+class Logprobs(Struct, array_like=True, gc=False, omit_defaults=True):
     """The logprobs at one position of a prompt or an output."""
 
     logprob: float  # the logprob of the token at this position
     top_tokens: list[int]  # the `Scoring.top` most likely tokens, best first
     top: list[float]  # the logprobs of `top_tokens`
     of_token_ids: list[float]  # the logprobs of `Scoring.token_ids`
+    # A prompt token's rank in the vocabulary, from 1. It is 0 for an output token, and from release 0.1.0.
+    rank: int = 0
 
 
 # The `Logprobs` of one prompt position, left as MessagePack. A prompt may have a million values, and building

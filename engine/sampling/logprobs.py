@@ -17,10 +17,19 @@ class AsyncLogprobs:
     """The logprobs of one chunk of logits. They are copied to the host without waiting for the device.
 
     `tokens`, `rows` and `scorings` have an entry for each row of `logits`: the token to score, the request's
-    row, and the top logprobs and token ids that the request also wants.
+    row, and the top logprobs and token ids that the request also wants. `with_ranks` adds each token's rank,
+    which takes one more pass over the vocabulary.
     """
 
-    def __init__(self, logits: Tensor, tokens: Tensor, rows: list[int], scorings: Sequence[Scoring]) -> None:
+    def __init__(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        rows: list[int],
+        scorings: Sequence[Scoring],
+        *,
+        with_ranks: bool = False,
+    ) -> None:
         self._rows, self._scorings = rows, scorings
         logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
         wanted = tokens[:, None]
@@ -32,13 +41,16 @@ class AsyncLogprobs:
         max_top = min(max(scoring.top for scoring in scorings), logits.shape[1])
         results = logprobs.gather(1, wanted.long()), *logprobs.topk(max_top)
         self._results = [download(tensor) for tensor in results]
+        # The comparison overwrites `logprobs`, so that it needs no second tensor of that size.
+        self._ranks = download(logprobs.ge_(results[0][:, :1]).sum(-1).int()) if with_ranks else None
 
     def read(self) -> Iterator[tuple[int, Logprobs]]:
         """Yields each request row with its logprobs. Call it only after the step has ended on the device."""
-        results = (tensor.tolist() for tensor in self._results)
-        for row, scoring, wanted, top, top_tokens in zip(self._rows, self._scorings, *results, strict=True):
+        ranks = [0] * len(self._rows) if self._ranks is None else self._ranks.tolist()
+        columns = self._rows, self._scorings, ranks, *(tensor.tolist() for tensor in self._results)
+        for row, scoring, rank, wanted, top, top_tokens in zip(*columns, strict=True):
             by_id = wanted[1 : 1 + len(scoring.token_ids)]
-            yield row, Logprobs(wanted[0], top_tokens[: scoring.top], top[: scoring.top], by_id)
+            yield row, Logprobs(wanted[0], top_tokens[: scoring.top], top[: scoring.top], by_id, rank)
 
 
 def read_by_row(chunks: Iterable[AsyncLogprobs]) -> dict[int, list[Logprobs]]:

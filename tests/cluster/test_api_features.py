@@ -223,7 +223,46 @@ def test_the_first_token_has_its_logprobs(agreed, top, limit):
     [choice] = agreed(CHAT, body_for(CHAT, logprobs=top, max_tokens=limit, ignore_eos=True))["choices"]
     assert [len(entry["top_logprobs"]) for entry in choice["logprobs"]["content"]] == [top] * limit
     [choice] = agreed(COMPLETIONS, body_for(COMPLETIONS, logprobs=top, max_tokens=1))["choices"]
-    assert len(choice["logprobs"]["top_logprobs"][0]) == top
+    [token], [listed] = choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+    assert token in listed and len(listed) == top + (token not in list(listed)[:top])
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_prompt_logprobs_of_a_truncated_prompt_match_transformers(cluster, model, route):
+    body = body_for(route, prompt=TEXTS[0] * 4, logprobs=1, max_tokens=3, ignore_eos=True)
+    whole = cluster.router.post("/tokenize", body | {"logprobs": None, "top_logprobs": None})[1]["tokens"]
+    body |= {"prompt_logprobs": 2, "return_token_ids": True, "truncate_prompt_tokens": 110}  # over a chunk
+    status, reply = cluster.router.post(route, body)
+    assert status == 200, reply
+    fields = reply | reply["choices"][0]
+    prompt = fields["prompt_token_ids"]
+    assert len(whole) > 110 and prompt == whole[-110:] and len(fields["token_ids"]) == 3
+    assert fields["prompt_logprobs"][0] is None
+    rows = reference_logprobs(model, prompt)[:-1]
+    for token, row, listed in zip(prompt[1:], rows, fields["prompt_logprobs"][1:], strict=True):
+        assert set(map(int, listed)) == {token, *row.topk(2).indices.tolist()}
+        for key, entry in listed.items():
+            logprob = row[int(key)].item()
+            assert_close(entry["logprob"], logprob)
+            assert (row > logprob + 1e-4).sum() < entry["rank"] <= (row > logprob - 1e-4).sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "constraint", "pattern"),
+    [
+        ("json", SCHEMA, r'\{"a":[12]\}'),
+        ("regex", "[a-c]{3}é", "[a-c]{3}é"),
+        ("choice", ["x|y", "x|y (z)", '"é"'], r'x\|y( \(z\))?|"é"'),
+        ("grammar", 'root ::= "<" [xy] ">"', "<[xy]>"),
+    ],
+)
+def test_vllms_constraints_bind_under_both_their_names(agreed, kind, constraint, pattern):
+    for route, fields in (
+        (CHAT, {"structured_outputs": {kind: constraint}}),
+        (COMPLETIONS, {f"guided_{kind}": constraint, "guided_decoding_backend": "xgrammar"}),
+    ):
+        [choice] = agreed(route, body_for(route, max_tokens=16, logit_bias=NO_SPACE, **fields))["choices"]
+        assert re.fullmatch(pattern, choice["text"]) and choice["finish_reason"] == "stop"
 
 
 def test_constrained_answers_match_their_grammars(agreed):

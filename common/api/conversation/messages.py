@@ -65,6 +65,7 @@ class Conversation:
     thinking: bool | None = None  # turns reasoning on or off; None leaves the chat template's default
     reasoning_effort: str | None = None  # "none" turns reasoning off
     continue_final_message: bool = False  # has an effect only if the final message is the assistant's
+    add_generation_prompt: bool = True  # False ends the prompt without opening the assistant's turn
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     param: str = "messages"
 

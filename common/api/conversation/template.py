@@ -25,6 +25,7 @@ def render_conversation(
         template=model.options.chat_template,
         tools=json.loads(encode_exactly(list(map(_template_tool, tools)))) or None,
         continue_final_message=conversation.continues,
+        add_generation_prompt=conversation.add_generation_prompt,
         variables=_template_variables(conversation, model),
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..inputs.prompt import prompt_tokens
+from ..inputs.prompt import TokenizeOptions, tokenize_prompt
 from ..parsers.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
 from ..structured_output.fields import StructuredOutput
 from ..structured_output.grammar import build_grammar
@@ -36,7 +36,12 @@ def render_prompt(conversation: Conversation, model: ServedModel) -> str:
 
 
 def prepare_turn(
-    conversation: Conversation, model: ServedModel, structure: StructuredOutput, *, separates_reasoning: bool
+    conversation: Conversation,
+    model: ServedModel,
+    structure: StructuredOutput,
+    tokenize: TokenizeOptions,
+    *,
+    separates_reasoning: bool,
 ) -> Turn:
     """Builds the turn whose text must match `structure`. It blocks while a grammar is checked."""
     # Structured output and forced tool calls become one constraint on the output.
@@ -55,7 +60,7 @@ def prepare_turn(
         reasoning = reasoning_format.section_after(text, continued)
     markers = [marker for each in (tool_format, reasoning_format) if each for marker in each.markers]
     return Turn(
-        prompt_tokens(model, text, conversation.param, add_special_tokens=False),
+        tokenize_prompt(model, text, conversation.param, tokenize),
         build_grammar(constraint, reasoning, added_tokens) if constraint else None,
         structure.kept_tokens | {added_tokens[marker] for marker in markers if marker in added_tokens},
         ParserSettings(reasoning, separates_reasoning, tool_format, tools),

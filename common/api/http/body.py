@@ -22,6 +22,7 @@ _ON_BY_DEFAULT_ELSEWHERE = frozenset(
     {
         *("add_special_tokens", "add_generation_prompt", "skip_special_tokens", "detokenize", "do_sample"),
         *("enable_thinking", "thinking", "think", "reasoning", "include_reasoning", "normalize"),
+        "use_activation",
     }
 )
 
@@ -37,6 +38,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     without_effect: ClassVar[frozenset[str]] = frozenset()  # fields that are accepted and ignored
     # These fields are not supported. Each is accepted only with this value, which leaves its feature off.
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {}
+    # These fields count as left out if they are false or empty, as unknown fields do.
+    absent_if_empty: ClassVar[frozenset[str]] = frozenset()
     keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields where null differs from leaving them out
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
     # In a tagged union, an object without a tag is this variant if it has this field, such as `role`.
@@ -82,7 +85,8 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
     for name, each in value.items():
         if name in schema.without_effect or (each is None and name not in schema.keeps_null):
             continue
-        if name not in schema.__struct_encode_fields__ and _is_empty_default(name, each):
+        may_be_empty = name in schema.absent_if_empty or name not in schema.__struct_encode_fields__
+        if may_be_empty and _is_empty_default(name, each):
             continue
         param = f"{path}.{name}" if path else name
         if name in schema.holds_json and type(each) is str:
@@ -98,6 +102,8 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
 
 def _is_empty_default(name: str, value: object) -> bool:
     """Returns whether an unknown field asks for nothing. Some proxies add such fields to every request."""
+    if name == "web_search_options":  # an empty object turns OpenAI's search on
+        return value is False
     return name not in _ON_BY_DEFAULT_ELSEWHERE if value is False else value in ("", [], {})
 
 

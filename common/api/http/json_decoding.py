@@ -185,6 +185,8 @@ def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
         "sampling_params",
         "output_config",
         "output_format",
+        "structured_outputs",
+        "guided_json",
     )
     if not (names := [name for name in holders if _may_hold_schema(name, fields.get(name))]):
         return

@@ -7,7 +7,7 @@ time. The small events in the middle of a stream are most of the API's work, and
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -61,6 +61,11 @@ def json_list(
     if (end - start) * values_per_position <= VALUES_PER_SLICE:
         return items_in(start, end)
     return json_array(itertools.starmap(items_in, ranges(start, end, values_per_position)))
+
+
+def json_ids(tokens: Sequence[int]) -> list[int] | Slices:
+    """Returns a list of token ids, which is lazy unless it fits in one slice."""
+    return json_list(lambda start, end: list(tokens[start:end]), 0, len(tokens))
 
 
 def event_slices(body: object, name: str | None = None) -> Slices:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from msgspec import Meta
 
@@ -18,6 +18,8 @@ TEXT_BYTES_PER_TOKEN = 8  # raises the limit above for a very long context; pros
 
 Rid = Annotated[str, Meta(min_length=1, max_length=256)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
+TruncatedLength = Annotated[int, Meta(ge=-1)]
+TruncationSide = Literal["left", "right"]
 T = TypeVar("T")
 Input = str | list[int]
 Inputs = str | list[int | str | list[int]]  # one prompt, or a batch of them
@@ -35,6 +37,7 @@ class Prompt:
     detokenizer: Detokenizer | None = None  # is positioned at the prompt's end; None for an embedding
     stream_interval: int = 1
     shown_from: int | None = None  # the first prompt position that the response echoes or has logprobs for
+    returns_ids: bool = False  # whether the response lists the prompt's token ids
 
     @property
     def tokens(self) -> list[int]:
@@ -57,7 +60,19 @@ class Prompt:
     def logprob_values(self) -> int:
         """The most logprobs that the response can hold for this prompt. An echoed token counts as one."""
         positions = self.num_shown_tokens + (self.limit if self.submit.sampling.scoring else 0)
-        return self.samples * positions * self.values_per_token
+        return self.samples * (positions * self.values_per_token + self.returns_ids * len(self.tokens))
+
+
+class TokenizeOptions(NamedTuple):
+    """How a request asks for its prompts to be tokenised. The fields are vLLM's."""
+
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # the most tokens to keep; -1 keeps as many as fit the context
+    truncation_side: TruncationSide = "left"  # the end that loses tokens
+
+
+PLAIN_PROMPT = TokenizeOptions()
+TEMPLATED_PROMPT = TokenizeOptions(add_special_tokens=False)  # a chat template writes the special tokens
 
 
 def as_batch(inputs: str | list[Any], param: str) -> tuple[list[Input], bool]:
@@ -81,11 +96,24 @@ def per_prompt(given: T | list[T], prompts: int, param: str) -> list[T]:
     return given if isinstance(given, list) else [given] * prompts
 
 
-def batch_tokens(model: ServedModel, inputs: Sequence[Input], is_batch: bool, param: str) -> list[list[int]]:
+def batch_tokens(
+    model: ServedModel,
+    inputs: Sequence[Input],
+    is_batch: bool,
+    param: str,
+    options: TokenizeOptions = PLAIN_PROMPT,
+) -> list[list[int]]:
     return [
-        prompt_tokens(model, each, f"{param}[{index}]" if is_batch else param)
+        tokenize_prompt(model, each, f"{param}[{index}]" if is_batch else param, options)
         for index, each in enumerate(inputs)
     ]
+
+
+def tokenize_prompt(model: ServedModel, prompt: Input, param: str, options: TokenizeOptions) -> list[int]:
+    """Truncates a prompt if the request asks for that, and then passes it to `prompt_tokens`."""
+    if options.truncate_prompt_tokens is not None:
+        prompt = truncated_tokens(model, prompt, param, options)
+    return prompt_tokens(model, prompt, param, add_special_tokens=options.add_special_tokens)
 
 
 def prompt_tokens(
@@ -108,7 +136,7 @@ def prompt_tokens(
             raise too_long(
                 f"{len(prompt)} characters", len(prompt) // model.tokenizer.longest_token_chars, False
             )
-        text = within_text_limit(model, prompt[:most_chars], param, cut=truncate)
+        text = within_text_limit(model, prompt[:most_chars], param, cut="right" if truncate else None)
         if not text:
             raise ApiError(400, "the prompt is empty", param)
         prompt = model.tokenizer.encode(text, add_special_tokens=add_special_tokens, enough=max_counted)
@@ -123,8 +151,28 @@ def prompt_tokens(
     return prompt
 
 
-def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = False) -> str:
-    """Refuses or, with `cut`, truncates a text that is too large.
+def truncated_tokens(model: ServedModel, prompt: Input, param: str, options: TokenizeOptions) -> list[int]:
+    """Applies `truncate_prompt_tokens`. Special tokens that the tokenizer adds, such as BOS, are kept."""
+    length, side = options.truncate_prompt_tokens, options.truncation_side
+    if not length:
+        name = "truncate_prompt_tokens"
+        raise ApiError(400, f"`{name}` must be -1 or at least 1, because a prompt cannot be empty", name)
+    if length in (-1, model.context_length):
+        length = model.context_length - 1  # the answer needs one token
+    before: list[int] = []
+    after: list[int] = []
+    if isinstance(prompt, str):
+        text, enough = within_text_limit(model, prompt, param, cut=side), length if side == "right" else None
+        prompt = model.tokenizer.encode(text, add_special_tokens=False, enough=enough)
+        if prompt and options.add_special_tokens:
+            before, after = model.tokenizer.added_around_text
+    if (room := length - len(before) - len(after)) <= 0:
+        before, prompt, after, room = [], before + prompt + after, [], length
+    return before + (prompt[-room:] if side == "left" else prompt[:room]) + after
+
+
+def within_text_limit(model: ServedModel, text: str, param: str, *, cut: TruncationSide | None = None) -> str:
+    """Refuses a text that is too large or, with `cut`, shortens it on that side.
 
     A tokenizer's memory grows with its bytes.
     """
@@ -133,7 +181,7 @@ def within_text_limit(model: ServedModel, text: str, param: str, *, cut: bool = 
         return text
     if not cut:
         raise ApiError(400, f"`{param}` has a text of {len(data)} bytes, and the limit is {limit}", param)
-    return data[:limit].decode(errors="ignore")
+    return (data[-limit:] if cut == "left" else data[:limit]).decode(errors="ignore")
 
 
 def check_vocabulary(model: ServedModel, tokens: Sequence[int], param: str) -> None:

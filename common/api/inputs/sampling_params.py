@@ -36,7 +36,7 @@ MAX_STOP_TOKENS = 1024
 _ANY_LENGTH = 2**31 - 1  # the largest `max_new_tokens` that a `Sampling` can hold
 
 Natural = Annotated[int, Meta(ge=0)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]  # an empty one is left out
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 
@@ -46,7 +46,7 @@ class SamplingFields(Fields, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
     presence_penalty: _Penalty = 0.0
@@ -98,6 +98,7 @@ class SamplingInputs:
     grammar: str | None = None
     scoring: Scoring | None = None
     shown_from: int | None = None
+    returns_prompt_ids: bool = False
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see in the text
     stream_interval: int | None = None
 
@@ -154,11 +155,12 @@ def make_prompt(
         detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
         stream_interval=inputs.stream_interval or model.options.stream_interval,
         shown_from=None if is_prefill_half else inputs.shown_from,
+        returns_ids=inputs.returns_prompt_ids and not is_prefill_half,
     )
 
 
 def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (one_or_more,) if isinstance(one_or_more, str) else one_or_more
+    return tuple(filter(None, (one_or_more,) if isinstance(one_or_more, str) else one_or_more))
 
 
 def _scoring(inputs: SamplingInputs, prompt_size: int) -> Scoring | None:
@@ -184,8 +186,10 @@ def _max_tokens(model: ServedModel, inputs: SamplingInputs, prompt_size: int, is
     (param, asked, shrinks_to_fit), min_tokens = inputs.max_tokens, inputs.min_tokens.value or 0
     if asked is None:
         limit = min(inputs.default_max_tokens or available, available)
-        if inputs.scoring:
-            limit = min(limit, MAX_LOGPROB_VALUES // (inputs.fields.n * inputs.scoring.values))
+        if inputs.scoring:  # the default also shrinks to fit the limit on logprobs
+            num_values = MAX_LOGPROB_VALUES // inputs.fields.n - inputs.returns_prompt_ids * prompt_size
+            num_shown = 0 if inputs.shown_from is None else prompt_size - inputs.shown_from
+            limit = min(limit, max(num_values // inputs.scoring.values - num_shown, 1))
     elif asked > available and not (is_prefill_half or shrinks_to_fit or model.options.allow_auto_truncate):
         raise ApiError(
             400,
@@ -206,6 +210,8 @@ def _sampling(model: ServedModel, inputs: SamplingInputs) -> Sampling:
     check_vocabulary(model, fields.stop_token_ids, f"{inputs.path}stop_token_ids")
     stop_token_ids = frozenset(fields.stop_token_ids)
     top_k = defaults.top_k if fields.top_k is None else fields.top_k
+    if fields.top_p == 0:  # top-p always keeps the likeliest token, and the engine takes no `top_p` of 0
+        top_k = 1
     return Sampling(
         max_new_tokens=1,
         temperature=defaults.temperature if fields.temperature is None else fields.temperature,

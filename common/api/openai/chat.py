@@ -8,35 +8,63 @@ calls, as a whole message or as the deltas of a stream.
 `RequestHandler`, which submits the prompt and calls back here to format the output.
 """
 
+import itertools
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
-from ...protocol.engine import MAX_TOP_LOGPROBS, Role, Scoring
+from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..conversation.answer import AnswerReader
 from ..conversation.messages import MAX_MESSAGES, Conversation
 from ..conversation.parts import CallStart, Reasoning, Text
 from ..errors import ApiError
 from ..generation import TemplateVariables
+from ..http.body import Fields
 from ..http.json_encoding import HOLE, json_list
-from ..structured_output.fields import parse_structured_output
 from ..text.output_processor import Finish, SampleOutput
-from ..text.tokenizer import Tokenizer
-from .base import Choice, OpenAiBody, OpenAiRequest
-from .chat_messages import ChatMessage, ChatToolChoice, FunctionTool, translate_tool_choice
+from .base import Choice, NumTopLogprobs, OpenAiBody, OpenAiRequest
+from .chat_messages import ChatMessage, translate_messages
+from .chat_tools import ChatToolChoice, FunctionTool, translate_tool_choice
+from .token_details import TokenDetails
+
+ChatMessages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ReasoningOptions(Fields):
+    """The `reasoning` object of OpenRouter and SGLang."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"summary"})  # a reply has the whole reasoning
+
+
+class ThinkingOptions(Fields):
+    """The `thinking` object of DeepSeek, GLM and SGLang."""
+
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    effort: str | None = None
 
 
 class ChatBody(OpenAiBody, kw_only=True):
     """The fields of a chat request. `OpenAiBody` has the sampling fields."""
 
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: ChatMessages
     logprobs: bool = False
-    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: NumTopLogprobs = 0
     chat_template_kwargs: TemplateVariables | None = None
-    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    documents: list[dict[str, str]] | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    echo: bool = False
+    reasoning_effort: str | None = None
+    reasoning: ReasoningOptions | None = None
+    thinking: ThinkingOptions | None = None
+    include_reasoning: bool = True
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     tools: list[FunctionTool] | None = None
@@ -47,7 +75,9 @@ class ChatBody(OpenAiBody, kw_only=True):
         **OpenAiBody.unsupported_field_defaults,
         "modalities": ["text"],
         "best_of": 1,
-        "echo": False,
+    }
+    absent_if_empty: ClassVar[frozenset[str]] = OpenAiBody.absent_if_empty | {
+        *("verbosity", "documents", "reasoning", "thinking")
     }
 
     @property
@@ -55,14 +85,28 @@ class ChatBody(OpenAiBody, kw_only=True):
         return super().needs_grammar_check or bool(self.tools)
 
     def conversation(self) -> Conversation:
+        reasoning, thinking = self.reasoning or ReasoningOptions(), self.thinking
+        variables = {name: value for name in ("verbosity", "documents") if (value := getattr(self, name))}
         return Conversation(
-            messages=[each.translate(f"messages[{index}]") for index, each in enumerate(self.messages)],
+            messages=translate_messages(self.messages),
             tools=[each.translate(f"tools[{index}]") for index, each in enumerate(self.tools or ())],
             tool_choice=translate_tool_choice(self.tool_choice, self.parallel_tool_calls),
-            reasoning_effort=self.reasoning_effort,
-            continue_final_message=self.continue_final_message,
-            template_variables=self.chat_template_kwargs or {},
+            thinking=thinking.type != "disabled" if thinking else reasoning.enabled,
+            reasoning_effort=(thinking.effort if thinking else None)
+            or reasoning.effort
+            or self.reasoning_effort,
+            continue_final_message=self.continue_final_message or self.messages[-1].prefix,
+            add_generation_prompt=self.add_generation_prompt,
+            template_variables=variables | (self.chat_template_kwargs or {}),
         )
+
+
+class MessageStyle(NamedTuple):
+    """What a request's assistant messages show besides the answer's text and calls."""
+
+    echoed_text: str  # precedes the content
+    shows_reasoning: bool
+    streams_reasoning: bool
 
 
 class ChatRequest(OpenAiRequest):
@@ -71,38 +115,46 @@ class ChatRequest(OpenAiRequest):
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    has_one_prompt = True
 
     def __init__(self, body: ChatBody, model: ServedModel, role: Role | None) -> None:
-        super().__init__(body, model, role)
+        super().__init__(body, model, role, body.top_logprobs if body.logprobs else None)
         limit = body.token_limit
         if limit.value == 0:
             raise ApiError(400, f"`{limit.param}` is invalid: Expected `int` >= 1", limit.param)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        self._streams_reasoning = body.stream_reasoning
+        conversation = body.conversation()
+        last_message = conversation.messages[-1]
+        self._style = MessageStyle(
+            echoed_text=last_message.text if body.echo and last_message.role == "assistant" else "",
+            shows_reasoning=body.include_reasoning and not (body.reasoning and body.reasoning.exclude),
+            streams_reasoning=body.stream_reasoning,
+        )
         self._add_conversation(
-            body.conversation(),
-            parse_structured_output(model.tokenizer, body, body.response_format),
+            conversation,
+            body.structured_output(model),
             limit,
-            scoring=Scoring(top=body.top_logprobs) if body.logprobs else None,
-            separates_reasoning=body.separate_reasoning,
+            tokenize=body.tokenize_options(adds_special_tokens_by_default=False),
+            separates_reasoning=body.separate_reasoning or not self._style.shows_reasoning,
+            **self._sampling_inputs(body),
         )
 
     def _create_choice(self, output: SampleOutput) -> Choice:
-        return ChatChoice(output, self.model.tokenizer, self._answer_reader(output), self._streams_reasoning)
+        return ChatChoice(output, self._details, self._answer_reader(output), self._style)
 
 
 class ChatChoice(Choice):
     """Formats one output as an assistant message."""
 
     def __init__(
-        self, output: SampleOutput, tokenizer: Tokenizer, reader: AnswerReader, streams_reasoning: bool
+        self, output: SampleOutput, details: TokenDetails, reader: AnswerReader, style: MessageStyle
     ) -> None:
         super().__init__(output)
-        self._label = tokenizer.token_label
+        self._details = details
         self._reader = reader
-        self._streams_reasoning = streams_reasoning
-        self._has_logprobs = output.prompt.submit.sampling.scoring is not None
+        self._style = style
+        self._has_logprobs = details.num_top is not None
         self._unsent_reasoning = ""
         self._call_index = 0  # of the call that began last
         if reader.is_plain_text and not self._has_logprobs:
@@ -116,17 +168,19 @@ class ChatChoice(Choice):
             "reasoning_content": reasoning_text or None,
             "tool_calls": calls or None,
         }
+        if reasoning_text:
+            message["reasoning"] = reasoning_text  # vLLM's name for it
         return {"message": message, "logprobs": self._logprobs(0, end)}
 
     def delta(self, start: int, end: int, finish: Finish | None) -> dict[str, Any]:
         reasoning_text, content, calls = self._parse(start, end, is_last=finish is not None)
-        if not self._streams_reasoning:  # the reasoning is held back until something follows it
+        if not self._style.streams_reasoning:  # the reasoning is held back until something follows it
             reasoning_text, self._unsent_reasoning = self._unsent_reasoning + reasoning_text, ""
             if not (content or calls or finish):
                 reasoning_text, self._unsent_reasoning = "", reasoning_text
         delta: dict[str, Any] = {} if start else {"role": "assistant"}
         if reasoning_text:
-            delta["reasoning_content"] = reasoning_text
+            delta["reasoning_content"] = delta["reasoning"] = reasoning_text
         if calls:
             delta["tool_calls"] = calls
         if content or not (reasoning_text or calls):
@@ -141,7 +195,7 @@ class ChatChoice(Choice):
 
         Only the first delta of a call has its id and name.
         """
-        reasoning_text = content = ""
+        reasoning_text, content = "", "" if start else self._style.echoed_text
         calls: list[dict[str, Any]] = []
         for part in self._reader.read(start, end, is_last=is_last):
             if isinstance(part, Text):
@@ -156,7 +210,7 @@ class ChatChoice(Choice):
             else:
                 calls.append({"index": self._call_index, "function": {"arguments": part.text}})
         self.reasoning_tokens = self._reader.reasoning_tokens
-        return reasoning_text, content, calls
+        return reasoning_text if self._style.shows_reasoning else "", content, calls
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any] | None:
         if not self._has_logprobs:
@@ -165,13 +219,13 @@ class ChatChoice(Choice):
         return {"content": content, "refusal": None}
 
     def _logprob_entries(self, start: int, end: int) -> list[dict[str, Any]]:
-        output = self._output
+        output, entry, alternatives = self._output, self._logprob_entry, self._details.alternatives
         return [
-            self._logprob_entry(token, score.logprob)
-            | {"top_logprobs": list(map(self._logprob_entry, score.top_tokens, score.top))}
+            entry(token, score.logprob)
+            | {"top_logprobs": list(itertools.starmap(entry, alternatives(token, score).items()))}
             for token, score in zip(output.tokens[start:end], output.logprobs.rows(start, end), strict=True)
         ]
 
     def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text, data = self._label(token)
+        text, data = self._details.label(token)
         return {"token": text, "logprob": logprob, "bytes": list(data)}

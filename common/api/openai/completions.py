@@ -2,20 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from msgspec import Meta
-
-from ...protocol.engine import MAX_TOP_LOGPROBS, Logprobs, Role, Scoring
+from ...protocol.engine import Logprobs, Role
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.json_encoding import HOLE, json_list
 from ..inputs.prompt import Input, Inputs, Prompt, as_batch, batch_tokens
-from ..structured_output.fields import parse_structured_output
 from ..text.detokenizer import Detokenizer
 from ..text.output_processor import Finish, SampleOutput
-from ..text.tokenizer import Tokenizer
-from .base import Choice, OpenAiBody, OpenAiRequest
+from .base import Choice, NumTopLogprobs, OpenAiBody, OpenAiRequest
+from .token_details import TokenDetails
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -23,7 +20,7 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionBody(OpenAiBody, kw_only=True):
     prompt: Inputs
     echo: bool = False
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | bool = False
+    logprobs: NumTopLogprobs | bool = False
     best_of: int | None = None
 
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
@@ -45,30 +42,31 @@ class CompletionRequest(OpenAiRequest):
 
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
+    has_one_prompt = False
 
     def __init__(self, body: CompletionBody, model: ServedModel, role: Role | None) -> None:
-        super().__init__(body, model, role)
+        super().__init__(body, model, role, None if body.logprobs is False else int(body.logprobs))
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "`best_of` is not supported, except as 1 or `n`", "best_of")
         inputs, is_batch = as_batch(body.prompt, "prompt")
-        structure = parse_structured_output(model.tokenizer, body, body.response_format)
+        structure = body.structured_output(model)
+        options = body.tokenize_options(adds_special_tokens_by_default=True)
         self._add_prompts(
-            batch_tokens(model, inputs, is_batch, "prompt"),
+            batch_tokens(model, inputs, is_batch, "prompt", options),
             body.token_limit,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
-            scoring=None if body.logprobs is False else Scoring(top=int(body.logprobs)),
             grammar=structure.grammar(model.tokenizer),
             kept_tokens=structure.kept_tokens,
-            shown_from=0 if body.echo else None,
+            **self._sampling_inputs(body, echoes_prompt=body.echo),
         )
-        self._echoes = [_echo(model, *pair) for pair in zip(inputs, self.prompts, strict=True)]
+        self._echoes = [_echo(model, body, *pair) for pair in zip(inputs, self.prompts, strict=True)]
 
     def _create_choice(self, output: SampleOutput) -> Choice:
-        return _CompletionChoice(output, self.model.tokenizer, self._echoes[output.index // self._body.n])
+        return _CompletionChoice(output, self._details, self._echoes[output.index // self._body.n])
 
 
-def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
-    if prompt.shown_from is None:
+def _echo(model: ServedModel, body: CompletionBody, given: Input, prompt: Prompt) -> _Echo:
+    if not body.echo or prompt.shown_from is None:
         return _Echo("", [])
     # Special tokens that the client wrote are part of its text. Those that the tokenizer added are not.
     hidden = prompt.hidden_tokens
@@ -84,19 +82,20 @@ def _echo(model: ServedModel, given: Input, prompt: Prompt) -> _Echo:
     tail = detokenizer.flush()
     if not isinstance(given, str):  # token ids may end in the middle of a character
         return _Echo("".join(pieces), offsets, lacks_tail=bool(tail))
-    may_be_cut = model.options.allow_auto_truncate and len(prompt.tokens) == model.context_length - 1
+    truncates = model.options.allow_auto_truncate or body.truncate_prompt_tokens
+    may_be_cut = truncates and len(prompt.tokens) in (model.context_length - 1, body.truncate_prompt_tokens)
     return _Echo("".join(pieces) + tail if may_be_cut else given, offsets)
 
 
 class _CompletionChoice(Choice):
     """Formats one output as a choice with `text`, and with OpenAI's legacy `logprobs` object."""
 
-    def __init__(self, output: SampleOutput, tokenizer: Tokenizer, echo: _Echo) -> None:
+    def __init__(self, output: SampleOutput, details: TokenDetails, echo: _Echo) -> None:
         super().__init__(output)
-        self._label = tokenizer.token_label
+        self._details = details
         self._echo = echo
         self._must_add_prompt_tail = echo.lacks_tail
-        self._is_scored = output.prompt.submit.sampling.scoring is not None
+        self._is_scored = details.num_top is not None
         if not (self._is_scored or echo.lacks_tail):
             self.text_only_delta = {"text": HOLE}
 
@@ -117,7 +116,7 @@ class _CompletionChoice(Choice):
         The first chunk includes the echoed prompt, at negative positions.
         """
         prompt = self._output.prompt
-        start = start or -prompt.num_shown_tokens
+        start = start or -len(self._echo.offsets)
         columns: dict[str, Callable[[int, int], list[Any]]] = {
             "tokens": self._token_texts,
             "token_logprobs": self._token_logprobs,
@@ -127,13 +126,14 @@ class _CompletionChoice(Choice):
         return {name: json_list(each, start, end, prompt.values_per_token) for name, each in columns.items()}
 
     def _token_texts(self, start: int, end: int) -> list[str]:
-        return [self._label(token).text for token in self._output.tokens_in(start, end)]
+        return [self._details.label(token).text for token in self._output.tokens_in(start, end)]
 
     def _token_logprobs(self, start: int, end: int) -> list[float | None]:
         return [score.logprob if score else None for score in self._output.logprobs_in(start, end)]
 
     def _top_logprobs(self, start: int, end: int) -> list[dict[str, float] | None]:
-        return [self._top(score) if score else None for score in self._output.logprobs_in(start, end)]
+        pairs = zip(self._output.tokens_in(start, end), self._output.logprobs_in(start, end), strict=True)
+        return [self._top(token, score) if score else None for token, score in pairs]
 
     def _text_offsets(self, start: int, end: int) -> list[int]:
         output, echo = self._output, self._echo
@@ -143,9 +143,11 @@ class _CompletionChoice(Choice):
             for position in range(start, end)
         ]
 
-    def _top(self, score: Logprobs) -> dict[str, float]:
+    def _top(self, own_token: int, score: Logprobs) -> dict[str, float]:
+        """Returns the alternatives by their text. As at OpenAI, they always include the token itself."""
         top: dict[str, float] = {}
-        for token, logprob in zip(score.top_tokens, score.top, strict=True):
-            text = self._label(token).text
+        alternatives = self._details.alternatives(own_token, score) | {own_token: score.logprob}
+        for token, logprob in alternatives.items():
+            text = self._details.label(token).text
             top[f"token_id:{token}" if text in top else text] = logprob  # two tokens may have the same text
         return top

@@ -4,7 +4,7 @@ import base64
 import math
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -14,7 +14,17 @@ from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_encoding import Slices, json_array, json_slices
-from ..inputs.prompt import CacheSalt, Inputs, Prompt, Rid, as_batch, batch_tokens
+from ..inputs.prompt import (
+    CacheSalt,
+    Inputs,
+    Prompt,
+    Rid,
+    TokenizeOptions,
+    TruncatedLength,
+    TruncationSide,
+    as_batch,
+    batch_tokens,
+)
 from ..inputs.request import ApiRequest, LoraPath
 from ..text.output_processor import SampleOutput
 from .base import WITHOUT_EFFECT
@@ -30,7 +40,23 @@ class EmbeddingBody(Fields, kw_only=True):
     model: str | None = None
     lora_path: LoraPath = None
 
+    # The remaining fields are vLLM's.
+    request_id: Rid | None = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: TruncatedLength | None = None
+    truncation_side: TruncationSide = "right"
+
     without_effect: ClassVar[frozenset[str]] = WITHOUT_EFFECT
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
+        "embed_dtype": "float32",
+        "endianness": "native",
+        "normalize": True,
+        "padding": "do_not_pad",
+        "use_activation": True,
+    }
+    absent_if_empty: ClassVar[frozenset[str]] = frozenset(
+        {"request_id", "truncate_prompt_tokens", "truncation_side"}
+    )
 
 
 class EmbeddingRequest(ApiRequest):
@@ -40,9 +66,10 @@ class EmbeddingRequest(ApiRequest):
         super().__init__(body, model, role)
         if reason := model.options.unsupported_pooling:
             raise ApiError(400, f"this model's embeddings are not plain last-token pooling: {reason}")
-        self.id = body.rid or self.id
+        self.id = body.rid or body.request_id or self.id
         self._body = body
-        prompts = batch_tokens(model, *as_batch(body.input, "input"), "input")
+        options = TokenizeOptions(body.add_special_tokens, body.truncate_prompt_tokens, body.truncation_side)
+        prompts = batch_tokens(model, *as_batch(body.input, "input"), "input", options)
         for tokens in prompts:
             self._add(
                 Prompt(self.id, Submit(secrets.token_hex(16), tokens, Sampling(1), embed=True)), len(prompts)

@@ -223,7 +223,8 @@ class GenerateBody(Fields, kw_only=True):
     bootstrap_room: Rooms = None
 
     without_effect: ClassVar[frozenset[str]] = frozenset(
-        {"log_metrics", "no_logs", "custom_labels", "conversation_id"}
+        {"log_metrics", "no_logs", "custom_labels", "conversation_id", "session_id", "routing_key"}
+        | {"received_time", "external_trace_header", "http_worker_ipc"}
     )
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         "background": False,
@@ -231,6 +232,7 @@ class GenerateBody(Fields, kw_only=True):
         "return_entropy": False,
         "return_hidden_states": False,
         "return_routed_experts": False,
+        "routed_experts_start_len": 0,
     }
 
     @property

@@ -1,9 +1,13 @@
 """Reads the request fields that ask for structured output, for the chat, completions and generate routes.
 
 These are OpenAI's `response_format`, and SGLang's `json_schema`, `regex`, `ebnf` and `structural_tag`.
+`vllm_fields.py` reads vLLM's fields.
 """
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
+
+import msgspec
 
 from ..errors import ApiError
 from ..http.body import Fields
@@ -15,7 +19,7 @@ from .grammar import Constraint, json_schema_constraint
 
 
 class JsonSchemaFormat(Fields):
-    schema: dict[str, Any]
+    schema: dict[str, Any] = msgspec.field(default_factory=dict)  # the default allows any JSON
     strict: bool = False
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"name", "description"})
@@ -56,11 +60,17 @@ def parse_structured_output(
     if fields.ebnf is not None:
         given.append(StructuredOutput(grammars.ebnf_constraint(fields.ebnf, f"{path}ebnf")))
     if fields.structural_tag is not None:
-        given.append(_parse_structural_tag(tokenizer, fields.structural_tag, f"{path}structural_tag"))
-    if len(given) > 1:
-        first, second, *_ = (each.constraint.field for each in given if each.constraint)
+        given.append(parse_structural_tag(tokenizer, fields.structural_tag, f"{path}structural_tag"))
+    return at_most_one(given)
+
+
+def at_most_one(given: Iterable[StructuredOutput]) -> StructuredOutput:
+    """Returns the only item with a constraint, if there is one. Raises a 400 if there are several."""
+    constrained = [each for each in given if each.constraint]
+    if len(constrained) > 1:
+        first, second, *_ = (each.constraint.field for each in constrained if each.constraint)
         raise ApiError(400, f"`{first}` and `{second}` both constrain the answer; give one", second)
-    return given[0] if given else StructuredOutput()
+    return constrained[0] if constrained else StructuredOutput()
 
 
 def _parse_response_format(tokenizer: Tokenizer, given: ResponseFormat) -> list[StructuredOutput]:
@@ -74,12 +84,12 @@ def _parse_response_format(tokenizer: Tokenizer, given: ResponseFormat) -> list[
         return [StructuredOutput(json_schema_constraint(spec.schema, param, strict=spec.strict))]
     if given.type == "structural_tag":
         tag = {"structures": given.structures, "triggers": given.triggers}
-        return [_parse_structural_tag(tokenizer, tag, "response_format")]
+        return [parse_structural_tag(tokenizer, tag, "response_format")]
     is_json = given.type == "json_object"
     return [StructuredOutput(grammars.json_object_constraint("response_format"))] if is_json else []
 
 
-def _parse_structural_tag(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> StructuredOutput:
+def parse_structural_tag(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> StructuredOutput:
     constraint = grammars.structural_tag_constraint(tag, param, tokenizer.added_tokens)
     parsed: Any = decode_exactly(tag) if isinstance(tag, str) else tag
     delimiters = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))

@@ -49,16 +49,22 @@ def encode_in_windows(
     tokenizer: Any, text: str, *, add_special_tokens: bool, enough: int | None = None
 ) -> list[int]:
     """Encodes the text with a `tokenizers.Tokenizer` that has a BPE model, or stops at `enough` tokens."""
-    # A one-letter example shows which special tokens the post-processor puts before and after a text.
-    example = tokenizer.encode("a", add_special_tokens=add_special_tokens)
-    text_indices = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
-    ids: list[int] = example.ids[: text_indices[0]] if text_indices else example.ids
+    ids, after = special_tokens_around(tokenizer) if add_special_tokens else ([], [])
     for part in _joined_windows(tokenizer, text):
         ids += map(shared_token_id, part)
         if enough and len(ids) >= enough:
             return ids
-    ids += example.ids[text_indices[-1] + 1 :] if text_indices else []
+    ids += after
     return ids
+
+
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Returns the tokens that the post-processor puts before a text, and those that it puts after."""
+    example = tokenizer.encode("a")
+    text_indices = [index for index, sequence in enumerate(example.sequence_ids) if sequence is not None]
+    if not text_indices:
+        return example.ids, []
+    return example.ids[: text_indices[0]], example.ids[text_indices[-1] + 1 :]
 
 
 def _joined_windows(tokenizer: Any, text: str) -> Iterator[list[int]]:

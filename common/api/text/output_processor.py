@@ -63,7 +63,9 @@ class SampleOutput:
 
     def count_values(self, start: int, end: int) -> int:
         """Counts the tokens and logprobs that a reply shows. A range from 0 includes the prompt's."""
-        return (end - (start or -self.prompt.num_shown_tokens)) * self.prompt.values_per_token
+        prompt = self.prompt
+        num_ids = len(prompt.tokens) if prompt.returns_ids and not start else 0
+        return (end - (start or -prompt.num_shown_tokens)) * prompt.values_per_token + num_ids
 
     def tokens_in(self, start: int, end: int) -> list[int]:
         """Returns a range of tokens. Position 0 is the answer's first token, and -1 the prompt's last."""

@@ -21,7 +21,7 @@ from tokenizers import models
 
 from ...errors import SetupError
 from ..errors import ApiError
-from .long_text import MAX_WHOLE_BYTES, encode_in_windows
+from .long_text import MAX_WHOLE_BYTES, encode_in_windows, special_tokens_around
 from .template_budget import template_cpu_budget
 from .token_ids import shared_token_id
 from .tokenizer_path import refuse_absent_folder, tokenizer_load_error
@@ -104,9 +104,18 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(map(shared_token_id, encoding.ids))
 
+    @functools.cached_property
+    def added_around_text(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `add_special_tokens` puts before a text, and those that it puts after."""
+        return special_tokens_around(self._backend)
+
     def decode(self, tokens: list[int]) -> str:
         """Returns the text of the tokens, special tokens included."""
         return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def vocabulary_entry(self, token: int) -> str:
+        """Returns a token as the vocabulary spells it, such as `Ġthe`."""
+        return str(self._backend.id_to_token(token))
 
     def has_token(self, token: int) -> bool:
         """Returns False for an id with no token, such as those that pad a model's embedding matrix."""
@@ -172,6 +181,7 @@ class Tokenizer:
         template: str | None = None,
         tools: list[dict[str, Any]] | None = None,
         continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Applies the chat template. The prompt has its special tokens, so encoding must add none."""
@@ -185,7 +195,7 @@ class Tokenizer:
                     tools=tools,
                     chat_template=template,
                     tokenize=False,
-                    add_generation_prompt=not continue_final_message,
+                    add_generation_prompt=add_generation_prompt and not continue_final_message,
                     continue_final_message=continue_final_message,
                     **variables or {},
                 )

@@ -103,10 +103,11 @@ def test_echo_with_logprobs(front, stream, limit):
     reply = ask(front.router, COMPLETIONS, body, stream)
     [choice] = reply["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("bcé" if limit else "bc", "length")
+    own = [("c", -C), ("bytes:\\xc3", -first), ("bytes:\\xa9", -second)][: 1 + limit]
     assert choice["logprobs"] == {
         "tokens": ["b", "c", "bytes:\\xc3", "bytes:\\xa9"][: 2 + limit],
         "token_logprobs": [None, -C, -first, -second][: 2 + limit],
-        "top_logprobs": [None] + [{"a": -A, "b": -B}] * (1 + limit),
+        "top_logprobs": [None] + [{"a": -A, "b": -B, text: logprob} for text, logprob in own],
         "text_offset": [0, 1, 2, 2][: 2 + limit],
     }
     assert reply["usage"]["completion_tokens"] == limit
@@ -291,7 +292,7 @@ def test_tokenize_and_detokenize(front):
         {"tokens": [A, B], "count": 2, "max_model_len": 2**17},
     )
     assert post("/v1/tokenize", {"prompt": ["a", ""]})[1]["tokens"] == [[A], []]
-    assert post("/detokenize", {"tokens": [A, EOS]}) == (200, {"text": "a"})
+    assert post("/detokenize", {"tokens": [A, EOS]}) == (200, {"text": "a", "prompt": "a<|end|>"})
     assert post("/detokenize", {"tokens": [[EOS], []], "skip_special_tokens": False})[1]["text"] == [
         "<|end|>",
         "",

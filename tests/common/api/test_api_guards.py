@@ -53,7 +53,7 @@ from twostroke.common.protocol.engine import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, M
         (GENERATE, {"token_ids_logprob": [1] * 129}, MAX_TOP_LOGPROBS, "token_ids_logprob"),
         (GENERATE, {"return_hidden_states": True}, "not supported", "return_hidden_states"),
         (GENERATE, {"novel": 0}, "not supported", "novel"),
-        (COMPLETIONS, {"add_special_tokens": False}, "not supported", "add_special_tokens"),
+        (GENERATE, {"add_special_tokens": False}, "not supported", "add_special_tokens"),
         (GENERATE, {"sampling_params": {"do_sample": False}}, "not supported", "sampling_params.do_sample"),
         (COMPLETIONS, {"stop": [[]] * MAX_CONTAINERS}, MAX_CONTAINERS, None),
         (COMPLETIONS, {"prompt": "\\", "stop": [{}] * MAX_CONTAINERS}, MAX_CONTAINERS, None),

@@ -13,7 +13,7 @@ from support.models.tiny_models import EOS
 from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.conversation.parts import CallStart, Text, merge_parts
 from twostroke.common.api.errors import ApiError
-from twostroke.common.api.openai.chat_messages import Function, FunctionTool
+from twostroke.common.api.openai.chat_tools import Function, FunctionTool
 from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,

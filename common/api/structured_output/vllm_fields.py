@@ -1,0 +1,76 @@
+"""Reads vLLM's fields for structured output: `structured_outputs`, and the older `guided_*` fields.
+
+`openai/base.py` calls `parse_vllm_fields` for the chat and completions routes.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Protocol
+
+from msgspec import Meta
+
+from ..http.body import Fields
+from ..text.tokenizer import Tokenizer
+from . import grammar as grammars
+from .fields import StructuredOutput, parse_structural_tag
+from .grammar import Constraint
+from .lark import quoted
+
+MAX_CHOICE_STRINGS = 16_384
+GUIDED_FIELDS = frozenset(
+    {"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"}
+)
+
+Choices = Annotated[list[str], Meta(min_length=1, max_length=MAX_CHOICE_STRINGS)]
+
+
+class StructuredOutputs(Fields):
+    """The `structured_outputs` object, which may hold one constraint."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: str | dict[str, Any] | None = None
+
+    # vLLM's own client classes serialise the last two.
+    without_effect: ClassVar[frozenset[str]] = frozenset(
+        {"disable_fallback", "_backend", "_backend_was_auto"}
+    )
+    holds_json: ClassVar[frozenset[str]] = frozenset({"json", "structural_tag"})
+
+
+class VllmFields(Protocol):
+    """A request body that has vLLM's fields for structured output."""
+
+    structured_outputs: StructuredOutputs | None
+    guided_json: str | dict[str, Any] | None
+    guided_regex: str | None
+    guided_choice: Choices | None
+    guided_grammar: str | None
+
+
+def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields) -> Iterator[StructuredOutput]:
+    """Yields the constraint of each field that is given. Blocks while a grammar is converted."""
+    older = StructuredOutputs(body.guided_json, body.guided_regex, body.guided_choice, body.guided_grammar)
+    for prefix, given in (("structured_outputs.", body.structured_outputs), ("guided_", older)):
+        if given is None:
+            continue
+        if given.json is not None:
+            yield StructuredOutput(grammars.json_schema_constraint(given.json, f"{prefix}json"))
+        if given.json_object:
+            yield StructuredOutput(grammars.json_object_constraint(f"{prefix}json_object"))
+        if given.regex is not None:
+            yield StructuredOutput(grammars.regex_constraint(given.regex, f"{prefix}regex"))
+        if given.choice is not None:
+            yield StructuredOutput(_choice_constraint(given.choice, f"{prefix}choice"))
+        if given.grammar is not None:
+            yield StructuredOutput(grammars.ebnf_constraint(given.grammar, f"{prefix}grammar"))
+        if given.structural_tag is not None:
+            yield parse_structural_tag(tokenizer, given.structural_tag, f"{prefix}structural_tag")
+
+
+def _choice_constraint(choices: list[str], field: str) -> Constraint:
+    """Allows exactly one of the strings. They form one lexeme, so a string may be the start of another."""
+    alternatives = " | ".join(map(quoted, dict.fromkeys(choices)))
+    return Constraint(field, "@nested", nested=f"start: CHOICE\nCHOICE: {alternatives}\n")
