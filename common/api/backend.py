@@ -69,6 +69,7 @@ class ServedModel:
                 f"the tokenizer has {tokenizer.vocab_size} tokens, but the model {info.model_path!r} knows "
                 f"only {info.vocab_size}; give the model's own with --tokenizer-path"
             )
+        info.api.check_parser_names()
         eos = frozenset(info.eos_token_ids)
         name = info.served_model_name
         return cls(
@@ -91,8 +92,8 @@ class ServedModel:
             self.vocab_size,
             self.eos_token_ids,
             options.chat_template,
-            options.tool_call_parser,
-            options.reasoning_parser,
+            options.tool_format_name,
+            options.reasoning_format_name,
             options.sampling_defaults,
             options.allow_auto_truncate,
             options.stream_interval,
@@ -102,6 +103,11 @@ class ServedModel:
     @property
     def version(self) -> VersionKey:
         return self.fingerprint, self.text_handling
+
+    def token_ids_of(self, markers: Sequence[str]) -> frozenset[int]:
+        """Returns the ids of those markers that are added tokens which the model can generate."""
+        ids = (self.tokenizer.added_tokens.get(marker) for marker in markers)
+        return frozenset(token for token in ids if token is not None and token < self.vocab_size)
 
     def has_same_text_handling(self, other: Self) -> bool:
         """Returns whether both models tokenise a request alike, and turn tokens into the same text."""

@@ -99,16 +99,17 @@ class GenerationRequest(ApiRequest):
         turn = prepare_turn(
             conversation, self.model, structure, tokenize, separates_reasoning=separates_reasoning
         )
-        self._parsers = turn.parsers
         self._add_prompts(
             [turn.tokens],
             max_tokens,
             default_max_tokens=None,
             grammar=turn.grammar,
             kept_tokens=turn.kept_tokens,
+            parsers=turn.parsers,
+            end_of_turn=turn.end_of_turn,
             **more,
         )
 
     def _answer_reader(self, output: SampleOutput) -> AnswerReader:
         """Returns a reader of one output of the conversation. Each output is read once."""
-        return AnswerReader(output, self._parsers)
+        return AnswerReader(output)

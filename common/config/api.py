@@ -7,7 +7,7 @@ them, so that it answers a request exactly as the worker would.
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,13 +15,17 @@ from msgspec import Meta, Struct
 from ..errors import SetupError
 from ..net.address import Port, PortRange
 from .base import Group, Settings
+from .parser_names import (
+    REASONING_PARSER_ALIASES,
+    TOOL_CALL_PARSER_ALIASES,
+    ReasoningParser,
+    ToolCallParser,
+    published_name,
+)
 from .pooling import find_unsupported_pooling
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 MAX_TEMPLATE_BYTES = 2**18
-
-ToolCallParser = Literal["auto", "none", "hermes", "qwen", "qwen25", "llama3", "mistral"]
-ReasoningParser = Literal["auto", "none", "qwen3", "qwen3-thinking", "deepseek-r1", "mistral"]
 
 # These options of generation_config.json change what transformers generates, and our sampler lacks them.
 # Each maps to the value that disables it. Null and empty values disable an option too.
@@ -76,8 +80,8 @@ class ApiOptions(Struct, frozen=True):
     """The resolved `ApiSettings`. It holds the contents of files, which a router may be unable to read."""
 
     chat_template: str | None = None
-    tool_call_parser: ToolCallParser = "auto"
-    reasoning_parser: ReasoningParser = "auto"
+    tool_call_parser: str = "auto"  # a worker of a later release may publish a name that this one lacks
+    reasoning_parser: str = "auto"
     sampling_defaults: SamplingDefaults = SamplingDefaults()
     allow_auto_truncate: bool = False
     stream_interval: Annotated[int, Meta(ge=1)] = 1
@@ -85,14 +89,34 @@ class ApiOptions(Struct, frozen=True):
     default_bootstrap_port: Port = DEFAULT_BOOTSTRAP_PORT  # for a request with a bootstrap host only
     unsupported_pooling: str | None = None  # why /v1/embeddings cannot give this model's own embeddings
 
+    @property
+    def tool_format_name(self) -> str:
+        """The value of `--tool-call-parser`, with an alias replaced by the format's own name."""
+        return TOOL_CALL_PARSER_ALIASES.get(self.tool_call_parser, self.tool_call_parser)
+
+    @property
+    def reasoning_format_name(self) -> str:
+        """The value of `--reasoning-parser`, with an alias replaced by the format's own name."""
+        return REASONING_PARSER_ALIASES.get(self.reasoning_parser, self.reasoning_parser)
+
+    def check_parser_names(self) -> None:
+        """Raises `SetupError` if a worker has published the name of a parser that this release lacks."""
+        for flag, name, known in (
+            ("--tool-call-parser", self.tool_call_parser, ToolCallParser),
+            ("--reasoning-parser", self.reasoning_parser, ReasoningParser),
+        ):
+            if name not in get_args(known):
+                cause = f"it runs with {flag} {name[:100]!r}, which the router's release does not have"
+                raise SetupError(f"{cause}; upgrade the router")
+
 
 def read_api_options(settings: ApiSettings, model_folder: Path, bootstrap: PortRange | None) -> ApiOptions:
     """Reads the chat template and the model's generation config. Raises `SetupError` if one is unusable."""
     from_model = settings.sampling_defaults == "model"
     return ApiOptions(
         chat_template=settings.chat_template and _read_template(Path(settings.chat_template)),
-        tool_call_parser=settings.tool_call_parser,
-        reasoning_parser=settings.reasoning_parser,
+        tool_call_parser=published_name(settings.tool_call_parser, TOOL_CALL_PARSER_ALIASES),
+        reasoning_parser=published_name(settings.reasoning_parser, REASONING_PARSER_ALIASES),
         sampling_defaults=_read_sampling_defaults(model_folder) if from_model else SamplingDefaults(),
         allow_auto_truncate=settings.allow_auto_truncate,
         stream_interval=settings.stream_interval,

@@ -1,60 +1,43 @@
 """Reads one sample's output as reasoning, text and tool calls, for the chat, Responses and Messages APIs."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from ..parsers.reasoning import ReasoningSection, ReasoningSplitter
 from ..text.output_processor import Finish, SampleOutput
-from ..tool_formats.base import ToolFormat
-from .messages import Tool
-from .parts import Part, Reasoning, Text, merge_parts
-
-
-class ParserSettings(NamedTuple):
-    """How the outputs of one request are split into reasoning, text and tool calls."""
-
-    reasoning: ReasoningSection | None
-    separates_reasoning: bool
-    tool_format: ToolFormat | None
-    tools: list[Tool]
+from .parts import Part, Text, merge_parts
 
 
 class AnswerReader:
-    """Turns consecutive ranges of a sample's tokens into parts.
+    """Returns the parts in consecutive ranges of a sample's tokens.
 
-    A whole answer goes through the same incremental parsers as a stream, so the two cannot differ.
+    The output parses each token as it arrives, streamed or not, so a stream and a whole answer cannot differ.
     """
 
-    def __init__(self, output: SampleOutput, settings: ParserSettings) -> None:
-        self._output = output
-        self._separates_reasoning = settings.separates_reasoning
-        self._reasoning_parser = ReasoningSplitter(settings.reasoning) if settings.reasoning else None
-        self._tool_parser = settings.tool_format and settings.tool_format.parser(settings.tools)
+    def __init__(self, output: SampleOutput) -> None:
+        self._pieces = output.pieces
+        self._answer = output.answer
+        self._num_read_tokens = 0
 
     @property
     def reasoning_tokens(self) -> int:
         """The number of reasoning tokens that have been read."""
-        return self._reasoning_parser.reasoning_tokens if self._reasoning_parser else 0
+        return min(self._answer.reasoning_tokens, self._num_read_tokens) if self._answer else 0
 
     @property
     def is_plain_text(self) -> bool:
         """Whether the answer can hold nothing but text, which then equals the output's `pieces`."""
-        return not (self._reasoning_parser or self._tool_parser)
+        return self._answer is None
 
     def read(self, start: int, end: int, *, is_last: bool) -> list[Part]:
         """Returns the merged parts that the tokens from `start` to `end` complete."""
-        pieces = self._output.pieces[start:end]
-        reasoning, content = "", "".join(pieces)
-        if parser := self._reasoning_parser:
-            splits = [*map(parser.add, pieces), parser.finish() if is_last else ("", "")]
-            if self._separates_reasoning:
-                reasoning, content = map("".join, zip(*splits, strict=True))
-        parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
-        if not self._tool_parser:
-            return [*parts, Text(content)] if content else parts
-        parts += self._tool_parser.add(content) + (self._tool_parser.finish() if is_last else [])
-        return merge_parts(parts)
+        if self._answer is None:
+            return [Text(text)] if (text := "".join(self._pieces[start:end])) else []
+        self._num_read_tokens = end
+        if is_last:
+            self._answer.finish(is_cut_off=True)  # only an aborted answer has not been finished yet
+        parts = self._answer.parts_of(start, None if is_last else end)
+        return merge_parts(parts) if len(parts) > 1 else parts
 
     def finish_reason(self, finish: Finish) -> Literal["stop", "length", "abort", "tool_calls"]:
         """Returns why the answer ended. Call it after the last `read`."""
-        has_calls = self._tool_parser and self._tool_parser.num_calls
+        has_calls = self._answer and self._answer.has_calls
         return "tool_calls" if has_calls and finish.reason == "stop" else finish.reason

@@ -3,20 +3,21 @@
 `GenerationRequest` in `common/api/generation.py` calls `prepare_turn` for all three conversation APIs.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..inputs.prompt import TokenizeOptions, tokenize_prompt
-from ..parsers.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
+from ..parsers.answer_parser import ParserSettings
+from ..reasoning_formats.base import ReasoningSection
 from ..structured_output.fields import StructuredOutput
-from ..structured_output.grammar import build_grammar
+from ..structured_output.grammar import Constraint, build_grammar
 from ..tool_formats.base import ToolFormat
-from ..tool_formats.constraint import tool_constraint
-from ..tool_formats.registry import DEFAULT_TOOL_FORMAT, TOOL_FORMATS, detect_tool_format
-from .answer import ParserSettings
-from .messages import Conversation, Tool, ToolChoice
-from .template import render_conversation, template_source
+from ..tool_formats.constraint import allowed_tools, check_tools, tool_constraint
+from .formats import ModelFormats, model_formats
+from .messages import Conversation, Tool
+from .template import render_conversation
 
 
 class Turn(NamedTuple):
@@ -25,14 +26,13 @@ class Turn(NamedTuple):
     tokens: list[int]
     grammar: str | None
     kept_tokens: frozenset[int]  # special tokens that stay in the text, because a parser looks for them
-    parsers: ParserSettings
+    parsers: ParserSettings | None  # None if the reply is plain text
+    end_of_turn: tuple[str, ...]  # markers that end the reply, besides the model's EOS tokens
 
 
 def render_prompt(conversation: Conversation, model: ServedModel) -> str:
     """Returns the text of the prompt that `prepare_turn` tokenises, for the routes that only count tokens."""
-    tools = _shown_tools(conversation)
-    tool_format = _tool_format(model, conversation.tool_choice) if tools else None
-    return render_conversation(conversation, model, tools, tool_format)
+    return _render(conversation, model, model_formats(model))
 
 
 def prepare_turn(
@@ -44,57 +44,67 @@ def prepare_turn(
     separates_reasoning: bool,
 ) -> Turn:
     """Builds the turn whose text must match `structure`. It blocks while a grammar is checked."""
-    # Structured output and forced tool calls become one constraint on the output.
-    added_tokens, choice = model.tokenizer.added_tokens, conversation.tool_choice
-    tools = _shown_tools(conversation)
-    tool_format = _tool_format(model, choice) if tools else None
-    constraint = tool_constraint(
-        tool_format or DEFAULT_TOOL_FORMAT, conversation.tools, choice, added_tokens, structure.constraint
-    )
-    text = render_conversation(conversation, model, tools, tool_format)
+    formats = model_formats(model)
+    text = _render(conversation, model, formats)
+    tokens = tokenize_prompt(model, text, conversation.param, tokenize)
 
     # The template may already have opened or closed the reasoning section, which the parser must know.
-    reasoning_format, reasoning = _reasoning_format(model), None
-    if reasoning_format:
-        continued = conversation.messages[-1].text if conversation.continues else ""
-        reasoning = reasoning_format.section_after(text, continued)
-    markers = [marker for each in (tool_format, reasoning_format) if each for marker in each.markers]
-    return Turn(
-        tokenize_prompt(model, text, conversation.param, tokenize),
-        build_grammar(constraint, reasoning, added_tokens) if constraint else None,
-        structure.kept_tokens | {added_tokens[marker] for marker in markers if marker in added_tokens},
-        ParserSettings(reasoning, separates_reasoning, tool_format, tools),
+    continued = conversation.messages[-1].text if conversation.continues else ""
+    reasoning = formats.reasoning.section_after(text, continued) if formats.reasoning else None
+    tools = allowed_tools(conversation.tools, conversation.tool_choice)
+    tool_format = formats.tools if tools else None
+    parsers = ParserSettings(
+        reasoning,
+        separates_reasoning and model.options.reasoning_parser != "none",  # Harmony is parsed even so
+        tool_format,
+        tools,
+        formats.tools.next_call_position([call for each in conversation.messages for call in each.calls]),
     )
+    markers = "\n".join(
+        marker for each in (tool_format, formats.reasoning) if each for marker in each.markers
+    )
+    kept_tokens = {token for content, token in model.tokenizer.added_tokens.items() if content in markers}
+    return Turn(
+        tokens,
+        _grammar(conversation, model, structure.constraint, formats.tools, reasoning),
+        structure.kept_tokens | kept_tokens,
+        parsers if reasoning or tool_format else None,
+        formats.tools.end_of_turn,
+    )
+
+
+def _render(conversation: Conversation, model: ServedModel, formats: ModelFormats) -> str:
+    check_tools(conversation.tools, conversation.tool_choice)
+    tools = _shown_tools(conversation)
+    if tools and conversation.tool_choice.mode == "auto" and formats.auto_refusal:
+        message = f'`tools` is not supported with a `tool_choice` of "auto", because {formats.auto_refusal}'
+        raise ApiError(400, message, "tools")
+    return render_conversation(conversation, model, tools, formats.tools)
 
 
 def _shown_tools(conversation: Conversation) -> list[Tool]:
-    """Returns the tools that the prompt describes."""
-    choice = conversation.tool_choice
-    if choice.mode == "named":
-        return [tool for tool in conversation.tools if tool.name in (choice.names or ())]
-    return [] if choice.mode == "none" else list(conversation.tools)
+    """Returns the tools that the prompt describes. A list of allowed tools leaves the prompt unchanged."""
+    if conversation.tool_choice.mode in ("none", "named"):
+        return allowed_tools(conversation.tools, conversation.tool_choice)
+    return list(conversation.tools)
 
 
-def _tool_format(model: ServedModel, choice: ToolChoice) -> ToolFormat:
-    """Returns the format of the model's tool calls, from `--tool-call-parser` or from its chat template."""
-    name: str | None = model.options.tool_call_parser
-    if name == "auto":
-        name = detect_tool_format(template_source(model))
-    if name in TOOL_FORMATS:
-        return TOOL_FORMATS[name]
-    if choice.mode == "auto":
-        raise ApiError(
-            400,
-            '`tools` is not supported with a `tool_choice` of "auto", because it is not known how this model '
-            "writes calls; start the workers with --tool-call-parser",
-            "tools",
-        )
-    return DEFAULT_TOOL_FORMAT  # a grammar forces the call, so any format works
-
-
-def _reasoning_format(model: ServedModel) -> ReasoningFormat | None:
-    """Returns the model's reasoning format, from `--reasoning-parser` or from its chat template."""
-    name: str | None = model.options.reasoning_parser
-    return REASONING_FORMATS.get(
-        (detect_reasoning_format(template_source(model)) if name == "auto" else name) or ""
-    )
+def _grammar(
+    conversation: Conversation,
+    model: ServedModel,
+    structure: Constraint | None,
+    tool_format: ToolFormat,
+    reasoning: ReasoningSection | None,
+) -> str | None:
+    """Combines structured output and constrained tool calls into one grammar, if the request has either."""
+    added_tokens = model.tokenizer.added_tokens
+    if structure and reasoning and (header := reasoning.format.text_header(reasoning.state, added_tokens)):
+        structure = replace(structure, expression=f"{header} ({structure.expression})")
+    tools, choice = conversation.tools, conversation.tool_choice
+    if not (constraint := tool_constraint(tool_format, tools, choice, added_tokens, structure)):
+        return None
+    # A complete answer may always end with an EOS token, but any other token needs a place in the grammar.
+    if ends := sorted(model.token_ids_of(tool_format.end_of_turn) - model.eos_token_ids):
+        any_end = " | ".join(f"<[{token}]>" for token in ends)
+        constraint = replace(constraint, expression=f"({constraint.expression}) ({any_end})?")
+    return build_grammar(constraint, reasoning, added_tokens)

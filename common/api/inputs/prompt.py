@@ -9,6 +9,7 @@ from msgspec import Meta
 from ...protocol.engine import Submit
 from ..backend import ServedModel
 from ..errors import ApiError, PromptTooLongError
+from ..parsers.answer_parser import ParserSettings
 from ..text.detokenizer import Detokenizer
 from ..text.stop_checker import NO_STOPS, Stops
 
@@ -33,6 +34,8 @@ class Prompt:
     submit: Submit
     limit: int = 1  # the most output tokens to return; it may be 0, although the engine always generates one
     stops: Stops = NO_STOPS
+    parsers: ParserSettings | None = None  # None if the answer is plain text
+    end_strings: Sequence[str] = ()  # the markers that end the model's turn and are not single tokens
     hidden_tokens: frozenset[int] = frozenset()  # special tokens that are left out of the text
     detokenizer: Detokenizer | None = None  # is positioned at the prompt's end; None for an embedding
     stream_interval: int = 1

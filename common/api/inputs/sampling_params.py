@@ -25,6 +25,7 @@ from ...protocol.engine import (
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
+from ..parsers.answer_parser import ParserSettings
 from ..text.detokenizer import Detokenizer
 from ..text.stop_checker import MAX_STOP_PATTERNS, NO_STOPS, SearchBudget, StopPatterns, Stops
 from .prompt import Prompt, check_vocabulary
@@ -100,6 +101,8 @@ class SamplingInputs:
     shown_from: int | None = None
     returns_prompt_ids: bool = False
     kept_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see in the text
+    parsers: ParserSettings | None = None
+    end_of_turn: tuple[str, ...] = ()  # markers that end the answer as the model's EOS tokens do
     stream_interval: int | None = None
 
 
@@ -146,11 +149,14 @@ def make_prompt(
         seed=_seed(inputs.seed),
         scoring=scoring,
     )
+    end_of_turn = () if inputs.fields.ignore_eos else inputs.end_of_turn
     return Prompt(
         rid=rid,
         submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id),
         limit=min(limit, 1) if is_prefill_half else limit,
         stops=NO_STOPS if is_prefill_half else shared.stops,
+        parsers=inputs.parsers,
+        end_strings=[each for each in end_of_turn if each not in model.tokenizer.added_tokens],
         hidden_tokens=shared.hidden_tokens,
         detokenizer=Detokenizer.after_prompt(model.tokenizer, shared.hidden_tokens, tokens),
         stream_interval=inputs.stream_interval or model.options.stream_interval,
@@ -209,6 +215,7 @@ def _sampling(model: ServedModel, inputs: SamplingInputs) -> Sampling:
     fields, defaults = inputs.fields, inputs.defaults
     check_vocabulary(model, fields.stop_token_ids, f"{inputs.path}stop_token_ids")
     stop_token_ids = frozenset(fields.stop_token_ids)
+    turn_ends = model.token_ids_of(inputs.end_of_turn)
     top_k = defaults.top_k if fields.top_k is None else fields.top_k
     if fields.top_p == 0:  # top-p always keeps the likeliest token, and the engine takes no `top_p` of 0
         top_k = 1
@@ -218,7 +225,9 @@ def _sampling(model: ServedModel, inputs: SamplingInputs) -> Sampling:
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=fields.top_p or defaults.top_p,
         min_p=defaults.min_p if fields.min_p is None else fields.min_p,
-        stop_token_ids=stop_token_ids if fields.ignore_eos else stop_token_ids | model.eos_token_ids,
+        stop_token_ids=stop_token_ids
+        if fields.ignore_eos
+        else stop_token_ids | model.eos_token_ids | turn_ends,
         samples=fields.n,
         presence_penalty=fields.presence_penalty,
         frequency_penalty=fields.frequency_penalty,

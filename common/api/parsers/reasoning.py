@@ -1,128 +1,126 @@
-"""The reasoning parser: splits a model's output into `reasoning_content` and `content` as it streams.
+"""The parser of an answer that may begin with reasoning between two markers, such as `<think>...</think>`.
 
-The chat route picks a `ReasoningFormat` by `--reasoning-parser` or from the chat template, asks it what the
-rendered prompt leaves open, and runs one `ReasoningSplitter` for each answer.
+`TaggedReasoning` in `reasoning_formats/base.py` makes one for each answer. The parser passes the text after
+the reasoning on to the tool call parser, if the request has tools.
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Literal
 
-from .text_reader import SPACE, Parse, TextReader
+from ..conversation.parts import Part, Reasoning, Text
+from .stream_parser import StreamParser
+from .text_reader import SPACE, Parse
+from .tool_calls import ToolCallParser
+
+# Where the prompt leaves the model. With "optional" the model may open the reasoning section, with "opened"
+# the answer begins inside it, with "continued" the answer resumes reasoning that the final message began,
+# and with "closed" the section is over.
+SectionState = Literal["optional", "opened", "continued", "closed"]
+NewToolParser = Callable[[], ToolCallParser]
 
 _NEWLINES = re.compile(r"\n*")
 
 
-@dataclass(frozen=True)
-class ReasoningSection:
-    """The reasoning section that an answer may begin with.
+class ReasoningParser(StreamParser):
+    """Splits one answer into its reasoning and what follows. Markers after the reasoning count as text.
 
-    `state` is "optional" if the model may open the section, "opened" if the answer begins inside it, and
-    "continued" if the answer resumes reasoning that the final message began.
+    The markers and the newlines after them are dropped, or with `keeps_markers` are a part of the reasoning.
+
+    Some models write a call and end their turn without closing the reasoning. Others only draft a call while
+    they reason. So the reasoning is held back from its first call on: it stays reasoning if the closer or a
+    token limit follows, and its calls count if the model ends its turn instead.
     """
 
-    opener: str
-    closer: str
-    state: Literal["optional", "opened", "continued"]
+    def __init__(
+        self,
+        opener: str,
+        closer: str,
+        state: SectionState,
+        keeps_markers: bool,
+        new_tool_parser: NewToolParser | None,
+    ) -> None:
+        super().__init__()
+        self.is_in_reasoning = state in ("opened", "continued")
+        self._opener, self._closer, self._state = opener, closer, state
+        self._keeps_markers = keeps_markers
+        self._tool_parser = new_tool_parser() if new_tool_parser else None
+        self._call_finder = new_tool_parser() if new_tool_parser else None  # reads the reasoning
+        self._held_text: list[str] = []  # the reasoning that has not been emitted, as it was written
+        self._held_parts: list[Part] = []  # what `_call_finder` has made of it, from the first call on
+        self._is_past_reasoning = False
 
+    def add(self, piece: str) -> list[Part]:
+        return self._parse_content(piece) if self._is_past_reasoning else super().add(piece)
 
-@dataclass(frozen=True)
-class ReasoningFormat:
-    """The markers that a family of models puts around its reasoning."""
+    def finish(self, *, is_cut_off: bool = False) -> list[Part]:
+        parts = super().finish(is_cut_off=is_cut_off)
+        return parts + self._tool_parser.finish(is_cut_off=is_cut_off) if self._tool_parser else parts
 
-    opener: str
-    closer: str
-    always_reasons: bool = False  # even if neither the model nor the prompt writes the opener
+    def release_space(self) -> list[Part]:
+        return self._tool_parser.release_space() if self._tool_parser else []
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer
-
-    def section_after(self, prompt: str, continued: str = "") -> ReasoningSection | None:
-        """Returns the section that follows a rendered prompt, or None if, say, thinking is turned off.
-
-        `continued` is the final message's text under `continue_final_message`. Otherwise only the end of the
-        prompt counts, because a user may have written a marker further up.
-        """
-        if continued.strip():
-            inside = continued.rfind(self.opener) > continued.rfind(self.closer)
-            return ReasoningSection(self.opener, self.closer, "continued") if inside else None
-        prompt = prompt.rstrip()
-        if prompt.endswith(self.closer):
-            return None
-        opened = self.always_reasons or prompt.endswith(self.opener)
-        return ReasoningSection(self.opener, self.closer, "opened" if opened else "optional")
-
-
-REASONING_FORMATS = {
-    "qwen3": ReasoningFormat("<think>", "</think>"),
-    "qwen3-thinking": ReasoningFormat("<think>", "</think>", always_reasons=True),
-    "deepseek-r1": ReasoningFormat("<think>", "</think>", always_reasons=True),
-    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
-}
-
-
-def detect_reasoning_format(template: str) -> str | None:
-    """Returns the name of the format that a chat template uses, for `--reasoning-parser auto`.
-
-    It never needs a format that always reasons: a template that opens the section does so in every prompt.
-    """
-    if "[THINK]" in template:
-        return "mistral"
-    return "qwen3" if "<think>" in template or "</think>" in template else None
-
-
-class ReasoningSplitter:
-    """Splits the text of one answer into reasoning and content, as it is generated.
-
-    Newlines after a marker are dropped, and markers after the reasoning section count as content.
-    """
-
-    def __init__(self, reasoning: ReasoningSection) -> None:
-        self._reader = TextReader()
-        self._parser = self._read(reasoning)
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
-        self._is_inside = reasoning.state != "optional"
-        self._num_tokens = 0
-        self._num_tokens_at_close = 0
-
-    @property
-    def reasoning_tokens(self) -> int:
-        """The number of tokens up to and including the one that closed the section, or 0 if it had none."""
-        return self._num_tokens if self._is_inside else self._num_tokens_at_close
-
-    def add(self, piece: str, num_tokens: int = 1) -> tuple[str, str]:
-        """Returns the new reasoning and the new content. Call it for every token, even one with no text."""
-        self._num_tokens += num_tokens
-        self._reader.feed(self._parser, piece)
-        return self._pop_output()
-
-    def finish(self) -> tuple[str, str]:
-        """Ends the answer, and returns the text that was held back as the possible start of a marker."""
-        self._reader.feed(self._parser, "", is_last=True)
-        return self._pop_output()
-
-    def _pop_output(self) -> tuple[str, str]:
-        texts = "".join(self._reasoning), "".join(self._content)
-        self._reasoning.clear()
-        self._content.clear()
-        return texts
-
-    def _read(self, reasoning: ReasoningSection) -> Parse[None]:
+    def _read_answer(self) -> Parse[None]:
         reader = self._reader
-        if reasoning.state != "continued":
-            space: list[str] = []
-            yield from reader.read_run(SPACE, space.append)
-            if (yield from reader.read(reasoning.opener)):
-                self._is_inside = True
-                yield from reader.read_run(_NEWLINES)
-            elif self._is_inside:
-                self._reasoning.append("".join(space).lstrip("\n"))
-            else:
-                self._content += space
-        if self._is_inside and (yield from reader.read_until(reasoning.closer, self._reasoning.append)):
-            yield from reader.read(reasoning.closer)
-            self._is_inside, self._num_tokens_at_close = False, self._num_tokens
+        if self._state == "closed":
             yield from reader.read_run(_NEWLINES)
-        yield from reader.read_rest(self._content.append)
+        elif self._state != "continued":
+            yield from self._read_opener()
+        if self.is_in_reasoning:
+            is_closed = yield from reader.read_until(self._closer, self._on_reasoning)
+            self._settle_held(makes_calls=not (is_closed or self._is_cut_off))
+            if is_closed:
+                yield from reader.read(self._closer, self._emit_markup)
+                self._close_reasoning()
+                yield from reader.read_run(_NEWLINES, self._emit_markup)
+        self._is_past_reasoning = True  # `add` bypasses the reader once this run has emptied it
+        yield from reader.read_rest(self._on_content)
+
+    def _read_opener(self) -> Parse[None]:
+        pieces: list[str] = []
+        yield from self._reader.read_run(SPACE, pieces.append)
+        space = "".join(pieces)
+        if (yield from self._reader.read(self._opener)):
+            self.is_in_reasoning = True
+            self._emit_markup(space + self._opener)
+            yield from self._reader.read_run(_NEWLINES, self._emit_markup)
+        elif self.is_in_reasoning:
+            self._on_reasoning(space if self._keeps_markers else space.lstrip("\n"))
+        else:
+            self._on_content(space)
+
+    def _on_reasoning(self, text: str) -> None:
+        if not self._call_finder:
+            self._emit_reasoning(text)
+            return
+        self._held_text.append(text)
+        for part in self._call_finder.add(text):
+            if self._held_parts or not isinstance(part, Text):
+                self._held_parts.append(part)
+            else:  # a parser changes no text before its first call
+                self._output.append(Reasoning(part.text))
+                self._held_text = ["".join(self._held_text)[len(part.text) :]]
+
+    def _settle_held(self, *, makes_calls: bool) -> None:
+        """Emits the end of the reasoning, either as the calls in it or as it was written."""
+        if makes_calls and self._call_finder:
+            parts = self._held_parts + self._call_finder.finish()
+            self._output += (Reasoning(part.text) if isinstance(part, Text) else part for part in parts)
+        else:
+            self._emit_reasoning("".join(self._held_text))
+
+    def _on_content(self, text: str) -> None:
+        self._output += self._parse_content(text)
+
+    def _parse_content(self, text: str) -> list[Part]:
+        if self._tool_parser:
+            return self._tool_parser.add(text)
+        return [Text(text)] if text else []
+
+    def _emit_markup(self, text: str) -> None:
+        if self._keeps_markers:
+            self._emit_reasoning(text)
+
+    def _emit_reasoning(self, text: str) -> None:
+        if text:
+            self._output.append(Reasoning(text))

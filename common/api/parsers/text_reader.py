@@ -5,8 +5,9 @@ method of the reader yields until further text can no longer change its result. 
 the text was divided into tokens, and a streamed answer parses exactly as a whole one does.
 """
 
+import functools
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -14,6 +15,7 @@ Parse = Generator[None, None, _Result]  # a parsing step, which yields whenever 
 Sink = Callable[[str], object]  # receives the text that a step consumes
 
 SPACE = re.compile(r"[ \t\r\n]*")
+_ANY_TEXT = re.compile(".*", re.DOTALL)
 
 
 class TextReader:
@@ -23,9 +25,16 @@ class TextReader:
         self._text = ""
         self._position = 0
         self._has_ended = False
+        self._open_run: tuple[re.Pattern[str], Sink | None] | None = None  # what `read_run` is waiting in
 
     def feed(self, parser: Parse[None], piece: str, *, is_last: bool = False) -> None:
         """Appends text, and runs the parser until it needs more."""
+        # Most tokens only extend a run of plain text. Those go to its sink without resuming any generator.
+        if (run := self._open_run) and not is_last and run[0].fullmatch(piece):
+            if piece and run[1]:
+                run[1](piece)
+            return
+        self._open_run = None
         self._text, self._position, self._has_ended = self._text[self._position :] + piece, 0, is_last
         next(parser, None)
 
@@ -44,6 +53,13 @@ class TextReader:
             yield
         return True
 
+    def sees_any(self, literals: Iterable[str]) -> Parse[str]:
+        """Returns the first of the literals that comes next, or "" if none does, without consuming it."""
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return ""
+
     def read(self, literal: str, sink: Sink | None = None) -> Parse[bool]:
         """Consumes the literal if it comes next, and returns whether it did."""
         found = yield from self.sees(literal)
@@ -58,24 +74,33 @@ class TextReader:
                 self._advance(run.end(), sink)
             if self._position < len(self._text) or self._has_ended:
                 return
+            self._open_run = characters, sink
             yield
 
     def read_until(self, marker: str, sink: Sink) -> Parse[bool]:
         """Consumes the text before the marker. Returns False if the text ends without one."""
+        return bool((yield from self.read_until_any((marker,), sink)))
+
+    def read_until_any(self, markers: tuple[str, ...], sink: Sink) -> Parse[str]:
+        """Consumes the text before the first marker and returns that marker, or "" if the text ends first."""
+        plain = _text_without_initials(markers)
         while True:
-            start = self._text.find(marker[0], self._position)
-            self._advance(len(self._text) if start < 0 else start, sink)
-            if not (yield from self.peek()):
-                return False
-            if (yield from self.sees(marker)):
-                return True
-            yield from self.read(marker[0], sink)
+            yield from self.read_run(plain, sink)
+            if self._position == len(self._text):
+                return ""
+            if marker := (yield from self.sees_any(markers)):
+                return marker
+            self._advance(self._position + 1, sink)
 
     def read_rest(self, sink: Sink) -> Parse[None]:
-        while (yield from self.peek()):
-            self._advance(len(self._text), sink)
+        return self.read_run(_ANY_TEXT, sink)
 
     def _advance(self, end: int, sink: Sink | None) -> None:
         if sink and end > self._position:
             sink(self._text[self._position : end])
         self._position = end
+
+
+@functools.lru_cache(256)
+def _text_without_initials(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"[^{re.escape(''.join({marker[0] for marker in markers}))}]*")

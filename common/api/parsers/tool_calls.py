@@ -1,24 +1,29 @@
 """The base class of the streaming tool call parsers, which turn an answer's text into text and calls.
 
-Each format in `tool_formats/` subclasses `ToolCallParser` with its own syntax. `conversation/answer.py` feeds
-a parser the text that follows the reasoning.
+Each format in `tool_formats/` subclasses `ToolCallParser` with its own syntax. A parser reads the text that
+follows the reasoning.
 """
 
+import functools
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 import msgspec
 
 from ..conversation.messages import Tool
-from ..conversation.parts import CallArguments, CallStart, Part, Text, merge_parts
-from .text_reader import SPACE, Parse, Sink, TextReader
+from ..conversation.parts import CallArguments, CallStart, Part, Text
+from .stream_parser import StreamParser
+from .text_reader import SPACE, Parse, Sink
 
+TOOL_NAME_CHARACTER = r"[\w.:/-]"
+
+_NAME = re.compile(f"{TOOL_NAME_CHARACTER}*")
 _PLAIN_IN_STRING = re.compile(r'[^"\\]*')
 _PLAIN_IN_OBJECT = re.compile(r'[^"{}<\[]*')  # `<` and `[` could begin a marker
 
 
-class ToolCallParser(ABC):
+class ToolCallParser(StreamParser):
     """Parses one answer into content (`Text` parts) and calls, in the order of the text.
 
     Text that may be a call is held back until the name of an offered tool and the start of its arguments have
@@ -32,28 +37,23 @@ class ToolCallParser(ABC):
     def __init__(
         self, markers: tuple[str, ...], tools: Sequence[Tool], new_id: Callable[[str, int], str]
     ) -> None:
+        super().__init__()
         self.num_calls = 0  # the calls that have begun so far
         self._markers = markers
-        self._tools = {tool.name: tool for tool in tools}
+        self._tool_list = tools
         self._new_id = new_id
-        self._reader = TextReader()
-        self._parser = self._read_answer()
-        self._output: list[Part] = []
         self._held: list[str] = []  # this text is dropped if it proves to be a call's syntax
         self._trailing_space: list[str] = []  # follows the content so far, and is dropped if no more follows
 
-    def add(self, piece: str) -> list[Part]:
-        """Reads more text, and returns the output that it completes."""
-        return self._feed(piece, is_last=False)
+    @functools.cached_property
+    def _tools(self) -> dict[str, Tool]:
+        """The offered tools by name. It is built late, since a request creates all its parsers at once."""
+        return {tool.name: tool for tool in self._tool_list}
 
-    def finish(self) -> list[Part]:
-        """Ends the answer, and returns whatever was still held back."""
-        return self._feed("", is_last=True)
-
-    def _feed(self, piece: str, *, is_last: bool) -> list[Part]:
-        self._reader.feed(self._parser, piece, is_last=is_last)
-        output, self._output = self._output, []
-        return merge_parts(output) if len(output) > 1 else output
+    def release_space(self) -> list[Part]:
+        space = "".join(self._trailing_space)
+        self._trailing_space.clear()
+        return [Text(space)] if space else []
 
     def _read_answer(self) -> Parse[None]:
         opener = self._markers[0]
@@ -61,12 +61,30 @@ class ToolCallParser(ABC):
             yield from self._hold(opener)
             yield from self._read_calls()
             self._release_held()
-        if not self.num_calls and (space := "".join(self._trailing_space)):
-            self._output.append(Text(space))
+        self._end_content()
 
     @abstractmethod
     def _read_calls(self) -> Parse[None]:
         """Reads the calls that follow one opener. Any text that is still held afterwards becomes content."""
+
+    def _read_call(self, name: str, *ends: str) -> Parse[bool]:
+        """Emits a call of the named tool, if it is offered and its JSON arguments follow. Returns whether so.
+
+        The call has no arguments if one of `ends` follows instead, or if the model ends its turn.
+        """
+        if name not in self._tools:
+            return False
+        yield from self._hold_space()
+        character = yield from self._reader.peek()
+        if character == "{":
+            self._emit_call(name)
+            yield from self._read_json_object(self._emit_arguments)
+        elif (yield from self._reader.sees_any(ends)) or not (character or self._is_cut_off):
+            self._emit_call(name)
+            self._emit_arguments("{}")
+        else:
+            return False
+        return True
 
     def _read_json_calls(self, separator: str) -> Parse[bool]:
         """Reads a list of JSON calls. Returns whether its last item was a call."""
@@ -90,6 +108,8 @@ class ToolCallParser(ABC):
                 start = len(self._held)
                 yield from self._read_json_object(self._held.append)
                 arguments = "".join(self._held[start:])
+            elif key in ("arguments", "parameters") and (yield from self._hold("null")):
+                arguments = ""
             elif (value := (yield from self._read_json_string())) is None:
                 return False
             elif key in ("arguments", "parameters"):  # a string of JSON, as in OpenAI's own replies
@@ -101,7 +121,7 @@ class ToolCallParser(ABC):
             yield from self._hold_space()
             if name and (arguments is not None or (yield from self._reader.sees("}"))):
                 self._emit_call(name)
-                self._emit_arguments(arguments or "{}")
+                self._emit_arguments(arguments if arguments and not arguments.isspace() else "{}")
                 return (yield from self._finish_json_call())
             if not (yield from self._hold(",")):
                 break
@@ -122,7 +142,9 @@ class ToolCallParser(ABC):
     def _read_json_object(self, sink: Sink) -> Parse[None]:
         """Reads from an opening brace to the one that closes it, or to a marker if the model omitted that."""
         depth = 0
-        while (character := (yield from self._reader.peek())) and not (yield from self._sees_marker()):
+        while (character := (yield from self._reader.peek())) and not (
+            yield from self._reader.sees_any(self._markers)
+        ):
             yield from self._reader.read(character, sink)
             if character == '"':
                 yield from self._read_to_closing_quote(sink)
@@ -150,11 +172,12 @@ class ToolCallParser(ABC):
                 return
             yield from self._reader.read((yield from self._reader.peek()), sink)
 
-    def _sees_marker(self) -> Parse[bool]:
-        for marker in self._markers:
-            if (yield from self._reader.sees(marker)):
-                return True
-        return False
+    def _hold_name(self) -> Parse[str]:
+        """Holds any white space and the characters of a tool's name that follow it, and returns the name."""
+        yield from self._hold_space()
+        start = len(self._held)
+        yield from self._reader.read_run(_NAME, self._held.append)
+        return "".join(self._held[start:])
 
     def _hold_space(self) -> Parse[None]:
         return self._reader.read_run(SPACE, self._held.append)
@@ -185,7 +208,14 @@ class ToolCallParser(ABC):
         self._held.clear()
 
     def _emit_content(self, text: str) -> None:
-        if visible := text.rstrip():
+        if not (visible := text.rstrip()):
+            self._trailing_space.append(text)
+        elif self._trailing_space or len(visible) < len(text):
             self._output.append(Text("".join(self._trailing_space) + visible))
-            self._trailing_space.clear()
-        self._trailing_space.append(text[len(visible) :])
+            self._trailing_space = [text[len(visible) :]] if len(visible) < len(text) else []
+        else:
+            self._output.append(Text(text))
+
+    def _end_content(self) -> None:
+        if not self.num_calls:
+            self._output += self.release_space()

@@ -20,8 +20,8 @@ from ...protocol.engine import MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
 from ..http.json_decoding import decode_exactly, encode_exactly
-from ..parsers.reasoning import ReasoningSection
-from .lark import ANY_TEXT, AddedTokens, json_expression, literal, quoted, text_through
+from ..reasoning_formats.base import ReasoningSection
+from .lark import ANY_TEXT, AddedTokens, json_expression, literal, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
 from .sandbox import SANDBOX, sandbox_cpu_s
@@ -61,7 +61,7 @@ def build_grammar(
     constraint: Constraint, reasoning: ReasoningSection | None, added_tokens: AddedTokens
 ) -> str:
     """Returns the checked grammar. With `reasoning`, the constraint applies after that section ends."""
-    grammar = _assemble(constraint, _reasoning_rules(reasoning, added_tokens) if reasoning else "")
+    grammar = _assemble(constraint, reasoning.rules(added_tokens) if reasoning else "")
     _check_limit(len(grammar), MAX_GRAMMAR_CHARS, "characters as a grammar", constraint.field)
     # A check follows only the start of a grammar, so it also gets each part alone, and can name the bad one.
     fields = {_assemble(each, ""): each.field for each in (*constraint.parts, constraint)}
@@ -159,16 +159,6 @@ def collect_parts(parts: Iterable[Constraint], field: str) -> tuple[Constraint, 
 
 def invalid(field: str, reason: str) -> ApiError:
     return ApiError(400, f"`{field}` is invalid: {reason[:MAX_REASON_CHARS]}", field)
-
-
-def _reasoning_rules(reasoning: ReasoningSection, added_tokens: AddedTokens) -> str:
-    """Defines the rule `reasoning`, which matches the reasoning section and the newlines after it."""
-    token = f"<[{added_tokens[reasoning.opener]}]>" if reasoning.opener in added_tokens else ""
-    rules = text_through("reasoning_text", reasoning.closer, added_tokens)
-    if reasoning.state == "optional":  # the opener is lazy, so that it wins over an answer of free text
-        rules += f"opener[lazy]: {quoted(reasoning.opener)}\n"
-        return rules + f"reasoning: ((opener{token and ' | '}{token}) reasoning_text /\\n{{1,2}}/?)?\n"
-    return rules + f"reasoning: {token and token + '?'} reasoning_text /\\n{{1,2}}/?\n"
 
 
 def _assemble(constraint: Constraint, reasoning_rules: str) -> str:

@@ -1,7 +1,8 @@
 """Accumulates the engine's token events for each sample into text, logprobs and a finish reason.
 
 `request_handler.py` makes one `SampleOutput` for each sample of a request, and adds each event as it arrives.
-The sample detokenises the token and checks the stop conditions. The routes then format replies from it.
+The sample detokenises the token, parses any reasoning and tool calls, and checks the stop conditions. The
+routes then format replies from it.
 """
 
 from array import array
@@ -11,8 +12,9 @@ from msgspec import Struct
 
 from ...protocol.engine import Logprobs, PackedLogprobs, TokenEvent, unpack_logprobs
 from ..inputs.prompt import Prompt
+from ..parsers.answer_parser import AnswerParser
 from .logprob_table import LogprobTable
-from .stop_checker import StopChecker
+from .stop_checker import StopChecker, Stops
 from .tokenizer import Tokenizer
 
 
@@ -20,7 +22,7 @@ class Finish(Struct, frozen=True):
     """Why a sample ended."""
 
     reason: Literal["stop", "length", "abort"]
-    matched: int | str | None = None  # the stop token or the stop string
+    matched: int | str | None = None  # the stop token, the stop string or the stop pattern
 
 
 class PromptOutput(Struct):
@@ -35,6 +37,8 @@ class SampleOutput:
     """The output of one sample so far. Its lists only grow, so a slow SSE stream can read them later.
 
     `pieces[i]` is the text that became safe to show with `tokens[i]`. It is empty while text is held back.
+    If the answer may hold reasoning or tool calls, the pieces are only the input of `answer`, which applies
+    the request's stops and has what a reply shows.
     """
 
     def __init__(
@@ -54,7 +58,9 @@ class SampleOutput:
         self._num_chars = 0
         self._tokenizer = tokenizer
         self._detokenizer = prompt.detokenizer and prompt.detokenizer.copy()
-        self._stop_checker = StopChecker(prompt.stops)
+        self.answer = AnswerParser(prompt.parsers, prompt.stops) if prompt.parsers else None
+        stops = Stops(prompt.end_strings, keep=prompt.stops.keep) if self.answer else prompt.stops
+        self._stop_checker = StopChecker(stops)
 
     @property
     def prompt_tail(self) -> str:
@@ -112,3 +118,9 @@ class SampleOutput:
             self.finish = Finish(event.finish, event.token if event.finish == "stop" else None)
         self.tokens.append(event.token)
         self.pieces.append(text)
+        if answer := self.answer:
+            answer.add(text, skipped)
+            if self.finish:
+                answer.finish(is_cut_off=self.finish.reason != "stop")
+            if answer.stop is not None:
+                self.finish = Finish("stop", answer.stop)

@@ -10,6 +10,7 @@ Threads are kept in the order in which a backtracking engine would try them, so 
 Python's `re` finds. `re` itself parses the pattern, and evaluates its character sets and assertions.
 """
 
+import bisect
 import re
 import warnings
 from re import _compiler, _parser  # type: ignore[attr-defined]  # Python has no public parser for patterns
@@ -42,7 +43,6 @@ _UNSUPPORTED = {
 # Edges in order of priority. Each is a target state and a bit mask of the assertions that must hold.
 _Edges = list[tuple[int, int]]
 _Indices = NDArray[np.intp]
-Span = tuple[int, int]  # the start and the end of a match
 
 # Python warns about sets such as `[[a]`. A client's pattern must not write to the server's log.
 warnings.filterwarnings("ignore", "Possible (nested )?set", FutureWarning)
@@ -50,6 +50,14 @@ warnings.filterwarnings("ignore", "Possible (nested )?set", FutureWarning)
 
 class TooLarge(Exception):
     """The patterns need a larger automaton than the limit allows."""
+
+
+class Span(NamedTuple):
+    """A match."""
+
+    start: int
+    end: int
+    pattern: int  # counts the automaton's patterns in the order in which they were added
 
 
 class Threads(NamedTuple):
@@ -99,6 +107,7 @@ class AutomatonBuilder:
         self.set_of_state = [0, 0]  # an index into `sets`
         self.sets: dict[str, tuple[int, re.Pattern[str]]] = {"": (0, re.compile(".", re.DOTALL))}
         self.assertions: dict[str, tuple[int, re.Pattern[str]]] = {}
+        self.pattern_ends: list[int] = []  # the number of states after each pattern was added
         self.size = 0
         self._max_size = max_size
         self._work = 0
@@ -109,6 +118,7 @@ class AutomatonBuilder:
         Raises `TooLarge`, or `ValueError` for syntax that an NFA cannot express.
         """
         self.edges[_START] += self._sequence(tree, tree.state.flags, [(_ACCEPT, 0)])
+        self.pattern_ends.append(len(self.edges))
         self.size = sum(map(len, self.edges)) + _COST_PER_SET * len(self.sets)
         self.size = max(self.size, self._work // _BUILD_WORK_PER_SIZE)
         if self.size > self._max_size:
@@ -194,6 +204,7 @@ class Automaton:
         self._set_of_edge = np.array(builder.set_of_state)[self._targets]
         self._sets = [compiled.match for _, compiled in builder.sets.values()]
         self._assertions = [(1 << index, compiled.match) for index, compiled in builder.assertions.values()]
+        self._pattern_ends = builder.pattern_ends
         self._cache = cache
         self._id = object()  # a cache key that makes no reference cycle
 
@@ -216,12 +227,13 @@ class Automaton:
             key = states, self._sets_containing(character), failed, self._id
             states, parents, accepted = self._cache.entries.get(key) or self._step(key)
             if accepted is not None:
-                span = int(starts[accepted]), offset + index
+                thread, pattern = accepted
+                span = Span(int(starts[thread]), offset + index, pattern)
             if character:
                 starts = starts[parents]
                 if not span:
                     starts[-1] = offset + index + 1
-        return threads, span, span[0] if span else int(starts[0])
+        return threads, span, span.start if span else int(starts[0])
 
     def _sets_containing(self, character: str) -> bytes:
         """Returns a flag for each character set. Characters with equal flags share their cached steps."""
@@ -231,8 +243,8 @@ class Automaton:
             self._cache.add(key, flags, len(flags), _COST_PER_SET * len(flags))
         return flags
 
-    def _step(self, key: tuple[bytes, bytes, int, object]) -> tuple[bytes, _Indices, int | None]:
-        """Returns the next states, the thread that each comes from, and the thread that accepts, if any."""
+    def _step(self, key: tuple[bytes, bytes, int, object]) -> tuple[bytes, _Indices, tuple[int, int] | None]:
+        """Returns the next states, the thread that each comes from, and any accepting thread and pattern."""
         states = np.frombuffer(key[0], np.int16)
         counts = self._num_edges[states]
         parents = np.arange(len(states)).repeat(counts)
@@ -240,7 +252,8 @@ class Automaton:
         targets, is_open = self._targets[edges], self._required[edges] & key[2] == 0
         accepted = None
         if len(accepting := np.flatnonzero(is_open & (targets == _ACCEPT))):
-            accepted = int(parents[accepting[0]])
+            thread = int(parents[accepting[0]])
+            accepted = thread, bisect.bisect_right(self._pattern_ends, int(states[thread]))
             is_open[accepting[0] :] = False  # only a thread with a higher priority can replace this match
         taken = np.flatnonzero(is_open & np.frombuffer(key[1], np.bool_)[self._set_of_edge[edges]])
         # Of several threads that reach one state, only the first can win.

@@ -91,10 +91,11 @@ class StopPatterns(NamedTuple):
     automaton: Automaton
     budget: SearchBudget
     param: str  # the request field that an error names
+    sources: Sequence[str]  # the patterns as the request gave them
 
     @classmethod
     def of(cls, patterns: Sequence[str], budget: SearchBudget, param: str) -> Self | None:
-        return cls(budget.compile(tuple(patterns), param), budget, param) if patterns else None
+        return cls(budget.compile(tuple(patterns), param), budget, param, patterns) if patterns else None
 
 
 _VISIBLE, _SKIPPED = "v", "s"
@@ -117,7 +118,7 @@ class _Match(NamedTuple):
 
     start: int
     end: int
-    text: str
+    stop: str  # the string or the pattern that has matched
 
 
 class StopChecker:
@@ -128,7 +129,7 @@ class StopChecker:
     """
 
     def __init__(self, stops: Stops) -> None:
-        self._keep = stops.keep
+        self._stops = stops
         if stops.patterns:
             stops.patterns.budget.num_samples += 1
         self._scanners = [_Scanner(stops)] if stops.strings or stops.patterns else []
@@ -138,7 +139,7 @@ class StopChecker:
         self.held = ""
 
     def add(self, piece: str, tentative: str = "", skipped: str = "") -> tuple[str, str | None]:
-        """Returns the text that is now safe to show, and the match that ends the answer, if there is one.
+        """Returns the text that is now safe to show, and the stop string or pattern that has matched, if any.
 
         `tentative` is searched at once, but is released only when a later `piece` repeats it (see
         `Detokenizer.tentative`). `skipped` is the text of a special token that the client does not see.
@@ -159,11 +160,18 @@ class StopChecker:
         if any(matches):
             match = min(filter(None, matches))
             text = self.held + "".join(self._tentative)
-            return text[: (match.end if self._keep else match.start) - self._released_chars], match.text
+            return text[: (match.end if self._stops.keep else match.start) - self._released_chars], match.stop
         safe_chars = min(scanner.start for scanner in self._scanners) - self._released_chars
         safe, self.held = self.held[:safe_chars], self.held[safe_chars:]
         self._released_chars += len(safe)
         return safe, None
+
+    def restart(self) -> str:
+        """Begins a new text, which no match can share with the last one. Returns what was held back."""
+        held, self.held = self.held, ""
+        if held or self._released_chars or len(self._scanners) > 1:
+            self._scanners, self._released_chars = [_Scanner(self._stops)], 0
+        return held
 
     def _settle_tentative(self, piece: str) -> str:
         """Returns the part of the piece that the scanners have not seen as tentative text."""
@@ -198,15 +206,15 @@ class _Scanner:
         self._visibility += visibility * len(piece)
         spans, tail_start = [], len(text)
         if not self._initials.isdisjoint(text):
-            spans = [(at, at + len(stop)) for stop in self._strings if (at := text.find(stop)) >= 0]
+            spans = [(at, at + len(stop), stop) for stop in self._strings if (at := text.find(stop)) >= 0]
             tail_start = self._partial_string_start(text)
         if self._patterns:
             span, partial_start = self._search_patterns(self._patterns, text, len(piece))
-            spans += [span] if span else []
+            spans += [(span.start, span.end, self._patterns.sources[span.pattern])] if span else []
             tail_start = min(tail_start, max(partial_start, len(text) - MAX_MATCH_CHARS))
         if spans:
-            start, end = min(spans)
-            return _Match(self._visible_position(start), self._visible_position(end), text[start:end])
+            start, end, stop = min(spans)
+            return _Match(self._visible_position(start), self._visible_position(end), stop)
         if tail_start:
             self._before_tail = (self._before_tail + text[:tail_start])[-2:]
             self.start = self._visible_position(tail_start)
@@ -223,7 +231,8 @@ class _Scanner:
         self._threads, span, start = advance(self._threads, context, last_read, offset)
         if span and start < text_start:  # the match is too long, but a shorter one may lie within the tail
             self._threads, span, start = advance(Threads.at(text_start), context, text_start - offset, offset)
-        return span and (span[0] - text_start, span[1] - text_start), max(start - text_start, 0)
+        span = span and Span(span.start - text_start, span.end - text_start, span.pattern)
+        return span, max(start - text_start, 0)
 
     def _visible_position(self, position: int) -> int:
         return self.start + self._visibility.count(_VISIBLE, 0, position)

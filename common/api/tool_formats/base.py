@@ -1,9 +1,9 @@
 """The interface of a tool call format.
 
-To add a format, subclass `ToolFormat` in a file of its own, and list it in `registry.py` and in the choices
-of `--tool-call-parser` (`common/config/api.py`). `conversation/answer.py` parses answers with the format's
-parser, `constraint.py` assembles a grammar from its rules, and `conversation/template.py` asks it to write
-the calls that a chat template cannot render. Rules are in Lark, llguidance's grammar syntax.
+To add a format, subclass `ToolFormat` in a file of its own, and list it in `registry.py` and in the names of
+`--tool-call-parser` (`common/config/parser_names.py`). `parsers/answer_parser.py` parses answers with the
+format's parser, `constraint.py` assembles a grammar from its rules, and `conversation/` asks it to write the
+calls that a chat template cannot render. Rules are in Lark, llguidance's grammar syntax.
 """
 
 import json
@@ -18,8 +18,6 @@ from ..http.json_decoding import encode_exactly
 from ..parsers.tool_calls import ToolCallParser
 from ..structured_output.grammar import Constraint, json_schema_constraint
 from ..structured_output.lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
-
-TOOL_NAME_CHARACTER = r"[\w.:/-]"
 
 # Maps the name of each tool that may be called to the Lark rule for its arguments.
 ArgumentRules = Mapping[str, str]
@@ -47,10 +45,10 @@ class ToolFormat(ABC):
     def matches_template(self, template: str) -> bool:
         """Returns whether this chat template teaches its model the format."""
 
-    def parser(self, tools: Sequence[Tool], num_earlier_calls: int = 0) -> ToolCallParser:
-        """Returns a streaming parser for one answer. The conversation has `num_earlier_calls` before it."""
+    def parser(self, tools: Sequence[Tool], first_position: int = 0) -> ToolCallParser:
+        """Returns a streaming parser for one answer, whose first call gets the id for `first_position`."""
         return self.parser_class(
-            self.markers, tools, lambda name, index: self.new_call_id(name, num_earlier_calls + index)
+            self.markers, tools, lambda name, index: self.new_call_id(name, first_position + index)
         )
 
     @abstractmethod
@@ -60,6 +58,10 @@ class ToolFormat(ABC):
     def new_call_id(self, name: str, position: int) -> str:
         """Returns the id that the client gets for a call. `position` counts a conversation's calls from 0."""
         return f"call_{random_id(24)}"
+
+    def next_call_position(self, earlier: Sequence[ToolCall]) -> int:
+        """Returns the position of a reply's first call, after the conversation's earlier calls."""
+        return len(earlier)
 
     def prompt_call_id(self, given: str | None, name: str, position: int) -> str:
         """Returns the id that the chat template gets for an earlier call, whose id in the request is `given`.

@@ -10,9 +10,10 @@ from typing import Any
 
 from ..conversation.messages import Tool, ToolChoice
 from ..errors import ApiError
+from ..parsers.tool_calls import TOOL_NAME_CHARACTER
 from ..structured_output.grammar import Constraint, collect_parts, invalid
 from ..structured_output.lark import AddedTokens
-from .base import TOOL_NAME_CHARACTER, ToolFormat
+from .base import ToolFormat
 
 MAX_TOOLS = 512
 MAX_NAME_CHARS = 128
@@ -26,14 +27,13 @@ def tool_constraint(
     added_tokens: AddedTokens,
     otherwise: Constraint | None = None,
 ) -> Constraint | None:
-    """Returns the constraint on the answer, or None if there is none. Raises a 400 for invalid tools.
+    """Returns the constraint on the answer, or None if there is none. The tools have passed `check_tools`.
 
     `otherwise` is the request's constraint, such as `response_format`, on an answer that calls no tool.
     With `tool_choice: "auto"`, calls are constrained only if the request needs that: it has a strict tool,
     forbids parallel calls, allows only some tools, or has `otherwise`.
     """
-    _check_tools(tools, choice)
-    if choice.mode == "none" or not tools:
+    if not (allowed := allowed_tools(tools, choice)):
         return otherwise
     if otherwise and choice.mode != "auto":
         message = f"`{otherwise.field}` cannot apply, because `tool_choice` forces a call; give one of them"
@@ -41,11 +41,10 @@ def tool_constraint(
     if (
         choice.mode == "auto"
         and choice.parallel
-        and not (choice.names or otherwise or any(tool.strict for tool in tools))
+        and not (len(allowed) < len(tools) or otherwise or any(tool.strict for tool in tools))
     ):
         return None
-    allowed = {tool.name for tool in tools} if choice.names is None else set(choice.names)
-    offered = {f"arguments_{i}": tool for i, tool in enumerate(tools) if tool.name in allowed}
+    offered = {f"arguments_{i}": tool for i, tool in enumerate(allowed)}
     arguments = (
         tool_format.arguments_constraint(tool, _arguments_schema(tool), rule, added_tokens)
         for rule, tool in offered.items()
@@ -64,7 +63,16 @@ def tool_constraint(
     return Constraint("tools", expression, rules + text_rules, parts=parts)
 
 
-def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
+def allowed_tools(tools: Sequence[Tool], choice: ToolChoice) -> list[Tool]:
+    """Returns the tools that the model may call, which may be fewer than the prompt shows."""
+    if choice.mode == "none":
+        return []
+    names = None if choice.names is None else set(choice.names)
+    return [tool for tool in tools if names is None or tool.name in names]
+
+
+def check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
+    """Raises a 400 for too many tools, for an invalid name, or for a choice that no tool can satisfy."""
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"it has {len(tools)} tools, and the limit is {MAX_TOOLS}")
     names = set()
@@ -78,7 +86,7 @@ def _check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
     for name in choice.names or ():
         if name not in names:
             raise invalid("tool_choice", f"no tool is named {name!r}")
-    if choice.mode == "required" and not tools:
+    if choice.mode == "required" and not allowed_tools(tools, choice):
         raise invalid("tool_choice", '"required" needs at least one tool')
 
 

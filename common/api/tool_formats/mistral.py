@@ -12,7 +12,6 @@ from ..parsers.text_reader import SPACE, Parse
 from ..parsers.tool_calls import ToolCallParser
 from ..structured_output.lark import AddedTokens, literal, quoted
 from .base import (
-    TOOL_NAME_CHARACTER,
     ArgumentRules,
     ToolFormat,
     call_list,
@@ -23,7 +22,6 @@ from .base import (
 
 _OPENER, _ARGUMENTS, _CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 _ID = re.compile("[A-Za-z0-9]{9}")  # Mistral's chat templates refuse any other id
-_NAME = re.compile(f"{TOOL_NAME_CHARACTER}*")
 
 
 class _MistralParser(ToolCallParser):
@@ -37,20 +35,12 @@ class _MistralParser(ToolCallParser):
             yield from self._skip("]")
 
     def _read_named_call(self) -> Parse[None]:
-        name = yield from self._read_name()
+        name = yield from self._hold_name()
         if (yield from self._hold(_CALL_ID)):
-            yield from self._read_name()  # the reply gets a new id, so the model's is not kept
-        if name in self._tools and (yield from self._hold(_ARGUMENTS)):
-            yield from self._hold_space()
-            if (yield from self._reader.sees("{")):
-                self._emit_call(name)
-                yield from self._read_json_object(self._emit_arguments)
-                yield from self._reader.read_run(SPACE)
-
-    def _read_name(self) -> Parse[str]:
-        start = len(self._held)
-        yield from self._reader.read_run(_NAME, self._held.append)
-        return "".join(self._held[start:])
+            yield from self._hold_name()  # the reply gets a new id, so the model's is not kept
+        yield from self._hold(_ARGUMENTS)
+        if (yield from self._read_call(name, _OPENER)):
+            yield from self._reader.read_run(SPACE)
 
 
 class MistralFormat(ToolFormat):
@@ -71,7 +61,8 @@ class MistralFormat(ToolFormat):
 
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
         opener, arguments, call_id = (literal(marker, added_tokens) for marker in self.markers)
-        call_id = f"({call_id} /[A-Za-z0-9]{{9}}/)?" if _CALL_ID in added_tokens else ""
+        lacks_call_id = _ARGUMENTS in added_tokens and _CALL_ID not in added_tokens
+        call_id = "" if lacks_call_id else f"({call_id} /{_ID.pattern}/)?"
         named = " | ".join(f"{quoted(name)} {call_id} {arguments} {rule}" for name, rule in tools.items())
         calls = call_list("named", opener, parallel)
         if _ARGUMENTS not in added_tokens:  # only the newer models have this token

@@ -1,17 +1,25 @@
-"""Lists the tool call formats under the names that `--tool-call-parser` takes."""
+"""Lists the tool call formats under their own names. `common/config/parser_names.py` has the aliases."""
 
 from .base import ToolFormat
+from .deepseek_v3 import DeepSeekV3Format
+from .deepseek_v31 import DeepSeekV31Format
+from .harmony import HarmonyFormat
 from .hermes import HermesFormat
+from .kimi_k2 import KimiK2Format
 from .llama3 import Llama3Format
 from .mistral import MistralFormat
 
-# A call that a grammar forces can have any format, so this one serves a model whose own format is unknown.
+# The format of a model that has none of its own. The prompt then describes it, or a grammar forces it.
 DEFAULT_TOOL_FORMAT = HermesFormat()
 
 # Detection tries the formats in this order.
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "mistral": MistralFormat(),
-    **dict.fromkeys(("hermes", "qwen", "qwen25"), DEFAULT_TOOL_FORMAT),
+    "gpt-oss": HarmonyFormat(),
+    "kimi_k2": KimiK2Format(),
+    "deepseekv3": DeepSeekV3Format(),
+    "deepseekv31": DeepSeekV31Format(),
+    "hermes": DEFAULT_TOOL_FORMAT,
     "llama3": Llama3Format(),
 }
 

@@ -1,14 +1,10 @@
 """Chat templates, reasoning, tool calls and structured output, from HTTP to the engine and back."""
 
 import json
-from typing import get_args
 
 import pytest
 
 from support.servers.replies import CHAT, COMPLETIONS, GENERATE, ask, assert_error
-from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
-from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
-from twostroke.common.config.api import ReasoningParser, ToolCallParser
 
 HELLO = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
@@ -96,13 +92,13 @@ def test_continuing_the_final_message(front):
 
 
 def test_the_flags_choose_the_parsers(start_front):
-    assert set(get_args(ToolCallParser)) == {"auto", "none", *TOOL_FORMATS}
-    assert set(get_args(ReasoningParser)) == {"auto", "none", *REASONING_FORMATS}
     with start_front(tool_call_parser="llama3", reasoning_parser="deepseek-r1") as front:
         choice = chat(front, 'hm</think>{"name": "g", "parameters": {}}', thinking="free", tools=TOOLS)
         assert (choice["reasoning"], choice["calls"]) == ("hm", [["g", "{}"]])
     with start_front(chat_template="{{ messages[0].content }}") as front:
         assert chat(front, "<think>hm</think>")["text"] == "hm"
+        assert chat(front, CALL, tools=TOOLS)["calls"] == [["f", '{"x": 1}']]
+    with start_front(tool_call_parser="none") as front:
         result = front.router.post(CHAT, {"messages": HELLO, "tools": TOOLS})
         assert_error(result, 400, "--tool-call-parser", "tools")
         assert chat(front, CALL, tools=TOOLS, tool_choice="required")["calls"] == [["f", '{"x": 1}']]

@@ -80,9 +80,9 @@ def test_penalties_and_biases_reach_the_engine(front, route):
 @pytest.mark.parametrize(
     ("script", "fields", "text", "matched"),
     [
-        ("ab12;c", {"stop_regex": r"\d+;"}, "ab", "12;"),
-        ("a1b2;c", {"stop_regex": ["zz", r"\d;"], "no_stop_trim": True}, "a1b2;", "2;"),
-        ("ab cb", {"stop_regex": r"\bc|^b"}, "ab ", "c"),
+        ("ab12;c", {"stop_regex": r"\d+;"}, "ab", r"\d+;"),
+        ("a1b2;c", {"stop_regex": ["zz", r"\d;"], "no_stop_trim": True}, "a1b2;", r"\d;"),
+        ("ab cb", {"stop_regex": r"\bc|^b"}, "ab ", r"\bc|^b"),
         ("abcd", {"stop": "bc", "no_stop_trim": True}, "abc", "bc"),
         ("abc", {"stop_token_ids": [B], "no_stop_trim": True}, "ab", B),
         ("a<|start|>b<|end|>", {"skip_special_tokens": False}, "a<|start|>b", EOS),

@@ -8,12 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from twostroke.common.api.conversation.messages import Tool
-from twostroke.common.api.conversation.parts import CallArguments, CallStart, Text, merge_parts
-from twostroke.common.api.parsers.reasoning import (
-    REASONING_FORMATS,
-    ReasoningSplitter,
-    detect_reasoning_format,
-)
+from twostroke.common.api.conversation.parts import CallArguments, CallStart, Reasoning, Text, merge_parts
+from twostroke.common.api.reasoning_formats.registry import REASONING_FORMATS, detect_reasoning_format
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS, detect_tool_format
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -22,8 +18,8 @@ G = '{"name": "g", "parameters": {}}'
 F_CALL, G_CALL = ("f", '{"a": 1}'), ("g", "{}")
 TRICKY = json.dumps({"s": '}"\\ </tool_call>[TOOL_CALLS]', "t": [{"u": "é"}]})
 TOOL_CASES = [
-    ("qwen25", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", [F_CALL, G_CALL]),
-    ("qwen", f"Well.\n<tool_call>{F}</tool_call> Done", ["Well.", F_CALL, "\nDone"]),
+    ("hermes", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", [F_CALL, G_CALL]),
+    ("hermes", f"Well.\n<tool_call>{F}</tool_call> Done", ["Well.", F_CALL, "\nDone"]),
     ("hermes", f'<tool_call>{{"name":"f","arguments":{TRICKY}}}</tool_call>', [("f", TRICKY)]),
     ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', [F_CALL]),
     ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', [F_CALL]),
@@ -62,9 +58,10 @@ def parse(name, pieces):
 
 
 def split(reasoning, pieces):
-    splitter = ReasoningSplitter(reasoning)
-    results = [*map(splitter.add, pieces), splitter.finish()]
-    return *map("".join, zip(*results, strict=True)), splitter.reasoning_tokens
+    parser = reasoning.format.parser(reasoning.state, False, None)
+    parts = [part for piece in pieces for part in parser.add(piece)] + parser.finish()
+    texts = ("".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text))
+    return *texts, parser.reasoning_tokens
 
 
 def divisions(text, rng):
@@ -114,7 +111,7 @@ def test_mistral_ids_are_nine_letters_and_digits():
         ("qwen3", "bot\n", [" b", "<think>", "</think>"], ("", " b<think></think>", 0)),
         ("qwen3", "user <think> bot\n", ["<", "th"], ("", "<th", 0)),
         ("qwen3", "bot\n<think>\n", ["</think>", "b"], ("", "b", 1)),
-        ("qwen3-thinking", "bot\n", ["a", "</thi"], ("a</thi", "", 2)),
+        ("deepseek-r1", "bot\n", ["a", "</thi"], ("a</thi", "", 2)),
         ("deepseek-r1", "bot", ["<think>", "a", "</think>", "b", "</think>"], ("a", "b</think>", 3)),
         ("mistral", "[/INST]", ["[THINK]", "a", "[/THINK]", "b"], ("a", "b", 3)),
     ],

@@ -14,7 +14,7 @@ from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.conversation.parts import CallStart, Text, merge_parts
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.openai.chat_tools import Function, FunctionTool
-from twostroke.common.api.parsers.reasoning import REASONING_FORMATS, ReasoningSplitter
+from twostroke.common.api.reasoning_formats.registry import REASONING_FORMATS
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     ebnf_constraint,
@@ -23,7 +23,7 @@ from twostroke.common.api.structured_output.grammar import (
     regex_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.tool_formats.constraint import tool_constraint
+from twostroke.common.api.tool_formats.constraint import check_tools, tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
@@ -96,8 +96,8 @@ def vocabulary(vocabularies, request):
 def content_of(text, reasoning):
     if not reasoning:
         return text
-    splitter = ReasoningSplitter(reasoning)
-    return splitter.add(text)[1] + splitter.finish()[1]
+    parser = reasoning.format.parser(reasoning.state, False, None)
+    return "".join(part.text for part in parser.add(text) + parser.finish() if isinstance(part, Text))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -321,4 +321,9 @@ def test_bad_tools_are_refused_by_name(tools, choice, field):
         for index, tool in enumerate(tools)
     ]
     choice = ToolChoice(choice, ["gone"] if choice == "named" else None)
-    assert refusal(lambda: tool_constraint(TOOL_FORMATS["hermes"], tools, choice, {})).param == field
+
+    def check_and_constrain():
+        check_tools(tools, choice)
+        return tool_constraint(TOOL_FORMATS["hermes"], tools, choice, {})
+
+    assert refusal(check_and_constrain).param == field

@@ -13,7 +13,7 @@ from support.grammar_checks import accepts, matcher_of, random_text
 from twostroke.common.api.conversation.messages import Tool, ToolChoice
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.http.json_decoding import decode_exactly
-from twostroke.common.api.parsers.reasoning import REASONING_FORMATS
+from twostroke.common.api.reasoning_formats.registry import REASONING_FORMATS
 from twostroke.common.api.structured_output.grammar import (
     build_grammar,
     json_schema_constraint,

@@ -70,6 +70,15 @@ def checker_for(*patterns, keep=False):
     return StopChecker(Stops(patterns=StopPatterns.of(patterns, SearchBudget(), "stop_regex"), keep=keep))
 
 
+def text_until_stop(checker, pieces):
+    shown = ""
+    for text, stop in map(checker.add, pieces):
+        shown += text
+        if stop:
+            return shown
+    raise AssertionError("no stop has matched")
+
+
 def test_the_answer_stops_where_python_first_finds_a_match():
     matched = 0
     for seed in range(SEEDS):
@@ -85,7 +94,7 @@ def test_the_answer_stops_where_python_first_finds_a_match():
             text, stop = checker.add(piece)
             seen, shown = seen + piece, shown + text
             if match := re.search(pattern, seen):
-                assert (shown, stop) == (seen[: match.span()[keep]], match[0]), (seed, pattern, seen)
+                assert (shown, stop) == (seen[: match.span()[keep]], pattern), (seed, pattern, seen)
                 matched += 1
                 break
             assert (shown + checker.held, stop) == (seen, None), (seed, pattern)
@@ -133,7 +142,7 @@ def test_a_pattern_that_is_exponential_in_other_engines_is_served(front, pattern
     [choice] = ask(front.router, COMPLETIONS, {"prompt": "a", "max_tokens": 99, "stop_regex": pattern})[
         "choices"
     ]
-    assert (choice["text"], choice["matched_stop"]) == ("x" + "ab" * 40 + "d", "abc")
+    assert (choice["text"], choice["matched_stop"]) == ("x" + "ab" * 40 + "d", pattern)
 
 
 @pytest.mark.parametrize(
@@ -209,19 +218,27 @@ def test_many_samples_share_the_budget_so_that_one_step_stays_short():
 def test_an_accepted_pattern_finds_its_match_in_a_long_answer(pattern):
     words = ["the", "committee", "published", "a", "long", "report", "on", "one", "day", "in", "spring"]
     pieces = [f" {word}" for word in random.Random(0).choices(words, k=500)] + [" THE", " END", "\n"]
-    checker, text = checker_for(pattern), "".join(pieces)
-    stop = next(filter(None, (checker.add(piece)[1] for piece in pieces)))
-    assert re.search(pattern, text)[0].startswith(stop) and re.fullmatch(pattern, stop)
+    before, through = (text_until_stop(checker_for(pattern, keep=keep), pieces) for keep in (False, True))
+    match = through.removeprefix(before)
+    assert re.search(pattern, "".join(pieces))[0].startswith(match) and re.fullmatch(pattern, match)
 
 
 @pytest.mark.parametrize(
     ("pattern", "length"), [("(?s).*END", MAX_MATCH_CHARS + 3), ("(?s)ten.*END", 1023), ("(?s)^ten.*END", 0)]
 )
 def test_a_match_begins_within_the_held_text(pattern, length):
-    checker = checker_for(pattern)
-    for _ in range(300):
-        checker.add("ten chars ")
-    assert len(checker.add("END")[1] or "") == length
+    checker, pieces = checker_for(pattern), ["ten chars "] * 300 + ["END"]
+    shown = "".join(checker.add(piece)[0] for piece in pieces)
+    assert len("".join(pieces)) - len(shown) == length
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("script", "matched"), [("x or", "and|or"), ("x 12", r"\d\d"), ("x no", "(n)o+")])
+def test_the_pattern_that_matched_is_reported(front, stream, script, matched):
+    front.engine.script = front.encode(script)
+    body = {"prompt": "a", "max_tokens": 8, "stop_regex": ["and|or", r"\d\d", "(n)o+"], "stop": "!"}
+    [choice] = ask(front.router, COMPLETIONS, body, stream)["choices"]
+    assert (choice["text"], choice["matched_stop"]) == ("x ", matched)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -241,7 +258,7 @@ def test_a_match_begins_within_the_held_text(pattern, length):
         ({"stop": "|>cd"}, "ab", "|>cd"),
         ({"stop": "<|start|>e"}, "abcd", "<|start|>e"),
         ({"stop": "bc"}, "a", "bc"),  # the client would see these two letters side by side
-        ({"stop_regex": r"d<\|\w+\|>"}, "abc", "d<|start|>"),
+        ({"stop_regex": r"d<\|\w+\|>"}, "abc", r"d<\|\w+\|>"),
     ],
 )
 def test_a_stop_matches_a_special_token_that_the_text_skips(front, stream, fields, text, matched):

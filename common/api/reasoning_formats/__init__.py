@@ -1,0 +1,1 @@
+"""The formats in which model families write their reasoning, each with its parser, grammar and detection."""

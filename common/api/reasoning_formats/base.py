@@ -1,0 +1,107 @@
+"""The interface of a reasoning format, and the base class of those that put reasoning between two markers.
+
+To add a format, subclass one of the two in a file of its own, and list it in `registry.py` and in the names
+of `--reasoning-parser` (`common/config/parser_names.py`). `conversation/turn.py` asks the format what the
+prompt leaves open, and the resulting `ReasoningSection` supplies the answer's parser and the start of its
+grammar. Rules are in Lark, llguidance's grammar syntax.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+from ..parsers.reasoning import NewToolParser, ReasoningParser, SectionState
+from ..parsers.stream_parser import StreamParser
+from ..structured_output.lark import AddedTokens, literal, quoted, text_through
+
+_NEWLINES = r"/\n{1,2}/?"
+
+
+class ReasoningSection(NamedTuple):
+    """The reasoning that one answer may begin with."""
+
+    format: "ReasoningFormat"
+    state: SectionState
+
+    def rules(self, added_tokens: AddedTokens) -> str:
+        """Defines the rule `reasoning`, which matches all that comes before a constrained answer."""
+        return self.format.rules(self.state, added_tokens)
+
+
+class ReasoningFormat(ABC):
+    """How one family of models sets its reasoning apart from its answer."""
+
+    # The format's delimiters. The detokenizer keeps the special tokens that they contain.
+    markers: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def matches_template(self, template: str) -> bool:
+        """Returns whether `--reasoning-parser auto` chooses this format for the chat template."""
+
+    @abstractmethod
+    def section_after(self, prompt: str, continued: str = "") -> ReasoningSection | None:
+        """Returns the section that follows a rendered prompt, or None if the answer needs no parsing for it.
+
+        `continued` is the final message's text under `continue_final_message`. Otherwise only the end of the
+        prompt counts, because a user may have written a marker further up.
+        """
+
+    @abstractmethod
+    def parser(
+        self, state: SectionState, keeps_markers: bool, new_tool_parser: NewToolParser | None
+    ) -> StreamParser:
+        """Returns the parser of one whole answer. With `keeps_markers`, the reasoning has its markers."""
+
+    @abstractmethod
+    def rules(self, state: SectionState, added_tokens: AddedTokens) -> str:
+        """Defines the rule `reasoning` for an answer that begins in this state."""
+
+    def text_header(self, state: SectionState, added_tokens: AddedTokens) -> str:
+        """Returns the expression for what stands between the reasoning and a text, but not before a call."""
+        return ""
+
+
+class TaggedReasoning(ReasoningFormat):
+    """A format whose two `markers` open and close one section of reasoning at the start of the answer."""
+
+    always_reasons: ClassVar[bool] = False  # even if neither the model nor the prompt writes the opener
+    begins_with_newline: ClassVar[bool] = False  # the model writes one before the opener and before its text
+
+    @property
+    def opener(self) -> str:
+        return self.markers[0]
+
+    @property
+    def closer(self) -> str:
+        return self.markers[1]
+
+    def matches_template(self, template: str) -> bool:
+        return self.opener in template or self.closer in template
+
+    def section_after(self, prompt: str, continued: str = "") -> ReasoningSection | None:
+        if continued.strip():
+            is_inside = continued.rfind(self.opener) > continued.rfind(self.closer)
+            return ReasoningSection(self, "continued") if is_inside else None
+        prompt = prompt.rstrip()
+        if prompt.endswith(self.closer):
+            return ReasoningSection(self, "closed") if self.begins_with_newline else None
+        is_opened = self.always_reasons or prompt.endswith(self.opener)
+        return ReasoningSection(self, "opened" if is_opened else "optional")
+
+    def parser(
+        self, state: SectionState, keeps_markers: bool, new_tool_parser: NewToolParser | None
+    ) -> StreamParser:
+        return ReasoningParser(self.opener, self.closer, state, keeps_markers, new_tool_parser)
+
+    def rules(self, state: SectionState, added_tokens: AddedTokens) -> str:
+        if state == "closed":
+            return f"reasoning: {_NEWLINES}\n"
+        opener = literal(self.opener, added_tokens)
+        has_token = opener != quoted(self.opener)
+        rules = text_through("reasoning_text", self.closer, added_tokens)
+        section = f"reasoning_text {_NEWLINES}"
+        if state != "optional":
+            return rules + f"reasoning: {f'({opener})?' if has_token else ''} {section}\n"
+        # An opener of ordinary tokens is lazy, so that it wins over an answer of free text.
+        newline = '"\\n"? ' if self.begins_with_newline else ""
+        rules += f"opener[lazy]: {newline}{quoted(self.opener)}\n"
+        return rules + f"reasoning: ((opener{f' | {newline}{opener}' if has_token else ''}) {section})?\n"
