@@ -161,7 +161,7 @@ class InputMessage(Fields):
         thoughts = [b.thinking or reasoning_in(b.signature) for b in blocks if isinstance(b, ThinkingBlock)]
         calls = [ToolCall(b.name, b.input, b.id) for b in blocks if isinstance(b, ToolUseBlock)]
         reasoning = join_text(filter(None, thoughts)) or None
-        return [Message("assistant", join_text(texts), reasoning, calls, param=param)]
+        return [Message("assistant", join_text(texts), reasoning, tuple(calls), param=param)]
 
     def loaded_tools(self) -> Iterator[str]:
         """Yields the name of each tool that the message calls or has found by a tool search."""
