@@ -41,6 +41,9 @@ FIXED_SIZE_FIELDS = frozenset(
         *("stream_options", "include_usage", "continuous_usage_stats", "dimensions", "encoding_format"),
         *("continue_final_message", "separate_reasoning", "stream_reasoning", "parallel_tool_calls"),
         *("role", "type", "strict"),
+        *("add_generation_prompt", "prefix", "enabled", "exclude", "include_reasoning", "mode", "request_id"),
+        *("include_stop_str_in_output", "return_tokens_as_token_ids", "truncation_side", "json_object"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json"),  # other names too
         *("is_error", "status", "media_type", "citations", "caller", "clear_at", "defer_loading", "effort"),
         *("disable_parallel_tool_use", "budget_tokens", "display", "keep", "value"),
         *("stop_sequences", "output_format"),  # the Messages API's other names of fields that have a case
@@ -460,6 +463,75 @@ _MESSAGES_CASES = [
     ),
 ]
 
+_AGENT_MESSAGES = [
+    {
+        "role": "assistant",
+        "refusal": "a.",
+        "function_call": {"name": "f"},
+        "tool_calls": [{"custom": {"name": "g", "input": "a."}}],
+        "reasoning_details": [{"summary": "a."}],
+        "thinking_blocks": [],
+        **dict.fromkeys(("reasoning", "reasoning_text", "thinking"), ""),
+    }
+]
+
+_VLLM_CASES = [
+    _refusable("agent-messages", CHAT, lambda size: _chat(messages=_AGENT_MESSAGES * size(16_384))),
+    _refusable(
+        "allowed-tools",
+        CHAT,
+        lambda size: _chat(
+            tools=_tools(512),
+            tool_choice={
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto", "tools": _tools(500) * size(150)},
+            },
+        ),
+    ),
+    _refusable("verbosity", CHAT, lambda size: _chat(verbosity="a" * size(_LARGE))),
+    _case(
+        "truncated-text",
+        COMPLETIONS,
+        lambda size: _completion(prompt=["a." * (_MAX_TEXT // 20)] * size(70), truncate_prompt_tokens=100),
+    ),
+    _case(
+        "prompt-logprobs",
+        COMPLETIONS,
+        lambda size: _completion(prompt=[_ids(3200)] * size(10), prompt_logprobs=128),
+    ),
+    _case(
+        "token-ids",
+        COMPLETIONS,
+        lambda size: _completion(
+            prompt=[_ids(6000)] * size(10),
+            n=128,
+            return_token_ids=True,
+            logprobs=0,
+            logprob_token_ids=_ids(128),
+        ),
+    ),
+    _refusable(
+        "choices",
+        CHAT,
+        lambda size: _chat(
+            structured_outputs={"choice": [f"{n * 7919 % 99991} {'ab' * 20}" for n in range(size(16_384))]},
+            max_tokens=20,
+        ),
+    ),
+    _refusable(
+        "lark-grammar",
+        CHAT,
+        lambda size: _chat(structured_outputs={"grammar": "start: " + '"ab" | ' * size(9000) + '"c"'}),
+    ),
+    _case(
+        "tokenize-chat",
+        "/tokenize",
+        lambda size: _chat(
+            messages=[{"role": "user", "content": "a." * size(_MAX_TEXT // 2 - 100)}], return_token_strs=True
+        ),
+    ),
+]
+
 _BODY_CASES = [
     _refusable("json-integers", COMPLETIONS, lambda size: _completion(metadata=_ids(size(_LARGE // 4)))),
     _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(130_000))),
@@ -572,6 +644,7 @@ CASES: Collection[Case] = [
     *_PATTERN_CASES,
     *_CHAT_CASES,
     *_MESSAGES_CASES,
+    *_VLLM_CASES,
     *_BODY_CASES,
     *_CONNECTION_CASES,
 ]

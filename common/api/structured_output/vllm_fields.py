@@ -14,6 +14,7 @@ from . import grammar as grammars
 from .fields import StructuredOutput, parse_structural_tag
 from .grammar import Constraint
 from .lark import quoted
+from .lark_to_gbnf import is_lark, lark_to_gbnf
 
 MAX_CHOICE_STRINGS = 16_384
 GUIDED_FIELDS = frozenset(
@@ -65,9 +66,19 @@ def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields) -> Iterator[Struct
         if given.choice is not None:
             yield StructuredOutput(_choice_constraint(given.choice, f"{prefix}choice"))
         if given.grammar is not None:
-            yield StructuredOutput(grammars.ebnf_constraint(given.grammar, f"{prefix}grammar"))
+            yield StructuredOutput(_grammar_constraint(given.grammar, f"{prefix}grammar"))
         if given.structural_tag is not None:
             yield parse_structural_tag(tokenizer, given.structural_tag, f"{prefix}structural_tag")
+
+
+def _grammar_constraint(grammar: str, field: str) -> Constraint:
+    """Builds the constraint for a grammar in GBNF or Lark. `ebnf_constraint` refuses one that is too long."""
+    try:
+        needs_conversion = len(grammar) <= grammars.MAX_PATTERN_CHARS and is_lark(grammar)
+        gbnf = lark_to_gbnf(grammar) if needs_conversion else grammar
+    except ValueError as error:
+        raise grammars.invalid(field, str(error)) from None
+    return grammars.ebnf_constraint(gbnf, field)
 
 
 def _choice_constraint(choices: list[str], field: str) -> Constraint:
