@@ -185,4 +185,15 @@ class MessagesBody(ConversationBody, kw_only=True):
     @property
     def needs_grammar_check(self) -> bool:
         has_format = self.output_config.format or self.output_format
-        return super().needs_grammar_check or bool(self.tools or has_format)
+        return super().needs_grammar_check or bool(self.tools or has_format or self.thinking)
+
+    def reasoning_budget(self, context_length: int) -> int | None:
+        """Returns `thinking.budget_tokens` if the reasoning can reach it and leave room for an answer.
+
+        A budget needs a grammar, which costs a mask for each token. Claude Code's budget is `max_tokens` - 1,
+        so its requests do not pay that.
+        """
+        if not self.thinking or self.thinking.type == "disabled" or self.thinking.budget_tokens is None:
+            return None
+        budget = max(self.thinking.budget_tokens, 1)  # llguidance cannot limit a text to no tokens
+        return budget if budget + 1 < min(self.max_tokens, context_length) else None

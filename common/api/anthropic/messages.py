@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...protocol.engine import Role
@@ -39,7 +40,7 @@ class MessagesRequest(GenerationRequest):
         self._omits_reasoning = body.thinking is not None and body.thinking.display == "omitted"
         # Agents ask for tens of thousands of tokens however long the prompt is, so the limit must shrink.
         self._add_conversation(
-            body.conversation(),
+            replace(body.conversation(), reasoning_budget=body.reasoning_budget(model.context_length)),
             _structured_output(body, model),
             FieldValue("max_tokens", body.max_tokens, shrinks_to_fit=True),
         )

@@ -64,6 +64,7 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     thinking: bool | None = None  # turns reasoning on or off; None leaves the chat template's default
     reasoning_effort: str | None = None  # "none" turns reasoning off
+    reasoning_budget: int | None = None  # the most tokens of reasoning, after which the model must answer
     continue_final_message: bool = False  # has an effect only if the final message is the assistant's
     add_generation_prompt: bool = True  # False ends the prompt without opening the assistant's turn
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`

@@ -13,6 +13,7 @@ from ..parsers.answer_parser import ParserSettings
 from ..reasoning_formats.base import ReasoningSection
 from ..structured_output.fields import StructuredOutput
 from ..structured_output.grammar import Constraint, build_grammar
+from ..structured_output.lark import free_text_with
 from ..tool_formats.base import ToolFormat
 from ..tool_formats.constraint import allowed_tools, check_tools, tool_constraint
 from .formats import ModelFormats, model_formats
@@ -96,15 +97,32 @@ def _grammar(
     tool_format: ToolFormat,
     reasoning: ReasoningSection | None,
 ) -> str | None:
-    """Combines structured output and constrained tool calls into one grammar, if the request has either."""
+    """Combines structured output, constrained calls and a reasoning budget into one grammar, if needed."""
     added_tokens = model.tokenizer.added_tokens
     if structure and reasoning and (header := reasoning.format.text_header(reasoning.state, added_tokens)):
         structure = replace(structure, expression=f"{header} ({structure.expression})")
     tools, choice = conversation.tools, conversation.tool_choice
-    if not (constraint := tool_constraint(tool_format, tools, choice, added_tokens, structure)):
+    constraint = tool_constraint(tool_format, tools, choice, added_tokens, structure)
+    budget = conversation.reasoning_budget
+    if (
+        budget
+        and reasoning
+        and reasoning.state != "closed"
+        and reasoning.format.can_enforce_budget(added_tokens)
+    ):
+        reasoning = reasoning._replace(budget=budget)
+        constraint = constraint or _free_answer(model, reasoning)
+    if not constraint:
         return None
     # A complete answer may always end with an EOS token, but any other token needs a place in the grammar.
     if ends := sorted(model.token_ids_of(tool_format.end_of_turn) - model.eos_token_ids):
         any_end = " | ".join(f"<[{token}]>" for token in ends)
         constraint = replace(constraint, expression=f"({constraint.expression}) ({any_end})?")
     return build_grammar(constraint, reasoning, added_tokens)
+
+
+def _free_answer(model: ServedModel, reasoning: ReasoningSection) -> Constraint:
+    """Returns a constraint that allows any text and any calls, but no second section of reasoning."""
+    markers = "\n".join(reasoning.format.markers)
+    tokens = {token for content, token in model.tokenizer.added_tokens.items() if content not in markers}
+    return Constraint("thinking", free_text_with(tokens - model.eos_token_ids))

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from ..parsers.reasoning import NewToolParser, ReasoningParser, SectionState
 from ..parsers.stream_parser import StreamParser
-from ..structured_output.lark import AddedTokens, literal, quoted, text_through
+from ..structured_output.lark import AddedTokens, limited_text_through, literal, quoted, text_through
 
 _NEWLINES = r"/\n{1,2}/?"
 
@@ -21,10 +21,11 @@ class ReasoningSection(NamedTuple):
 
     format: "ReasoningFormat"
     state: SectionState
+    budget: int | None = None  # the most tokens of reasoning; it needs `format.can_enforce_budget`
 
     def rules(self, added_tokens: AddedTokens) -> str:
         """Defines the rule `reasoning`, which matches all that comes before a constrained answer."""
-        return self.format.rules(self.state, added_tokens)
+        return self.format.rules(self, added_tokens)
 
 
 class ReasoningFormat(ABC):
@@ -52,8 +53,12 @@ class ReasoningFormat(ABC):
         """Returns the parser of one whole answer. With `keeps_markers`, the reasoning has its markers."""
 
     @abstractmethod
-    def rules(self, state: SectionState, added_tokens: AddedTokens) -> str:
-        """Defines the rule `reasoning` for an answer that begins in this state."""
+    def rules(self, section: ReasoningSection, added_tokens: AddedTokens) -> str:
+        """Defines the rule `reasoning` for an answer that begins with this section."""
+
+    def can_enforce_budget(self, added_tokens: AddedTokens) -> bool:
+        """Returns whether `rules` can end the reasoning after a number of tokens."""
+        return False
 
     def text_header(self, state: SectionState, added_tokens: AddedTokens) -> str:
         """Returns the expression for what stands between the reasoning and a text, but not before a call."""
@@ -92,16 +97,23 @@ class TaggedReasoning(ReasoningFormat):
     ) -> StreamParser:
         return ReasoningParser(self.opener, self.closer, state, keeps_markers, new_tool_parser)
 
-    def rules(self, state: SectionState, added_tokens: AddedTokens) -> str:
+    def can_enforce_budget(self, added_tokens: AddedTokens) -> bool:
+        return self.closer in added_tokens
+
+    def rules(self, section: ReasoningSection, added_tokens: AddedTokens) -> str:
+        state = section.state
         if state == "closed":
             return f"reasoning: {_NEWLINES}\n"
         opener = literal(self.opener, added_tokens)
         has_token = opener != quoted(self.opener)
-        rules = text_through("reasoning_text", self.closer, added_tokens)
-        section = f"reasoning_text {_NEWLINES}"
+        if section.budget is None:
+            rules = text_through("reasoning_text", self.closer, added_tokens)
+        else:
+            rules = limited_text_through("reasoning_text", self.closer, added_tokens, section.budget)
+        text = f"reasoning_text {_NEWLINES}"
         if state != "optional":
-            return rules + f"reasoning: {f'({opener})?' if has_token else ''} {section}\n"
+            return rules + f"reasoning: {f'({opener})?' if has_token else ''} {text}\n"
         # An opener of ordinary tokens is lazy, so that it wins over an answer of free text.
         newline = '"\\n"? ' if self.begins_with_newline else ""
         rules += f"opener[lazy]: {newline}{quoted(self.opener)}\n"
-        return rules + f"reasoning: ((opener{f' | {newline}{opener}' if has_token else ''}) {section})?\n"
+        return rules + f"reasoning: ((opener{f' | {newline}{opener}' if has_token else ''}) {text})?\n"

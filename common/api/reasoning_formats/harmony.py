@@ -36,12 +36,13 @@ class HarmonyReasoning(ReasoningFormat):
         parser.begin(state, keeps_markers)
         return parser
 
-    def rules(self, state: SectionState, added_tokens: AddedTokens) -> str:
+    def rules(self, section: ReasoningSection, added_tokens: AddedTokens) -> str:
+        state = section.state
         if state == "closed":
             return 'reasoning: ""\n'
         body = f"analysis_body {literal(NEXT_MESSAGE, added_tokens)}"
-        section = f"({literal(_ANALYSIS_HEADER, added_tokens)} {body})?" if state == "optional" else body
-        return f"reasoning: {section}\n{body_rules('analysis_body', added_tokens)}"
+        analysis = f"({literal(_ANALYSIS_HEADER, added_tokens)} {body})?" if state == "optional" else body
+        return f"reasoning: {analysis}\n{body_rules('analysis_body', added_tokens)}"
 
     def text_header(self, state: SectionState, added_tokens: AddedTokens) -> str:
         if state == "closed":

@@ -6,7 +6,8 @@ as special. So a marker such as `<tool_call>` is written by its token id, as `<[
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 AddedTokens = Mapping[str, int]  # the id of each added token, by its text
@@ -49,3 +50,21 @@ def text_through(rule: str, marker: str, added_tokens: AddedTokens, text: str = 
     """
     token = f" | {text} <[{added_tokens[marker]}]>" if marker in added_tokens else ""
     return f"{rule}: {rule}_spelled{token}\n{rule}_spelled[lazy]: {text} {quoted(marker)}\n"
+
+
+def limited_text_through(rule: str, marker: str, added_tokens: AddedTokens, max_tokens: int) -> str:
+    """Defines a rule that matches at most `max_tokens` tokens of free text, and then the marker's token.
+
+    The text may not spell the marker out of ordinary tokens, because the parsers would see its end there.
+    """
+    text = f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})"
+    return f"{rule}: {rule}_body <[{added_tokens[marker]}]>\n{rule}_body[max_tokens={max_tokens}]: {text}\n"
+
+
+def free_text_with(tokens: Iterable[int]) -> str:
+    """Returns an expression for any text, in which these added tokens may also occur."""
+    runs = [
+        [token for _, token in run] for _, run in groupby(enumerate(sorted(tokens)), lambda at: at[1] - at[0])
+    ]
+    ranges = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+    return f"(/(?s:.+)/ | <[{ranges}]>)*" if ranges else ANY_TEXT

@@ -5,7 +5,9 @@ import re
 
 import anthropic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
+from support.models.tiny_models import EOS
 from support.servers.replies import CHAT
 from twostroke.common.api.anthropic.body import CountTokensBody
 from twostroke.common.api.http.body import parse
@@ -191,6 +193,30 @@ def test_sampling_fields_reach_the_engine(api):
     sampling = api.engine.submits[0].sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed) == (0.5, 7, 0.25, 3)
     assert sampling.max_new_tokens == 50
+
+
+@pytest.mark.parametrize(
+    ("answer", "fields", "is_allowed"),
+    [
+        ("<think>zzzz</think>\n\nzzzzzzzz<tool_call>z</tool_call>", {}, True),
+        ("<think></think>z", {}, True),
+        ("zzzzzzzz", {}, True),
+        ("<think>zzzzz</think>z", {}, False),
+        ("<think>zz</think><think>zzzzz</think>z", {}, False),
+        ("<think>zzzz</think>a", {"regex": "a"}, True),
+        ("<think>zzzzz</think>a", {"regex": "a"}, False),
+        ("<think>zz</think>b", {"regex": "a"}, False),
+    ],
+)
+def test_the_thinking_budget_binds(api, chat_tokenizer, answer, fields, is_allowed):
+    create(api, thinking={"type": "enabled", "budget_tokens": 4}, **fields)
+    tokenizer = LLTokenizer(f"{chat_tokenizer}/tokenizer.json", eos_token=EOS)
+    matcher = LLMatcher(tokenizer, api.engine.submits[0].sampling.grammar, log_level=0)
+    tokens = [*api.encode(answer), EOS]
+    assert (
+        all(matcher.compute_logit_bias()[each] and matcher.consume_token(each) for each in tokens)
+        == is_allowed
+    )
 
 
 @pytest.mark.parametrize(("keep", "kept"), [("all", "ABC"), (None, "BC"), ({"type": "all"}, "ABC")])
