@@ -40,7 +40,7 @@ def test_every_example_command_parses(monkeypatch):
         text = page.read_text().replace("\\\n", "")
         for name, value in re.findall(r"^([A-Z]+)=\"?(.*?)\"?$", text, re.MULTILINE):
             text = text.replace(f"${name}", value)
-        for example in re.findall(r"^twostroke (.*?)&?$", text, re.MULTILINE):
+        for example in re.findall(r"^twostroke (?!\w+: error)(.*?)&?$", text, re.MULTILINE):
             commands.add(parse(shlex.split(example, comments=True))[0])
     assert commands >= {"up", "serve", "prefill", "decode", "router", "bench", "plan", "doctor", "scale"}
 

@@ -20,8 +20,8 @@ S = TypeVar("S", bound=Settings)
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Prints the error on one line. argparse would print the whole usage text first."""
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        """Raises `SetupError`. argparse would print the whole usage text, and exit."""
+        raise SetupError(message)
 
 
 def group_flags(kind: type[Settings], common: Sequence[str]) -> dict[str, list[Field[Any]]]:

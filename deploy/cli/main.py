@@ -129,15 +129,23 @@ def build_parser() -> tuple[Parser, dict[str, argparse.ArgumentParser]]:
 
 
 def parse(arguments: list[str]) -> tuple[str, Settings]:
-    """Returns the command's name and its settings. A usage error prints one line and exits with status 2."""
+    """Returns the command's name and its settings. A usage error is printed, and exits with status 2."""
     parser, subparsers = build_parser()
-    if not arguments or arguments[0] not in COMMANDS:
-        parser.parse_args(arguments[:1] or ["--help"])  # This exits, with help, the version or an error.
-    name, words = arguments[0], arguments[1:]
+    name, *words = arguments or ["--help"]
+    if name not in COMMANDS:
+        try:
+            parser.parse_args([name])  # This prints the help or the version and exits, or else it fails.
+        except SetupError as error:
+            parser.exit(2, f"twostroke: error: {error}\n")
+    command = COMMANDS[name]
+    parse_words = partial(_parse_settings, command=command, parser=subparsers[name])
     try:
-        settings, warnings = _parse_settings(words, COMMANDS[name], subparsers[name])
+        settings, warnings = parse_words(words)
     except SetupError as error:
-        subparsers[name].error(str(error))
+        from .vllm_advice import advise  # A command line that parses does not pay for vLLM's table.
+
+        advice = advise(name, command.settings, words, parse_words)
+        parser.exit(2, f"twostroke {name}: error: {advice or error}\n")
     for warning in warnings:
         print(f"twostroke {name}: warning: {warning}", file=sys.stderr)
     return name, settings

@@ -1,59 +1,33 @@
 """The rule for each flag of SGLang that is not also a flag of Twostroke. `sglang_translate.py` applies them.
 
-A `*` in a flag matches any ending.
+An implied flag is accepted silently, an ignored one with a warning, and a refused one is an error. The tables
+cover SGLang 1.0 and the flags that it has removed or renamed. `rule_table` explains `*` and `=`.
 """
 
-from dataclasses import dataclass
+from .rules import Ignored, Implied, Refused, Renamed, rule_table
 
+INTERNAL = Ignored("it only tunes SGLang's internals")
 
-@dataclass(frozen=True)
-class Renamed:
-    """The flag is another name for one of Twostroke's."""
-
-    to: str
-
-
-@dataclass(frozen=True)
-class Implied:
-    """The flag asks for something that Twostroke always does, so it is accepted without a warning."""
-
-    note: str = "it is always on"
-
-
-@dataclass(frozen=True)
-class Ignored:
-    """The flag cannot change a model's output, so it is accepted with a warning."""
-
-    note: str = "it only tunes SGLang's internals"
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The flag would change the output or the cluster's topology, so it is an error.
-
-    A value in `harmless` asks for no such change, and is accepted.
-    """
-
-    note: str
-    harmless: tuple[str, ...] = ()
-
-
-Rule = Renamed | Implied | Ignored | Refused
-
-
-def _table(*rows: tuple[Rule, str]) -> dict[str, Rule]:
-    return {flag: rule for rule, flags in rows for flag in flags.split()}
-
-
-WORKER_FLAGS = _table(
+WORKER_FLAGS = rule_table(
     (Renamed("--dist-init-addr"), "--nccl-init-addr"),
     (Renamed("--disable-cuda-graph"), "--disable-decode-cuda-graph"),
     (Renamed("--disaggregation-ib-device"), "--mooncake-ib-device"),
     (Renamed("--log-format"), "--log-requests-format"),
+    (Renamed("--enable-hierarchical-cache"), "--enable-hicache"),
     (
         Implied(),
         """--enable-metrics --enable-metrics-for-all-schedulers --enable-cache-report --enable-mixed-chunk
-        --disaggregation-decode-enable-radix-cache --enable-priority-scheduling""",
+        --disaggregation-decode-enable-radix-cache --enable-priority-scheduling --disable-priority-preemption
+        --enable-response-store --lora-strict-loading""",
+    ),
+    (Implied("only a model's language part is ever loaded"), "--disable-multimodal --language-model-only"),
+    (
+        Implied("there is no such feature to turn off"),
+        """--no-enable-tf32-matmul --no-enable-decoder-swa-bounded-replay --no-enable-fused-qk-norm-rope
+        --no-enable-flashmla-prefill-token-packing --no-enable-dsa-fused-indexer --no-dcp-replicate-q-proj
+        --no-enable-tp-lm-head-all-to-all --no-enable-megamoe-for-layernorm-sp --no-ple-offload-embedding
+        --no-speculative-enable-w4a4-mxfp4-megamoe --no-experts-shared-outer-loras --no-dllm-fdfo
+        --no-mm-enable-dp-encoder --no-allow-private-media-hosts --no-allow-local-media-files""",
     ),
     (
         Implied("prefill and decode workers exchange their parallel sizes"),
@@ -67,89 +41,181 @@ WORKER_FLAGS = _table(
     (Ignored("use `--chunked-prefill-size` instead"), "--max-prefill-tokens --prefill-max-requests"),
     (
         Ignored("requests are scheduled by `priority`, and then by arrival"),
-        "--schedule-policy --schedule-conservativeness",
+        """--schedule-policy --schedule-conservativeness --shortest-prefill-aging-factor --uniboost-gamma
+        --enable-uniboost-gamma-ada --priority-scheduling-preemption-threshold
+        --abort-on-priority-when-disabled --enable-prefill-delayer --prefill-delayer-*
+        --prefill-decode-interval --prefill-decode-interval-min-bs --min-free-slots-delay""",
+    ),
+    (
+        Refused("a request's `priority` is 0 by default, and higher values go first"),
+        "--schedule-low-priority-values-first --default-priority-value=0",
+    ),
+    (Ignored("use `--max-running-requests` instead"), "--max-running-requests-cap"),
+    (Ignored("set `OTEL_SERVICE_NAME` instead"), "--otlp-service-name"),
+    (
+        Ignored("requests with images, audio or video are refused"),
+        """--mm-attention-backend --mm-enable-dp-encoder --mm-process-config --mm-processor-worker-num
+        --mm-io-worker-num --mm-preprocess-cache-size-mb --mm-global-cache-backend --mm-feature-transport
+        --media-url-* --allowed-media-domains --allowed-local-media-paths --allow-local-media-files
+        --allow-private-media-hosts --limit-mm-data-per-request --enable-mm-global-cache
+        --enable-prefix-mm-cache --enable-broadcast-mm-inputs-process --enable-token-space-processor
+        --trust-mm-content-hashes --image-processor-backend --disable-fast-image-processor
+        --enable-precise-embedding-interpolation --asr-*""",
+    ),
+    (
+        Ignored("it applies only to architectures that Twostroke does not load"),
+        """--mamba-* --max-mamba-cache-size --enable-mamba-cache-stochastic-rounding --int8-mamba-ckpt-size
+        --enable-int8-mamba-checkpoint --hybrid-cache-checkpoints-level --linear-attn-* --linear-replayssm-*
+        --enable-linear-replayssm --enable-linear-replayssm-spec --dsa-* --dsv4-* --enable-dsa-*
+        --enable-fp4-indexer --enable-flashindexer --enable-deepseek-v4-fp4-indexer --indexer-kv-cache-dtype
+        --qsa-indexer-dtype --c128-page-size --enable-encoder-swa-bounded-replay
+        --enable-decoder-swa-bounded-replay --swa-prefix-tails --enable-flashmla-prefill-token-packing
+        --enable-hisparse --hisparse-config --engram-config --hierarchical-sparse-attention-extra-config
+        --enable-hi-engram --hi-engram-config --ple-offload-* --inkling2-* --enable-scattered-sconv
+        --context-bucket""",
     ),
     (Ignored("grammars always use llguidance"), "--grammar-backend"),
     (Ignored("the limit is 128"), "--disaggregation-max-top-logprobs-num"),
-    (Ignored("use `--enable-hierarchical-cache` instead"), "--enable-lmcache"),
+    (
+        Ignored("use `--enable-hierarchical-cache` instead"),
+        """--enable-lmcache --lmcache-config-file --enable-flexkv --flexkv-config-file
+        --enable-unified-cache-external-linker --unified-cache-external-linker-* --enable-linker-mla-dedup""",
+    ),
+    (Ignored("the host tier is sized by `--hicache-ratio` or `--hicache-size`"), "--hicache-host-memory-*"),
     (
         Ignored("HiCache always writes whole pages through"),
-        "--hicache-write-policy --hicache-io-backend --hicache-mem-layout",
+        """--hicache-write-policy --hicache-io-backend --hicache-mem-layout --hicache-storage-key-scheme
+        --hicache-storage-head-partition --hicache-storage-layer-partition""",
     ),
     (
-        Refused("the store is named by `--hicache-storage-path`", ("{}",)),
-        "--hicache-storage-backend-extra-config",
+        Refused("the store is named by `--hicache-storage-path`"),
+        "--hicache-storage-backend-extra-config={}",
     ),
     (
         Ignored("the log goes to stderr, and the metrics are fixed"),
         """--log-level-http --log-requests-* --decode-log-interval --show-time-cost
         --enable-request-time-stats-logging --crash-dump-folder --bucket-* --collect-tokens-histogram
         --prompt-tokens-buckets --generation-tokens-buckets --extra-metric-labels --enable-mfu-metrics
-        --uvicorn-access-log-exclude-prefixes --weight-version""",
+        --uvicorn-access-log-exclude-prefixes --weight-version --log-schedule-decisions --trace-modules
+        --tokenizer-metrics-* --enable-forward-pass-metrics --forward-pass-metrics-* --export-metrics-to-file
+        --export-metrics-to-file-dir --expert-distribution-recorder-* --expert-balancedness-report-mode""",
     ),
     (
-        Ignored(),
+        INTERNAL,
         """--attention-backend --prefill-attention-backend --decode-attention-backend --sampling-backend
-        --mm-attention-backend --moe-runner-backend --triton-attention-* --flashinfer-*
-        --disable-flashinfer-* --enable-flashinfer-* --cuda-graph-max-bs --cuda-graph-bs --cuda-graph-*
-        --disable-cuda-graph-padding --disable-prefill-cuda-graph --enable-piecewise-cuda-graph
-        --disable-piecewise-cuda-graph --piecewise-cuda-graph-* --enable-cudagraph-gc --enable-torch-compile
-        --torch-compile-max-bs --disable-overlap-schedule --num-continuous-decode-steps
-        --scheduler-recv-interval --sleep-on-idle --skip-server-warmup --warmups --radix-eviction-policy
-        --retraction-policy --disable-chunked-prefix-cache --disable-shared-experts-fusion
-        --disable-hybrid-swa-memory --swa-full-tokens-ratio --disable-custom-all-reduce --enable-nccl-nvls
-        --enable-symm-mem --enable-torch-symm-mem --enable-mscclpp --enable-p2p-check --pre-warm-nccl
-        --nccl-port --dist-timeout --numa-node --gc-* --soft-watchdog-timeout --enable-nan-detection
-        --tokenizer-worker-num --detokenizer-worker-num --enable-tokenizer-batch-encode
-        --enable-dynamic-batch-tokenizer --disable-outlines-disk-cache --model-loader-extra-config
-        --weight-loader-* --file-storage-path --disaggregation-decode-polling-interval
-        --disaggregation-decode-extra-slots --disaggregation-decode-allocation-policy
-        --disaggregation-decode-first-token-stream""",
+        --moe-runner-backend --triton-attention-* --flashinfer-* --disable-flashinfer-* --enable-flashinfer-*
+        --cuda-graph-max-bs --cuda-graph-bs --cuda-graph-* --disable-cuda-graph-padding
+        --disable-prefill-cuda-graph --enable-piecewise-cuda-graph --disable-piecewise-cuda-graph
+        --piecewise-cuda-graph-* --enable-cudagraph-gc --enable-torch-compile --torch-compile-max-bs
+        --disable-overlap-schedule --num-continuous-decode-steps --scheduler-recv-interval --sleep-on-idle
+        --skip-server-warmup --warmups --radix-eviction-policy --retraction-policy
+        --disable-chunked-prefix-cache --disable-shared-experts-fusion --disable-hybrid-swa-memory
+        --swa-full-tokens-ratio --disable-custom-all-reduce --enable-nccl-nvls --enable-symm-mem
+        --enable-torch-symm-mem --enable-mscclpp --enable-p2p-check --pre-warm-nccl --nccl-port --dist-timeout
+        --numa-node --gc-* --soft-watchdog-timeout --enable-nan-detection --tokenizer-worker-num
+        --detokenizer-worker-num --enable-tokenizer-batch-encode --enable-dynamic-batch-tokenizer
+        --disable-outlines-disk-cache --model-loader-extra-config --weight-loader-* --file-storage-path
+        --disaggregation-decode-polling-interval --disaggregation-decode-extra-slots
+        --disaggregation-decode-allocation-policy --disaggregation-decode-first-token-stream
+        --disaggregation-decode-retraction-backup --disaggregation-decode-host-receive-threshold
+        --disaggregation-decode-radix-cache-prompt-only --optimistic-prefill-attempts --fp8-gemm-backend
+        --fp4-gemm-backend --bf16-gemm-backend --enable-tf32-matmul --enable-lean-attention
+        --enable-nvidia-megakernel --enable-amd-monokernel --monokernel-backend --enable-fused-qk-norm-rope
+        --enable-fused-moe-sum-all-reduce --enforce-shared-experts-fusion
+        --enforce-disable-flashinfer-allreduce-fusion --enable-aiter-allreduce-fusion
+        --enable-rocm-allreduce-fusion --disable-aiter-* --boundary-reduction --enable-layernorm-sp
+        --layernorm-sp-min-tokens --enable-attn-tp-input-scattered --disable-attn-tp-gather
+        --enable-single-batch-overlap --mlx-enable-sampling --debug-cuda-graph --enable-profile-cuda-graph
+        --enable-torch-compile-debug-mode --enable-layerwise-nvtx-marker --kv-canary --kv-canary-*
+        --radix-eviction-policy-config --radix-cache-backend --enable-session-radix-cache
+        --strip-thinking-cache --enable-unified-memory --enable-page-major-kv-layout
+        --prefill-only-disable-kv-cache --prefill-kv-cache-dequant-dtype --hicache-storage-prefetch-retry-*
+        --startup-weight-load-mode --engine-info-bootstrap-port --load-snapshot-publish-interval
+        --tokenizer-backend --dynamic-batch-tokenizer-* --disable-tokenizer-batch-decode --batch-notify-size
+        --enable-http-worker-reuseport""",
     ),
     (
         Ignored("there are no micro-batches, and at most two steps are in flight"),
         "--pp-max-micro-batch-size --max-micro-batch-size --pp-async-batch-depth --enable-dynamic-chunking",
     ),
     (
-        Refused("attention is sharded only by TP; use `--tp-size`, or `--dp-size` for replicas", ("1",)),
-        """--enable-dp-attention --attn-dp-size --enable-dp-lm-head --attn-cp-size --dcp-size
-        --enable-prefill-cp""",
+        Refused("attention is sharded only by TP; use `--tp-size`, or `--dp-size` for replicas"),
+        """--enable-dp-attention --enable-dp-attention-local-control-broadcast --attn-dp-size=1
+        --attention-data-parallel-size=1 --enable-dp-lm-head --enable-tp-lm-head-all-to-all
+        --lm-head-vp-size=1 --enable-dense-mlp-attn-tp --attn-cp-size=1 --attention-context-parallel-size=1
+        --dcp-size=1 --decode-context-parallel-size=1 --dcp-* --enable-prefill-cp --cp-*
+        --enable-cp-decode-attn-tp --enable-kv-cache-sharding""",
     ),
     (
-        Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch", ("none",)),
-        """--enable-ep-moe --enable-deepep-moe --moe-a2a-backend
-        --moe-dense-tp-size --deepep-* --enable-eplb --eplb-* --enable-two-batch-overlap""",
+        Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch"),
+        """--enable-ep-moe --enable-deepep-moe --moe-a2a-backend=none --moe-dense-tp-size --deepep-*
+        --enable-eplb --eplb-* --enable-two-batch-overlap --tbo-token-distribution-threshold --moe-dp-size=1
+        --moe-data-parallel-size=1 --ep-num-redundant-experts=0 --ep-dispatch-algorithm
+        --init-expert-location=trivial --elastic-ep-* --enable-elastic-expert-backup --max-ep-size
+        --enable-waterfill --fuseep-mode --moe-ascend-ops-config --enable-w4a4-mxfp4-megamoe
+        --enable-megamoe-for-layernorm-sp --dwdp-size=1 --dense-dwdp-size=1 --kda-dwdp-size=1
+        --shared-experts-* --enable-shared-experts-attn-tp""",
     ),
     (Refused("the KV cache's scales come from the checkpoint"), "--quantization-param-path"),
-    (Refused("the only quantisation is `--quantization fp8`"), "--torchao-config"),
-    (Refused("weights stay on the device", ("0",)), "--cpu-offload-gb --enable-memory-saver"),
+    (
+        Refused("the only quantisation is `--quantization fp8`"),
+        "--torchao-config --modelopt-* --quantize-and-serve --rl-quant-profile --enable-quant-communications",
+    ),
+    (
+        Refused("weights stay on the device"),
+        """--cpu-offload-gb=0 --offload-* --enable-memory-saver --enable-weights-cpu-backup
+        --enable-draft-weights-cpu-backup --enable-paged-experts --paged-experts-* --kt-*""",
+    ),
+    (
+        Refused("each worker reads its weights once, from `--model-path`"),
+        """--custom-weight-loader --remote-instance-weight-loader-* --modelexpress-config --decrypted-*
+        --weight-cache-mode=off --weight-cache-* --checkpoint-engine-wait-weights-before-ready""",
+    ),
     (
         Ignored("drafts come from the longest n-gram match, of 2 to 8 tokens, in the request itself"),
         "--speculative-ngram-*",
     ),
-    (Ignored(), "--speculative-attention-mode --speculative-draft-attention-backend"),
-    (Refused("a draft is one chain of tokens, not a tree", ("1",)), "--speculative-eagle-topk"),
+    (INTERNAL, "--speculative-attention-mode --speculative-draft-attention-backend"),
+    (Refused("a draft is one chain of tokens, not a tree"), "--speculative-eagle-topk=1"),
     (
-        Refused("a draft token is accepted only if it equals the sampled one", ("1", "1.0")),
-        "--speculative-accept-threshold-*",
+        Refused("a draft token is accepted only if it equals the sampled one"),
+        "--speculative-accept-threshold-*=1,1.0",
     ),
-    (Refused("speculation is `NGRAM` or `STANDALONE`, and has no such setting"), "--speculative-*"),
+    (
+        Refused("speculation is `NGRAM` or `STANDALONE`, and has no such setting"),
+        "--speculative-* --decoupled-spec-* --spec-trace-dir --enable-multi-layer-eagle --uno-lora-path",
+    ),
     (
         Ignored("all of `--lora-paths` stay on the device, and a batch may mix any number of them"),
-        """--max-loras-per-batch --max-loaded-loras --lora-target-modules --lora-backend
-        --lora-eviction-policy --max-lora-chunk-size --enable-lora-overlap-loading --max-loras
-        --max-cpu-loras --fully-sharded-loras""",
+        """--max-device-loras --max-host-loras --device-lora-eviction-policy --lora-drain-wait-threshold
+        --max-loras-per-batch --max-loaded-loras --lora-backend --lora-eviction-policy --max-lora-chunk-size
+        --enable-lora-overlap-loading --max-loras --max-cpu-loras --fully-sharded-loras""",
     ),
-    (Refused("adapters are computed in `--dtype`", ("auto",)), "--lora-dtype"),
-    (Refused("an adapter cannot add tokens", ("0",)), "--lora-extra-vocab-size"),
+    (Ignored("an adapter applies to every module for which it has weights"), "--lora-target-modules"),
+    (Ignored("an adapter with weights that cannot be applied is always refused"), "--no-lora-strict-loading"),
+    (Refused("adapters are computed in `--dtype`"), "--lora-dtype=auto"),
+    (Refused("an adapter cannot add tokens"), "--lora-extra-vocab-size=0"),
+    (Refused("an adapter cannot change experts"), "--experts-shared-outer-loras --lora-use-virtual-experts"),
     (
-        Refused("a model is loaded unchanged; download it and edit the copy", ("main", "{}", "auto")),
-        "--revision --json-model-override-args --model-impl --tokenizer-mode",
+        Refused("a model is loaded unchanged; download it and edit the copy"),
+        """--revision=main --json-model-override-args={} --model-impl=auto,sglang --tokenizer-mode=auto
+        --model-config-parser=auto,hf --training-free-loop""",
     ),
+    (
+        Refused("give the template's file as `--chat-template`"),
+        "--hf-chat-template-name --trust-request-chat-template",
+    ),
+    (Refused("only autoregressive language models are served"), "--model-type=auto,llm --dllm-*"),
+    (
+        Refused("there are no encoder workers, because only text is served"),
+        "--encoder-* --language-only --enable-adaptive-dispatch-to-encoder",
+    ),
+    (Refused("use `twostroke up --ray` to run workers on Ray"), "--use-ray"),
     (
         Refused("defaults come from the model; set this in each request"),
         """--preferred-sampling-params --default-chat-template-kwargs --completion-template
-        --constrained-json-* --stream-response-default-include-usage""",
+        --constrained-json-* --stream-response-default-include-usage --return-input-ids
+        --return-output-ids""",
     ),
     (
         Refused("any worker can switch roles, through the router's `POST /workers/{id}/role`"),
@@ -163,13 +229,18 @@ WORKER_FLAGS = _table(
     (
         Refused("there is no such feature"),
         """--skip-tokenizer-init --enable-multimodal --enable-deterministic-inference --enable-fp32-lm-head
-        --enable-custom-logit-processor --enable-return-hidden-states
-        --kv-events-config --tool-server --grpc-* --enable-http2 --fastapi-root-path --ssl-keyfile-password
-        --enable-ssl-refresh""",
+        --enable-custom-logit-processor --kv-events-config --tool-server --grpc-* --enable-http2
+        --fastapi-root-path --ssl-keyfile-password --enable-ssl-refresh --http2-* --sidecar --sidecar-args
+        --dry-run --enable-watermark --watermark-* --enable-return-* --return-hidden-states-mode
+        --return-aux-hidden-state-layer-ids --enable-mis --enable-prefill-weight-versions
+        --sampling-mask-max-tokens --rl-on-policy-target --enable-strict-thinking --enable-streaming-session
+        --disable-normalize-embedding --model-checksum --delete-ckpt-after-loading
+        --checkpoint-prepare-on-startup --gated-launch-port --load-publish-endpoint=off --forward-hooks
+        --msprobe-dump-config --debug-tensor-dump-layers --debug-tensor-dump-input-file""",
     ),
 )
 
-ROUTER_FLAGS = _table(
+ROUTER_FLAGS = rule_table(
     (Renamed("--request-timeout-secs"), "--timeout"),
     (Renamed("--ssl-certfile"), "--tls-cert-path"),
     (Renamed("--ssl-keyfile"), "--tls-key-path"),
@@ -220,15 +291,16 @@ ROUTER_FLAGS = _table(
         Ignored("the log goes to stderr, and a request's id is its `rid`"),
         "--log-dir --log-interval --request-id-headers",
     ),
-    (Ignored(), "--rust-lb --tokenizer-cache-*"),
+    (INTERNAL, "--rust-lb --tokenizer-cache-*"),
     (Refused("every worker has a role; give them as `--prefill` and `--decode`"), "--worker-urls"),
     (
         Refused("clients authenticate with `--api-key`, `--admin-api-key` and the cluster key"),
         "--control-plane-* --jwt-* --client-cert-path --client-key-path",
     ),
     (
-        Refused("there is no such feature", ("sglang", "memory", "none")),
-        """--enable-igw --backend --history-backend --oracle-* --postgres-* --redis-* --mcp-config-path""",
+        Refused("there is no such feature"),
+        """--enable-igw --backend=sglang --history-backend=memory,none --oracle-* --postgres-* --redis-*
+        --mcp-config-path""",
     ),
 )
 
@@ -245,7 +317,14 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
         ("fp8", "a checkpoint's own configuration says how it is stored"),
     ),
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
-    "--hicache-storage-backend": {"valkey": ("redis", "")},
+    "--hicache-storage-backend": {
+        "valkey": ("redis", ""),
+        "fast_file": ("file", "there is one backend for local files"),
+    },
+    "--load-format": dict.fromkeys(
+        ("fastsafetensors", "instanttensor", "layered", "runai_streamer"),
+        ("safetensors", "there is one loader for these files"),
+    ),
     "--hicache-storage-prefetch-policy": {
         "best_effort": ("timeout", "a request waits for storage only while that is faster than recomputing")
     },
@@ -253,3 +332,7 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--disaggregation-transfer-backend": {"mooncake_tcp": ("mooncake", "it uses RDMA if there is a NIC")},
     **dict.fromkeys(("--policy", "--prefill-policy", "--decode-policy"), _POLICIES),
 }
+
+# These flags take a count with a suffix, such as `128k` or `32Ki`.
+COUNT_FLAGS = ("--context-length", "--max-total-tokens")
+COUNT_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}

@@ -6,52 +6,53 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ...common.errors import SetupError
 from ...common.net.address import bare_host, is_wildcard
-from .sglang_flags import VALUES, Ignored, Refused, Renamed, Rule
+from .rules import (
+    Argument,
+    Ignored,
+    Refused,
+    Renamed,
+    Rule,
+    expand_abbreviation,
+    expand_suffix,
+    rule_for,
+    split_arguments,
+)
+from .sglang_flags import COUNT_FLAGS, COUNT_SUFFIXES, INTERNAL, VALUES
 
 _SGLANG_ROUTER_PORT = "30000"
-
-
-@dataclass
-class _Argument:
-    """One flag of a command line, with the words that follow it."""
-
-    flag: str
-    values: list[str] = field(default_factory=list)
-    is_joined: bool = False  # The form `--flag=value`, in which a value may begin with a dash.
-
-    def words(self) -> list[str]:
-        if self.is_joined:
-            return [f"{self.flag}={self.values[0]}", *self.values[1:]]
-        return [self.flag, *self.values]
 
 
 def translate(
     words: list[str], aliases: Mapping[str, str], rules: Mapping[str, Rule]
 ) -> tuple[list[str], list[str]]:
-    """Returns the translated words, and the warnings to print. Raises `SetupError` for a refused flag.
+    """Returns the translated words, and the warnings to print. A `SetupError` names each refused flag.
 
     `aliases` maps each of the command's own flags to its canonical form. `rules` covers SGLang's other flags.
     """
-    leading, flags = _split_arguments(words, aliases)
-    kept, warnings = [], []
+    leading, flags = split_arguments(words)
+    kept, warnings, refusals = [], [], []
     for given in flags:
-        given.flag = _expand_abbreviation(given.flag, aliases, rules)
+        given.flag = expand_abbreviation(given.flag, aliases, rules)
         match None if given.flag in aliases else rule_for(given.flag, rules):
+            case None if given.flag.endswith("api-key") and len(given.values) > 1:
+                refusals.append(f"{given.flag} takes one key")  # argparse would print the second one.
             case None:
                 kept.append(given)
                 warnings += _translate_value(given)
             case Renamed(to):
-                kept.append(_Argument(to, given.values, given.is_joined))
+                kept.append(Argument(to, given.values, given.is_joined))
             case Ignored(note):
                 warnings.append(f"{given.flag} has no effect: {note}")
-            case Refused(note, harmless) if len(given.values) != 1 or given.values[0] not in harmless:
-                raise SetupError(f"{given.flag} is not supported: {note}")
+            case Refused(note) as rule if not rule.allows(given.values):
+                refusals.append(f"{given.flag} is not supported: {note}")
+    if refusals:
+        raise SetupError("\n  ".join(refusals))
+    if leading and "--model-path" in aliases and all(given.flag != "--model-path" for given in kept):
+        leading.insert(0, "--model-path")  # This is the form `sglang serve MODEL`.
     if any(given.flag == "--mini-lb" for given in kept):
         policy_flags = [
             given.flag for given in kept if given.flag.endswith("policy") and given.values == ["cache_aware"]
@@ -64,36 +65,10 @@ def translate(
     return leading + [word for given in kept for word in given.words()], warnings
 
 
-def _split_arguments(words: list[str], aliases: Mapping[str, str]) -> tuple[list[str], list[_Argument]]:
-    """Returns the words before the first flag, and each flag with its values."""
-    leading: list[str] = []
-    flags: list[_Argument] = []
-    for word in words:
-        flag, joined, value = word.partition("=")
-        if flag.startswith("--") or flag in aliases or word == "-h":
-            flags.append(_Argument(flag, [value] if joined else [], bool(joined)))
-        else:
-            (flags[-1].values if flags else leading).append(word)
-    return leading, flags
-
-
-def rule_for(flag: str, rules: Mapping[str, Rule]) -> Rule | None:
-    """Returns the rule for this exact flag, or else that of the first pattern that matches it."""
-    return rules.get(flag) or next((rule for name, rule in rules.items() if fnmatchcase(flag, name)), None)
-
-
-def _expand_abbreviation(flag: str, aliases: Mapping[str, str], rules: Mapping[str, Rule]) -> str:
-    """Returns the canonical flag. As in argparse, a unique prefix stands for the whole flag."""
-    if flag in aliases or rule_for(flag, rules):
-        return aliases.get(flag, flag)
-    names = {aliases.get(name, name) for name in (*aliases, *rules) if name.startswith(flag)}
-    if len(names) > 1:
-        raise SetupError(f"{flag} is ambiguous: it could be {', '.join(sorted(names)[:8])}")
-    return names.pop() if names else flag
-
-
-def _translate_value(given: _Argument) -> list[str]:
+def _translate_value(given: Argument) -> list[str]:
     """Replaces an SGLang value, such as `--dtype half`, in place. Returns any warning."""
+    if given.flag in COUNT_FLAGS:
+        given.values = [expand_suffix(value, COUNT_SUFFIXES) for value in given.values]
     if given.flag not in VALUES or len(given.values) != 1:
         return []
     value = given.values[0].lower()
@@ -101,17 +76,17 @@ def _translate_value(given: _Argument) -> list[str]:
     return [f"{given.flag} {value} becomes {given.values[0]}: {note}"] if note else []
 
 
-def _translate_router_urls(flags: list[_Argument], values: Mapping[str, list[str]]) -> list[_Argument]:
+def _translate_router_urls(flags: list[Argument], values: Mapping[str, list[str]]) -> list[Argument]:
     """Rewrites the forms of SGLang's routers to one `--prefill` or `--decode` flag for each worker.
 
     SGLang's older load balancer takes several URLs after one flag, and their ports after
     `--prefill-bootstrap-ports`. With `--pd-disaggregation`, the default port becomes SGLang's.
     """
-    result = [_Argument("--port", [_SGLANG_ROUTER_PORT])] if "--pd-disaggregation" in values else []
+    result = [Argument("--port", [_SGLANG_ROUTER_PORT])] if "--pd-disaggregation" in values else []
     for given in flags:
         has_only_urls = given.values and all("://" in url for url in given.values)
         if given.flag in ("--prefill", "--decode") and has_only_urls:
-            result += [_Argument(given.flag, [url]) for url in given.values]
+            result += [Argument(given.flag, [url]) for url in given.values]
         else:
             result.append(given)
     if (ports := values.get("--prefill-bootstrap-ports")) is not None:
@@ -182,11 +157,7 @@ def read_variables(environ: Mapping[str, str], given: Mapping[str, Any]) -> tupl
         values["advertise_host"] = bare_host(host)
     if environ.get(_STORAGE_DIR) and given.get("hicache_storage_backend") in ("file", "nixl"):
         values["hicache_storage_path"] = environ[_STORAGE_DIR]
-    return values, [
-        f"{name} has no effect: it only tunes SGLang's internals"
-        for name in IGNORED_VARIABLES
-        if name in environ
-    ]
+    return values, [f"{name} has no effect: {INTERNAL.note}" for name in IGNORED_VARIABLES if name in environ]
 
 
 def _read_positive(environ: Mapping[str, str], variable: str) -> float | None:

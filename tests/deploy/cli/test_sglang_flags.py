@@ -10,8 +10,8 @@ from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.config.server import WorkerSettings
 from twostroke.deploy.cli.flags import spellings
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.cli.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS, Renamed
-from twostroke.deploy.cli.sglang_translate import rule_for
+from twostroke.deploy.cli.rules import Renamed, rule_for
+from twostroke.deploy.cli.sglang_flags import ROUTER_FLAGS, WORKER_FLAGS
 
 HAND_OFF = "SGLANG_DISAGGREGATION_"
 
@@ -76,6 +76,29 @@ def refusal_of(line, capsys):
             "router --port 30000 --mini-lb --prefill-policy cache_aware --ssl-certfile c",
             ["--prometheus-port", "--prefill-policy"],
         ),
+        (
+            "serve m --model-type llm --context-length 25.6k --max-total-tokens=64Ki --enable-hicache "
+            "--no-enable-tf32-matmul --language-model-only --attn-dp-size 1 --model-impl sglang",
+            "serve --model m --context-length 25600 --max-total-tokens 65536 --enable-hierarchical-cache",
+            [],
+        ),
+        (
+            'decode m --cuda-graph-bs-decode 1 2 4 --radix-eviction-policy-config {"a":-1} --kv-canary log '
+            "--max-device-loras 4 --load-format fastsafetensors --max-running 9 --context 99",
+            "decode --model m --load-format safetensors --max-running-requests 9 --context-length 99",
+            [
+                "--cuda-graph-bs-decode",
+                "--radix-eviction-policy-config",
+                "--kv-canary",
+                "--max-device-loras",
+                "--load-format",
+            ],
+        ),
+        (
+            "up m --speculative-algo NGRAM --speculative-num-st 2 --log-requests-form json",
+            "up --model m --speculative-algo NGRAM --speculative-num-steps 2 --log-format json",
+            [],
+        ),
         ("router --port 9 --pd-disaggregation", "router --port 9", []),
         (
             "router --policy cache_aware --cache-threshold 0.5 --max-tree-size 9",
@@ -107,10 +130,27 @@ def test_an_unsupported_policy_warns_and_names_its_replacement(capsys):
         "--speculative-eagle-topk 4",
         "--speculative-token-map m",
         "--revision v2",
+        "--revision auto",
+        "--dry-run",
+        "--model-type diffusion",
+        "--enable-return-routed-experts",
+        "--schedule-low-priority-values-first",
+        "--default-priority-value -1",
+        "--weight-cache-mode daemon",
+        "--model-checksum",
     ],
 )
 def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
     assert f"{re.split('[ =]', flag)[0]} is not supported: " in refusal_of(f"serve --model m {flag}", capsys)
+
+
+def test_all_refused_flags_are_named_at_once(capsys):
+    with pytest.raises(SystemExit):
+        settings_of("prefill m --tp 16 --attn-dp-size 8 --trust-remote-code --moe-a2a-backend deepep")
+    assert re.findall(r"(\S+) is not supported", capsys.readouterr().err) == [
+        "--attn-dp-size",
+        "--moe-a2a-backend",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +195,11 @@ def test_sglangs_speculative_flags_set_the_draft_length(flags, tokens):
         ("serve --model m --apikey hunter2", "--apikey"),
         ("serve --model m --a=hunter2", "ambiguous"),
         ("router --api-key hunter2é", "printable ASCII"),
+        ("router --api-key a hunter2", "--api-key takes one key"),
+        ("serve m --admin-api-key a hunter2", "--admin-api-key takes one key"),
+        ("serve m --model n", "unrecognized argument: m"),
+        ("serve m --context-length 32K", "invalid int value: '32K'"),
+        ("serve m --trust-remote-code -x", "unrecognized argument: -x"),
         ("router --api-key=", "printable ASCII"),
     ],
 )
