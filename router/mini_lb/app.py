@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ...common.api.errors import ApiError, headers_for
+from ...common.api.errors import MESSAGES_PATH, ApiError, headers_for
 from ...common.api.http.body_budget import BodyBudget
 from ...common.api.http.drain import Drainer
+from ...common.api.http.json_encoding import to_json
 from ...common.api.http.request_id import REQUEST_ID_HEADER, choose_request_id, request_id_headers
 from ...common.api.http.request_log import RequestLog, RequestRecord
+from ...common.api.responses.store.responses import ResponseStore
 from ...common.auth.cluster_key import ClusterKeys
 from ...common.auth.route_access import AccessPolicy
 from ...common.config.router import RouterSettings
@@ -20,10 +22,19 @@ from ..status.collector import StatusCollector
 from ..status.page import PAGE, PAGE_HEADERS
 from ..workers.kubernetes import with_discovery
 from ..workers.registration import MAX_JOIN_BYTES, Membership
-from .bodies import parse_fields
-from .client_io import ClientDisconnectedError, body_lease, json_stream_response, read_body, write_to_client
+from .api_formats import ApiFormat, MessagesFormat
+from .bodies import Fields, parse_fields
+from .client_io import (
+    ClientDisconnectedError,
+    body_lease,
+    json_stream_response,
+    read_body,
+    replace_body,
+    write_to_client,
+)
 from .pool import Pool
 from .relay import Relay, until_shutdown
+from .responses import ResponsesFormat, store_routes
 from .worker_routes import ReplyRelayed, WorkerRoutes, json_response
 
 DRAINER = web.AppKey("drainer", Drainer)
@@ -38,7 +49,7 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
     pool, access = Pool(settings), AccessPolicy(settings, cluster_keys)
     request_log = RequestLog(settings.telemetry, "router")
     membership, workers, drainer = Membership(pool, access), WorkerRoutes(pool), Drainer()
-    run_pool, body_budget = with_discovery(pool), BodyBudget()
+    run_pool, body_budget, response_store = with_discovery(pool), BodyBudget(), ResponseStore(settings)
 
     def degradation(name: str | None = None) -> str | None:
         drainer.check()
@@ -68,6 +79,14 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
             await tasks
         await request_log.close()
 
+    async def api_format(request: web.Request, fields: Fields) -> ApiFormat:
+        """Returns the format of the request's API, which may change `fields` for the workers."""
+        if not request.path.startswith("/v1/responses"):
+            return MessagesFormat() if request.path == MESSAGES_PATH else ApiFormat()
+        api = ResponsesFormat(response_store)
+        await api.expand(request, fields)
+        return api
+
     async def generate(request: web.Request) -> web.StreamResponse:
         request_id = _request_id(request)
         record = RequestRecord(request_log, request.method, request.path, request.headers, request_id)
@@ -75,7 +94,8 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
         try:
             drainer.check()
             trace_headers = {REQUEST_ID_HEADER: request_id} | (record.span.headers() if record.span else {})
-            relay = Relay(pool, request, parse_fields(await read_body(request)), trace_headers)
+            fields = parse_fields(await read_body(request))
+            relay = Relay(pool, request, fields, trace_headers, await api_format(request, fields))
             return await relay.run(drainer)
         except (ApiError, web.HTTPException) as error:
             status, cause = error.status, str(error)
@@ -95,6 +115,15 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
         with contextlib.suppress(ClientDisconnectedError):
             await write_to_client(request, response, body, is_last=True)
         return response
+
+    async def count_input_tokens(request: web.Request) -> web.StreamResponse:
+        fields = parse_fields(await read_body(request))
+        api = await api_format(request, fields)
+        replace_body(request, to_json(fields))
+        try:
+            return await from_prefill(request)
+        except ApiError as error:
+            raise api.for_client(error) from None
 
     async def health(_: web.Request) -> web.Response:
         return json_response(drainer.health())
@@ -141,7 +170,9 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
     app.cleanup_ctx.append(run_background_tasks)
     routes: list[tuple[str, str, Handler]] = [
         ("POST PUT", "/generate", generate),
-        ("POST", "/v1/completions /v1/chat/completions", generate),
+        ("POST", "/v1/completions /v1/chat/completions /v1/responses /v1/messages", generate),
+        ("POST", "/v1/responses/input_tokens", count_input_tokens),
+        ("POST", "/v1/messages/count_tokens", from_prefill),
         ("POST", "/v1/embeddings /tokenize /detokenize /v1/tokenize /v1/detokenize", from_prefill),
         ("GET", "/v1/models /v1/models/{name:.+} /model_info /get_model_info", from_prefill),
         ("GET", "/server_info /get_server_info", workers.server_info),
@@ -164,6 +195,7 @@ def create_proxy_app(settings: RouterSettings, cluster_keys: ClusterKeys) -> web
         app.add_routes(
             web.route(method, path, handler) for path in paths.split() for method in methods.split()
         )
+    app.add_routes(store_routes(response_store))
     return app
 
 

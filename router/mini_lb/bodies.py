@@ -112,11 +112,15 @@ def decoded_prefill_reply(text: bytes) -> Any:
 
 
 def decoded_event(event: bytes) -> Any:
-    return decoded(event.strip().removeprefix(b"data:"))
+    """Decodes the data of one SSE event, which may begin with a line that names it."""
+    event = event.strip()
+    if event.startswith(b"event:"):
+        event = event.partition(b"\n")[2]
+    return decoded(event.removeprefix(b"data:"))
 
 
 def failure_in(reply: Any, status: int = 200) -> ApiError | None:
-    """Returns the error in a response or an event, in any of the shapes that SGLang uses."""
+    """Returns the error in a response or an event, in any shape of SGLang, OpenAI or Anthropic."""
     if isinstance(reply, list):
         return next(filter(None, (failure_in(each, status) for each in reply)), None)
     if not isinstance(reply, dict):

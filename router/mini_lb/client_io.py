@@ -77,6 +77,7 @@ async def write_to_client(
 
 
 _LEASE = web.RequestKey("lease", BodyLease)
+_STORED_INPUT_LEASE = web.RequestKey("stored_input_lease", BodyLease)
 _BODY = web.RequestKey("body", bytes)
 # The proxy holds a third of the bytes that a worker may. Otherwise a prefill and a decode worker could both
 # fill their budgets with requests whose other halves are still waiting for budget.
@@ -98,6 +99,18 @@ async def read_body(request: web.Request) -> bytes:
     return body
 
 
+async def charge_stored_input(request: web.Request, num_bytes: int) -> None:
+    """Counts the items that a request reads from the response store as if its body had held them."""
+    lease = request[_STORED_INPUT_LEASE]
+    await lease.charge_stored_input(num_bytes)
+    lease.finish_parsing(_BUDGET_WEIGHT)
+
+
+def replace_body(request: web.Request, body: bytes) -> None:
+    """Sets what `cached_body` returns, and so what the workers get."""
+    request[_BODY] = body
+
+
 async def cached_body(request: web.Request) -> bytes:
     """Reads the body at the first call, and keeps it until the request's lease ends."""
     if _BODY not in request:
@@ -107,8 +120,8 @@ async def cached_body(request: web.Request) -> bytes:
 
 @contextlib.contextmanager
 def body_lease(request: web.Request, budget: BodyBudget) -> Iterator[None]:
-    """Gives the request a lease on the body budget for the block, which must span its handler."""
-    with BodyLease(budget) as request[_LEASE]:
+    """Gives the request its leases on the body budget for the block, which must span its handler."""
+    with BodyLease(budget) as request[_LEASE], BodyLease(budget) as request[_STORED_INPUT_LEASE]:
         try:
             yield
         finally:

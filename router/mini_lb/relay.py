@@ -14,13 +14,13 @@ from aiohttp import web
 
 from ...common.api.errors import ApiError
 from ...common.api.http.drain import Drainer
-from ...common.api.http.json_encoding import DONE
 from ...common.api.http.response import MAX_BUFFERED_BYTES
 from ...common.errors import SetupError
 from ...common.net.http_client import read_at_most
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
 from . import bodies
+from .api_formats import ApiFormat
 from .client_io import (
     ClientDisconnectedError,
     json_stream_response,
@@ -49,10 +49,15 @@ class Relay:
     """
 
     def __init__(
-        self, pool: Pool, request: web.Request, fields: bodies.Fields, trace_headers: dict[str, str]
+        self,
+        pool: Pool,
+        request: web.Request,
+        fields: bodies.Fields,
+        trace_headers: dict[str, str],
+        api: ApiFormat,
     ) -> None:
         self.status = 499  # the outcome for the request log; a stream's HTTP status is 200 even if it fails
-        self._pool, self._request, self._fields = pool, request, fields
+        self._pool, self._request, self._fields, self._api = pool, request, fields, api
         self._headers = request.headers.copy()
         self._headers.update(trace_headers)
         self._model = bodies.model_in(fields)
@@ -75,9 +80,9 @@ class Relay:
                     return self._response
                 self.status = error.status
                 if not self._response.prepared:
-                    raise
-                start = b"\n\ndata: " if self._is_within_event else b"data: "
-                await self._write(start + error.body() + b"\n\n" + DONE, ending=error.status)
+                    raise self._api.for_client(error) from None
+                start = b"\n\n" if self._is_within_event else b""
+                await self._write(start + self._api.failure_events(error), ending=error.status)
             finally:
                 # The fields are views of the body, which an error's traceback would keep alive.
                 self._fields.clear()
@@ -152,7 +157,7 @@ class Relay:
                 await self._relay_events(decode, reply, prefill)
                 return
             data, is_all = await read_start(reply.content)
-            if not (is_all or await self._logprobs_to_merge(prefill)):
+            if not (is_all or self._api.changes_replies or await self._logprobs_to_merge(prefill)):
                 self._response = json_stream_response()
                 await relay_large_reply(self._request, self._response, data, reply.content)
                 self.status = 200
@@ -162,6 +167,7 @@ class Relay:
             answers = bodies.decoded(data)
             bodies.merge(answers if isinstance(answers, list) else [answers], prompt_logprobs)
             data = msgspec.json.encode(answers)
+        data = await self._api.finish_reply(data)
         self._response = json_stream_response(len(data))
         await self._write(data, ending=200)
 
@@ -169,14 +175,15 @@ class Relay:
         self, decode: Worker, reply: aiohttp.ClientResponse, prefill: _PrefillCall
     ) -> None:
         async def may_split() -> bool:
-            return not await self._logprobs_to_merge(prefill)
+            return not (self._api.changes_replies or await self._logprobs_to_merge(prefill))
 
         async for events in _complete_events(reply, may_split):
             if not self._response.prepared:
                 _raise_failure_in(bodies.decoded_event(events.partition(b"\n\n")[0]))
             if self._wants_logprobs and (prompt_logprobs := await self._logprobs_to_merge(prefill)):
                 events = b"\n\n".join(_merged(event, prompt_logprobs) for event in events.split(b"\n\n"))
-            if events.endswith(DONE):
+            events, is_last = await self._api.pass_events(events)
+            if is_last:
                 await self._write(events, ending=200)
                 await read_at_most(reply.content, MAX_REPLY_BYTES)  # lets the connection be reused
                 return

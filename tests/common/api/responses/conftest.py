@@ -71,7 +71,7 @@ def router(pair):
     return pair.fronts["router"]
 
 
-@pytest.fixture(params=["router"])
+@pytest.fixture(params=["router", "mini-lb"])
 def server(pair, request):
     """The router, and then `--mini-lb`, which must behave in the same way."""
     return pair.fronts[request.param]
