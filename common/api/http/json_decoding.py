@@ -15,7 +15,7 @@ import msgspec
 from ..errors import ApiError
 from ..text.token_ids import MAX_SHARED_TOKEN_ID, shared_token_id
 
-MAX_NESTING = 32
+MAX_NESTING = 64  # OpenAI allows a schema 10 levels of objects, and each can take 5 levels of JSON
 MAX_CONTAINERS = 2**18
 MAX_KEYS = 2**18
 MAX_STRINGS = 2**20  # keys included

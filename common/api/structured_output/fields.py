@@ -19,7 +19,7 @@ from .grammar import Constraint, json_schema_constraint
 
 
 class JsonSchemaFormat(Fields):
-    schema: dict[str, Any] = msgspec.field(default_factory=dict)  # the default allows any JSON
+    schema: dict[str, Any] | bool = msgspec.field(default_factory=dict)  # the default allows any JSON
     strict: bool = False
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"name", "description"})
@@ -54,7 +54,8 @@ def parse_structured_output(
     """Returns the request's constraint, or raises a 400 for two. `path` prefixes field names in errors."""
     given = [] if response_format is None else _parse_response_format(tokenizer, response_format)
     if fields.json_schema is not None:
-        given.append(StructuredOutput(json_schema_constraint(fields.json_schema, f"{path}json_schema")))
+        constraint = json_schema_constraint(fields.json_schema, f"{path}json_schema", strict=False)
+        given.append(StructuredOutput(constraint))
     if fields.regex is not None:
         given.append(StructuredOutput(grammars.regex_constraint(fields.regex, f"{path}regex")))
     if fields.ebnf is not None:

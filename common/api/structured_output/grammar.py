@@ -21,17 +21,16 @@ from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
 from ..http.json_decoding import decode_exactly, encode_exactly
 from ..reasoning_formats.base import ReasoningSection
+from .json_schema.plain import plain_schema
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
 from .sandbox import SANDBOX, sandbox_cpu_s
 from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckResult, ConvertGbnf, ConvertSchema, Task
-from .schema_numbers import needs_exact_numbers
 
-MAX_SCHEMA_CHARS = 2**18
+MAX_SCHEMA_CHARS = 2**20
 MAX_SCHEMA_NESTING = 64
-MAX_SCHEMA_KEYS = 2000  # of one object
-MAX_REFERENCE_LEVELS = 1000  # about 1,900 levels overflow a stack of 8 MiB
+MAX_SCHEMA_KEYS = 5000  # of one object; OpenAI allows this many properties
 MAX_PATTERN_CHARS = 2**16  # of a regex or an EBNF grammar
 MAX_EBNF_RULES = 500
 MAX_EBNF_GROUPS = 1000
@@ -40,7 +39,6 @@ MAX_STRUCTURES = 512
 BASE_CONVERSION_S = 4.0
 CONVERSION_S_PER_SCHEMA = 0.03
 _STANDARD_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_SCHEMA_NESTING} levels"
 # With forcing on, llguidance would emit required text as an added token, which the grammar then refuses.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -78,15 +76,29 @@ def json_object_constraint(field: str) -> Constraint:
     return json_schema_constraint({"type": "object"}, field)
 
 
-def json_schema_constraint(schema: dict[str, Any] | str, field: str, *, strict: bool = True) -> Constraint:
-    """Builds the constraint for a JSON schema, which is given as an object or as text.
+def json_schema_constraint(
+    schema: dict[str, Any] | bool | str, field: str, *, strict: bool = True
+) -> Constraint:
+    """Builds the constraint for a JSON schema, which may be given as text.
 
-    Unless `strict`, keywords that cannot be enforced are ignored.
+    With `strict`, a keyword that cannot be enforced gets a 400, and so does a schema that no value fits.
+    Otherwise the keyword is skipped, and every valid schema within the limits is served.
     """
-    parsed = _with_rewritten_patterns(_json_object(schema, field))
-    if not needs_exact_numbers(parsed):
-        return Constraint(field, json_expression(parsed, strict))
-    return Constraint(field, _run_check(ConvertSchema(encode_exactly(parsed).decode(), strict), field).text)
+    if isinstance(schema, bool) or schema in ("true", "false"):
+        schema = {"allOf": [schema in (True, "true")]}
+    return _schema_constraint(_json_object(schema, field), field, strict, only_objects=False)
+
+
+def json_arguments_constraint(schema: dict[str, Any], field: str, *, strict: bool) -> Constraint:
+    """Builds the constraint for a tool's arguments, which are the JSON objects that fit its schema."""
+    return _schema_constraint(_json_object(schema, field), field, strict, only_objects=True)
+
+
+def _schema_constraint(schema: dict[str, Any], field: str, strict: bool, only_objects: bool) -> Constraint:
+    if (plain := plain_schema(schema, only_objects)) is not None:
+        return Constraint(field, json_expression(plain))
+    task = ConvertSchema(encode_exactly(schema).decode(), strict, only_objects)
+    return Constraint(field, _run_check(task, field).text)
 
 
 def regex_constraint(pattern: str, field: str) -> Constraint:
@@ -129,7 +141,7 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         _check_limit(len(items), MAX_STRUCTURES, name, field)
         if not items or not all(items):
             raise invalid(field, f"`{name}` is empty, or has an empty item")
-    schemas = (json_schema_constraint(structure.schema or {}, field) for structure in parsed.structures)
+    schemas = (json_schema_constraint(each.schema or {}, field, strict=False) for each in parsed.structures)
     rules, choices, bodies = "", [], collect_parts(schemas, field)
     for index, structure in enumerate(parsed.structures):
         trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)
@@ -194,36 +206,10 @@ def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
     return parsed
 
 
-def _with_rewritten_patterns(value: Any, is_schema: bool = True) -> Any:
-    """Copies a schema, or a map of schemas, and passes each `pattern` through `with_unambiguous_repeats`.
-
-    The values of `const` and `enum` are data, so they stay as they are.
-    """
-    if isinstance(value, list):
-        return [_with_rewritten_patterns(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    copy = {}
-    for key, each in value.items():
-        if is_schema and key == "pattern" and isinstance(each, str):
-            copy[key] = with_unambiguous_repeats(each, is_search=True)
-        elif is_schema and key in ("const", "enum"):
-            copy[key] = each
-        else:
-            copy[key] = _with_rewritten_patterns(each, not (is_schema and key in _SCHEMA_MAPS))
-    return copy
-
-
 def _check_shape(schema: dict[str, Any], field: str) -> None:
-    """Checks a schema's nesting, the size of its objects, its patterns and its chains of `$ref`s.
-
-    llguidance follows `$ref`s by recursion, and a long enough chain would overflow the engine's stack. A
-    chain passes each `$ref` once, so the sum of their depths bounds its length.
-    """
-    depths: dict[str, int] = {}
-    scoped = False
+    """Checks a schema's nesting, the size of its objects and the cost of its patterns."""
     level: list[Any] = [schema]
-    for depth in range(1, MAX_SCHEMA_NESTING + 1):
+    for _ in range(MAX_SCHEMA_NESTING):
         for node in level:
             if isinstance(node, dict):
                 _check_limit(len(node), MAX_SCHEMA_KEYS, "keys in one object", field)
@@ -231,15 +217,10 @@ def _check_shape(schema: dict[str, Any], field: str) -> None:
                 for pattern in (node.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
                     if isinstance(pattern, str):
                         _check_pattern(pattern, field)
-                scoped |= depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
-                if isinstance(reference := node.get("$ref"), str):
-                    # Under an `$id`, the same text can name another target.
-                    depths[reference] = depth + (depths.get(reference, 0) if scoped else 0)
         children = (child for node in level for child in (node.values() if type(node) is dict else node))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise invalid(field, _TOO_DEEP)
-    _check_limit(sum(depths.values()), MAX_REFERENCE_LEVELS, "levels, summed over its `$ref`s", field)
 
 
 def _check_pattern(pattern: str, field: str) -> None:

@@ -16,17 +16,16 @@ ANY_TEXT = "/(?s:.*)/"
 JSON_SPACE = r"[ \t\r\n]{1,40}"  # enough for indentation, but a model cannot pad for ever
 
 
-def json_expression(schema: dict[str, Any], strict: bool) -> str:
-    """Embeds a schema for llguidance's own JSON schema compiler, which follows no `$ref` outside it."""
-    # These options replace any `x-guidance` that the client's schema has.
-    options = {"whitespace_pattern": JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
+def json_expression(schema: dict[str, Any]) -> str:
+    """Embeds a schema for llguidance's own compiler. It must be plain (see `json_schema/plain.py`)."""
+    options = {"whitespace_pattern": JSON_SPACE}
     return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
 
 
-def scalar_expression(schema: dict[str, Any], strict: bool) -> str:
+def scalar_expression(schema: dict[str, Any]) -> str:
     """Embeds the schema of one string or number, which unlike `json_expression` allows no white space."""
-    options = {"whitespace_flexible": False, "lenient": not strict}
-    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
+    options = {"whitespace_flexible": False}
+    return f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False, separators=(',', ':'))}"
 
 
 def quoted(text: str) -> str:

@@ -1,7 +1,7 @@
 """Rewrites a client's regex into one that matches the same texts and that llguidance handles better.
 
-The regexes are in the syntax of Rust's `regex` crate, which llguidance uses. `grammar.py` calls this module
-to rewrite word limits (see `repeats.py`), and `schema_to_lark.py` to anchor the keys of `patternProperties`.
+The regexes are in the syntax of Rust's `regex` crate, which llguidance uses. `grammar.py` and
+`json_schema/strings.py` call this module to rewrite word limits (see `repeats.py`) and to anchor patterns.
 """
 
 import re
@@ -120,16 +120,23 @@ def _expect(syntax: re.Pattern[str], pattern: str, position: int) -> re.Match[st
 
 
 def _atom_end(pattern: str, position: int) -> int:
-    """Finds the end of a character, an escape or a class. Rust's classes nest, as in `[a-z&&[^aeiou]]`."""
+    """Finds the end of a character, an escape or a class."""
     if pattern[position] != "[":
         return _expect(_ATOM, pattern, position).end()
+    if (end := class_end(pattern, position)) is None:
+        raise _UnknownSyntax
+    return end
+
+
+def class_end(pattern: str, position: int) -> int | None:
+    """Finds the end of the class that opens here, if it has one. Classes nest, as in `[a-z&&[^aeiou]]`."""
     depth = 0
-    while True:
-        part = _expect(_CLASS_PART, pattern, position)[0]
-        position += len(part)
-        depth += part.startswith("[") - (part == "]")
+    while depth < _MAX_DEPTH and (found := _CLASS_PART.match(pattern, position)):
+        position = found.end()
+        depth += found[0].startswith("[") - (found[0] == "]")
         if not depth:
             return position
+    return None
 
 
 def _counts(repeat: re.Match[str]) -> tuple[int, int | None]:

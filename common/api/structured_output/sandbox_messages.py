@@ -15,10 +15,11 @@ class ConvertGbnf(msgspec.Struct, tag=True):
 
 
 class ConvertSchema(msgspec.Struct, tag=True):
-    """Asks for a JSON schema to be converted to a Lark expression that keeps its numbers exact."""
+    """Asks for a JSON schema to be converted to a Lark expression."""
 
     schema_json: str
     strict: bool
+    only_objects: bool  # as for the arguments of a tool
 
 
 class CheckGrammars(msgspec.Struct, tag=True):

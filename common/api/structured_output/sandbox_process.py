@@ -5,9 +5,7 @@ grammar is too costly. llguidance's own limits do not cover compilation. The pro
 closes, so it never outlives the API server.
 """
 
-import functools
 import os
-import random
 import re
 import resource
 import signal
@@ -16,79 +14,25 @@ import time
 
 import msgspec
 import psutil
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits
 
 from ...protocol.engine import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import too_complex
 from ..http.json_decoding import decode_exactly
 from .gbnf import gbnf_to_lark
+from .json_schema.to_lark import schema_to_lark
 from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckRequest, CheckResult, ConvertGbnf
-from .schema_to_lark import schema_to_lark
+from .trial_run import generation_error, trial_tokenizer
 
 MAX_MEMORY_BYTES = 128 * 2**20  # what a task may allocate, beyond the memory that its fork starts with
-_NUM_MASKS = 64  # the token masks that a check computes, shared among its grammars
 _SLOW_COMPILE_S = 0.05
 _GRAMMARS_PER_TIME_LIMIT = 200  # a check gets its time limit once more for this many further grammars
-# Random bytes seldom form words, and a pattern that counts words may become too complex only on those.
-_PROSE = b"the committee published its extraordinarily long report on a day in spring " * 5
-_PROSE_CPU_S = 0.3
 _OUT_OF_MEMORY = f"compiling it takes more than the limit of {MAX_MEMORY_BYTES >> 20} MiB of memory"
-
-
-class _ByteVocabulary:
-    """A small stand-in for the model's vocabulary, which would be too slow to load in every process.
-
-    It has the added tokens at their real ids, then a token for each byte, EOS, and two long words. The words
-    are never chosen. They make llguidance look as far ahead for a mask as it does with a real vocabulary.
-    """
-
-    bos_token_id = None
-
-    def __init__(self, added_token_ids: tuple[int, ...]) -> None:
-        self._first = max(added_token_ids, default=-1) + 1
-        self.eos_token_id = self._first + 256
-        self.tokens = [b""] * self._first + [bytes([byte]) for byte in range(256)] + [b""]
-        self.tokens += [b"responsibilities", b" responsibilities"]
-        for token in (*added_token_ids, self.eos_token_id):
-            self.tokens[token] = b"\xff<%d>" % token  # llguidance's mark of a special token
-
-    def __call__(self, text: bytes) -> list[int]:
-        return [self._first + byte for byte in text]
-
-
-@functools.lru_cache(4)
-def _tokenizer(added_token_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_ByteVocabulary(added_token_ids)))
-
-
-def _walk(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, preferred: bytes = b"") -> str | None:
-    """Generates text under the grammar, and returns llguidance's error if computing a mask fails.
-
-    It takes the next byte of `preferred` wherever the grammar allows that, and a random byte elsewhere.
-    """
-    rng, byte_tokens = random.Random(0), range(tokenizer.eos_token - 256, tokenizer.eos_token)
-    upcoming = [byte_tokens[byte] for byte in reversed(preferred)]
-    deadline_s = time.process_time() + _PROSE_CPU_S
-    for step in range(masks):
-        mask = int.from_bytes(matcher.compute_bitmask(), "little") >> byte_tokens.start
-        if matcher.is_error():
-            if not matcher.get_error().startswith("NoExtension"):
-                return matcher.get_error()
-            return None if step else "no text matches it"  # a model may avoid a later dead end
-        if preferred and time.process_time() > deadline_s:
-            break
-        if upcoming and mask >> upcoming[-1] - byte_tokens.start & 1:
-            matcher.consume_token(upcoming.pop())
-        elif allowed := [token for byte, token in enumerate(byte_tokens) if mask >> byte & 1]:
-            matcher.consume_token(rng.choice(allowed))
-        else:
-            break
-    return None
 
 
 def _check_grammars(task: CheckGrammars, max_compile_s: float) -> CheckResult:
     """Compiles each grammar, and generates random bytes and then English prose under it."""
-    grammars, tokenizer = task.grammars, _tokenizer(task.added_token_ids)
+    grammars, tokenizer = task.grammars, trial_tokenizer(task.added_token_ids)
     bytes_before, slow_compiled_bytes = _address_space_bytes(), None
     for index, grammar in enumerate(grammars):
         started_s = time.process_time()
@@ -97,8 +41,7 @@ def _check_grammars(task: CheckGrammars, max_compile_s: float) -> CheckResult:
             return _timed_out(max_compile_s)
         if index == len(grammars) - 1 and compile_s > _SLOW_COMPILE_S:
             slow_compiled_bytes = max(0, _address_space_bytes() - bytes_before)
-        error = _walk(matcher.deep_copy(), tokenizer, max(2, _NUM_MASKS // len(grammars)))
-        if error := error or _walk(matcher, tokenizer, len(_PROSE) // len(grammars), _PROSE):
+        if error := generation_error(matcher, tokenizer, len(grammars)):
             return CheckResult(error=_reason(error), index=index)
     return CheckResult(slow_compiled_bytes=slow_compiled_bytes)
 
@@ -125,7 +68,7 @@ def _run_task(request: CheckRequest) -> CheckResult:
         return _check_grammars(task, request.cpu_s)
     if isinstance(task, ConvertGbnf):
         return CheckResult(gbnf_to_lark(task.gbnf))
-    lark = schema_to_lark(decode_exactly(task.schema_json), task.strict)
+    lark = schema_to_lark(decode_exactly(task.schema_json), task.strict, task.only_objects)
     if len(lark) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"it has {len(lark)} characters as a grammar, and the limit is {MAX_GRAMMAR_CHARS}")
     return CheckResult(lark)
@@ -157,7 +100,9 @@ def _run_in_fork(request: CheckRequest) -> bytes:
     """Returns the encoded result of the task, also if the kernel ends its fork."""
     cpu_s = request.cpu_s
     if isinstance(task := request.task, CheckGrammars):
-        _tokenizer(task.added_token_ids)  # built before the fork, so that later tasks find it in the cache
+        trial_tokenizer(
+            task.added_token_ids
+        )  # built before the fork, so that later tasks find it in the cache
         cpu_s *= 1 + (len(task.grammars) - 1) / _GRAMMARS_PER_TIME_LIMIT
     read_fd, write_fd = os.pipe()
     if (pid := os.fork()) == 0:
@@ -186,6 +131,7 @@ def _run_in_fork(request: CheckRequest) -> bytes:
 
 
 def main() -> None:
+    trial_tokenizer(())  # every conversion of a schema may need it
     for number in (signal.SIGINT, signal.SIGTERM):  # a draining server still needs this process
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

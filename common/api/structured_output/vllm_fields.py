@@ -58,7 +58,7 @@ def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields) -> Iterator[Struct
         if given is None:
             continue
         if given.json is not None:
-            yield StructuredOutput(grammars.json_schema_constraint(given.json, f"{prefix}json"))
+            yield StructuredOutput(grammars.json_schema_constraint(given.json, f"{prefix}json", strict=False))
         if given.json_object:
             yield StructuredOutput(grammars.json_object_constraint(f"{prefix}json_object"))
         if given.regex is not None:

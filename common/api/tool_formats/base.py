@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from ..conversation.messages import Tool, ToolCall
 from ..http.json_decoding import encode_exactly
 from ..parsers.tool_calls import ToolCallParser
-from ..structured_output.grammar import Constraint, json_schema_constraint
+from ..structured_output.grammar import Constraint, json_arguments_constraint
 from ..structured_output.lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
 
 # Maps the name of each tool that may be called to the Lark rule for its arguments.
@@ -73,12 +73,12 @@ class ToolFormat(ABC):
     def arguments_constraint(
         self, tool: Tool, schema: dict[str, Any], rule: str, added_tokens: AddedTokens
     ) -> Constraint:
-        """Returns the constraint on a tool's arguments, given its object `schema`. By default they are JSON.
+        """Returns the constraint on a tool's arguments, given its `schema`. By default they are JSON.
 
         The constraint's expression becomes the rule named `rule`. The names of any further rules must begin
         with `rule`, and the constraint must define all that it uses, because it is also checked alone.
         """
-        return json_schema_constraint(schema, tool.parameters_param, strict=tool.strict)
+        return json_arguments_constraint(schema, tool.parameters_param, strict=tool.strict)
 
     @abstractmethod
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:

@@ -17,7 +17,7 @@ from .base import ToolFormat
 
 MAX_TOOLS = 512
 MAX_NAME_CHARS = 128
-_NO_PARAMETERS: dict[str, Any] = {"additionalProperties": False}
+_NO_PARAMETERS: dict[str, Any] = {"type": "object", "additionalProperties": False}
 
 
 def tool_constraint(
@@ -92,7 +92,4 @@ def check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     """Returns a tool's parameters as a schema document of their own, so that `$ref`s keep their meaning."""
-    schema = {"type": "object"} | (_NO_PARAMETERS if tool.parameters is None else tool.parameters)
-    if schema["type"] != "object":
-        raise invalid(tool.parameters_param, 'its `type` must be "object"')
-    return schema
+    return _NO_PARAMETERS if tool.parameters is None else tool.parameters

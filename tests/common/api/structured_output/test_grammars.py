@@ -236,15 +236,18 @@ def test_a_structural_tag_constrains_what_follows_a_trigger(vocabulary):
 
 def reference_chain(length):
     """Returns a schema whose definitions are each 60 levels deep, and end in a `$ref` to the next."""
-    definitions = {str(length): {}}
+    definitions = {str(length): {"type": "null"}}
     for i in range(length):
         link = {"$ref": f"#/$defs/{i + 1}"}
-        definitions[str(i)] = functools.reduce(lambda inner, _: {"items": inner}, range(57), link)
+        definitions[str(i)] = functools.reduce(
+            lambda inner, _: {"type": "array", "items": inner}, range(57), link
+        )
     return {"$ref": "#/$defs/0", "$defs": definitions}
 
 
-def test_the_longest_chain_of_references_compiles(vocabularies):
-    assert vocabularies("text").accepts(json_schema_constraint(reference_chain(16), "x"), "[[1]]")
+@pytest.mark.parametrize("length", [16, 17], ids=["plain", "converted"])
+def test_a_long_chain_of_references_compiles(vocabularies, length):
+    assert vocabularies("text").accepts(json_schema_constraint(reference_chain(length), "x"), "[[]]")
 
 
 def refusal(make):
@@ -263,11 +266,11 @@ def refusal(make):
         (json_schema_constraint, {"type": "word"}, "word"),
         (json_schema_constraint, {"type": "array", "uniqueItems": True}, "uniqueItems"),
         (json_schema_constraint, {"$ref": "#/$defs/gone"}, "gone"),
-        (json_schema_constraint, {"title": "a" * 2**18}, "limit is 262144"),
+        (json_schema_constraint, {"title": "a" * 2**20}, "limit is 1048576"),
         (json_schema_constraint, '{"items":' * 65 + "{}" + "}" * 65, "64 levels"),
         (json_schema_constraint, "[" * 100_000, "64 levels"),
         (regex_constraint, "a" * 1000 + "(", "unclosed group"),
-        (json_schema_constraint, {"$ref": "#"}, "no text matches"),
+        (json_schema_constraint, {"$ref": "#"}, "no JSON value fits"),
         (regex_constraint, "b" * 99 + f"({'a?' * 9000})*z", "optional parts"),
         (regex_constraint, "b" * 99 + f"({'(a|)' * 9000})*z", "optional parts"),
         (json_schema_constraint, {"pattern": "a?" * 9000}, "optional parts"),
@@ -279,8 +282,7 @@ def refusal(make):
         (ebnf_constraint, 'other ::= "a"', "root"),
         (ebnf_constraint, "root ::= " + "(" * 1000, "nested"),
         (ebnf_constraint, "root ::= " + '("a")' * 1001, "limit is 1000"),
-        (json_schema_constraint, {"properties": dict.fromkeys(map(str, range(2001)), True)}, "2001 keys"),
-        (json_schema_constraint, reference_chain(17), "summed"),
+        (json_schema_constraint, {"properties": dict.fromkeys(map(str, range(5001)), True)}, "5001 keys"),
         (functools.partial(structural_tag_constraint, added_tokens={}), {"format": {}}, "format"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -303,13 +305,13 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
         (TOOLS, "named", "tool_choice"),
         ([Tool("f"), Tool("f")], "auto", "tools[1].function.name"),
         ([Tool('f"')], "auto", "tools[0].function.name"),
-        ([Tool("f", {"type": "array"})], "required", "tools[0].function.parameters"),
+        ([Tool("f", {"type": "array"}, True)], "required", "tools[0].function.parameters"),
         (
             [Tool("f"), Tool("g", object_schema({"type": "word"}), True)],
             "auto",
             "tools[1].function.parameters",
         ),
-        ([Tool("f"), Tool("g", {"$ref": "#"})], "required", "tools[1].function.parameters"),
+        ([Tool("f"), Tool("g", {"$ref": "#"}, True)], "required", "tools[1].function.parameters"),
         ([Tool(f"f{i}") for i in range(513)], "auto", "tools"),
     ],
 )

@@ -52,7 +52,7 @@ def test_costly_grammars_reach_no_engine(front, quick_sandbox):
         ({"regex": "a?" * 32_000}, "optional parts", "regex"),
         ({"regex": "a?" * 1000}, "", "regex"),  # fails only at its second mask
         ({"json_schema": MANY_REQUIRED}, "CPU time", "json_schema"),
-        ({"tools": [tool], "tool_choice": "required"}, "CPU time", "tools"),
+        ({"tools": [tool], "tool_choice": "required"}, "CPU time", "tools[0].function.parameters"),
     ]:
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
         assert_error(front.router.post(CHAT, body), 400, cause, param)

@@ -19,7 +19,7 @@ from twostroke.common.api.structured_output.grammar import (
     json_schema_constraint,
     structural_tag_constraint,
 )
-from twostroke.common.api.structured_output.schema_to_lark import schema_to_lark
+from twostroke.common.api.structured_output.json_schema.to_lark import schema_to_lark
 from twostroke.common.api.tool_formats.constraint import tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
@@ -135,7 +135,7 @@ def test_the_rest_of_a_schema_with_exact_numbers_is_still_enforced():
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"const": BIG, "uniqueItems": True}, "uniqueItems"),
+        ({"minimum": BIG, "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": BIG, "exclusiveMaximum": BIG}, "no JSON value fits"),
         ({"type": "number", "multipleOf": 0}, "multipleOf"),
         ({"type": "array", "maxItems": 1.5}, "maxItems"),

@@ -1,6 +1,6 @@
 """Writes terminals in Lark (llguidance's grammar syntax) that match a set of JSON numbers exactly.
 
-`schema_numbers.py` turns a schema's keywords into a `NumberSet`, and chooses among the constructions here.
+`numbers.py` turns a schema's keywords into a `NumberSet`, and chooses among the constructions here.
 All arithmetic is on fractions, so no number is rounded.
 """
 
@@ -59,6 +59,11 @@ class NumberSet:
 
     def integers(self) -> "NumberSet":
         return replace(self.multiples_of(Fraction(1)), is_integer=True)
+
+    def intersection(self, other: "NumberSet") -> "NumberSet":
+        numbers = self.above(other.low) if other.low else self
+        numbers = numbers.below(other.high) if other.high else numbers
+        return numbers.multiples_of(other.step) if other.step else numbers
 
     def __contains__(self, value: Fraction) -> bool:
         return not self.above(Bound(value)).below(Bound(value)).is_empty

@@ -1,8 +1,8 @@
-"""Enforces the numbers in a JSON schema exactly: `const`, `enum`, the bounds and `multipleOf`.
+"""Enforces the bounds and `multipleOf` of a JSON schema exactly.
 
-llguidance holds these as float64, and the remainders for `multipleOf` in 32 bits. `grammar.py` asks
-`needs_exact_numbers` whether that is good enough for a schema. If it is not, `schema_to_lark.py` compiles the
-schema, and calls `number_choices` for each number in it. The terminals come from `number_terminals.py`.
+llguidance holds these as float64, and the remainders for `multipleOf` in 32 bits. `normalise.py` calls
+`number_set` for each number in a schema, and `to_lark.py` calls `number_choices`. The terminals come from
+`number_terminals.py`.
 """
 
 import functools
@@ -12,16 +12,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLParserLimits
 
+from ..lark import scalar_expression
+from ..trial_run import byte_matcher
 from . import number_terminals as terminals
-from .lark import scalar_expression
 from .number_terminals import Bound, Define, NumberSet, exact
 
-BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
-COUNTS = frozenset({"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"})
 MAX_PLAIN_INTEGER = 10**15 - 1  # float64 holds every integer up to here, and its neighbours
-_MAX_PLAIN_COUNT = 10_000
 _MAX_PLAIN_DIVISOR = 1000
 _MAX_SEARCHED_DIVISOR = 2**17  # up to here, llguidance can afford to visit every remainder
 _SEARCH_FUEL = 100_000  # llguidance's unit of lexer work; an engine allows 20 times this for a mask
@@ -33,40 +31,35 @@ def is_number(value: object) -> bool:
     return type(value) in (int, float, Decimal)
 
 
-def needs_exact_numbers(value: Any, key: str = "", is_constant: bool = False) -> bool:
-    """Returns whether llguidance might round a number in this schema, or fail on it.
+def is_plain(numbers: NumberSet) -> bool:
+    """Returns whether llguidance's schema compiler is exact for the set.
 
-    llguidance is right only for small integers. With `"maximum": 8.85`, for example, it does not allow 8.8.
+    It is exact only for small integers. With `"maximum": 8.85`, for example, it does not allow 8.8.
     """
-    is_constant |= key in ("const", "enum")
-    if isinstance(value, dict):
-        return any(needs_exact_numbers(each, name, is_constant) for name, each in value.items())
-    if isinstance(value, list):
-        return any(needs_exact_numbers(each, "", is_constant) for each in value)
-    if not is_number(value):
-        return False
-    if isinstance(value, Decimal) or abs(value) > MAX_PLAIN_INTEGER:
-        return True
-    if key in COUNTS and (isinstance(value, float) or value > _MAX_PLAIN_COUNT):
-        return True
-    if key == "multipleOf" and not 1 <= value <= _MAX_PLAIN_DIVISOR:
-        return True
-    return (is_constant or key in BOUNDS or key == "multipleOf") and value != int(value)
+    bounds = [bound.value for bound in (numbers.low, numbers.high) if bound]
+    step = numbers.step or Fraction(1)
+    return step <= _MAX_PLAIN_DIVISOR and all(
+        value.denominator == 1 and abs(value) <= MAX_PLAIN_INTEGER for value in (*bounds, step)
+    )
 
 
-def number_choices(
-    schemas: list[Any], is_integer: bool, constants: list[Any] | None, terminal: Define, rule: Define
-) -> Iterator[str]:
-    """Yields Lark names that together match the numbers which fit all the schemas.
+def plain_number_schema(numbers: NumberSet) -> dict[str, Any]:
+    """Returns the schema of a set for which `is_plain` holds."""
+    schema: dict[str, Any] = {"type": "integer" if numbers.is_integer else "number"}
+    if low := numbers.low:
+        schema["exclusiveMinimum" if low.is_exclusive else "minimum"] = int(low.value)
+    if high := numbers.high:
+        schema["exclusiveMaximum" if high.is_exclusive else "maximum"] = int(high.value)
+    if numbers.step and not (numbers.is_integer and numbers.step == 1):
+        schema["multipleOf"] = int(numbers.step)
+    return schema
 
-    `constants` are the values that `const` and `enum` allow, or None if the schemas have neither. `terminal`
-    and `rule` each add a definition to the grammar.
-    """
-    numbers = _number_set(schemas, is_integer)
-    if constants is not None:
-        fitting = [each for each in constants if is_number(each) and exact(each) in numbers]
-        if fitting:
-            yield terminal(" | ".join(terminals.constant_expression(each, is_integer) for each in fitting))
+
+def number_choices(numbers: NumberSet, terminal: Define, rule: Define) -> Iterator[str]:
+    """Yields Lark names that together match the set. `terminal` and `rule` each add a definition."""
+    # llguidance's own numbers are shorter to write than a terminal, and faster to compile.
+    if is_plain(numbers) and (numbers.is_integer or numbers.step is None):
+        yield rule(scalar_expression(plain_number_schema(numbers)))
         return
     # llguidance can search for the multiples of a large divisor only if they all have one sign.
     is_large = numbers.step is not None and numbers.step > _MAX_SEARCHED_DIVISOR
@@ -90,7 +83,7 @@ def _set_choices(numbers: NumberSet, terminal: Define, rule: Define) -> Iterator
         yield rule(native)
 
 
-def _number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
+def number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
     """Returns the numbers that satisfy the bounds and the `multipleOf` of every schema."""
     numbers = NumberSet().integers() if is_integer else NumberSet()
     for schema in schemas:
@@ -104,8 +97,6 @@ def _number_set(schemas: list[Any], is_integer: bool) -> NumberSet:
             if is_number(schema.get(exclusive)):
                 numbers = narrow(numbers, Bound(exact(clamp(schema[exclusive])), True))
         if "multipleOf" in schema:
-            if not schema["multipleOf"]:
-                raise ValueError("`multipleOf` must be greater than 0")
             numbers = numbers.multiples_of(abs(exact(schema["multipleOf"])))
     return numbers
 
@@ -138,24 +129,18 @@ def _native_multiples(numbers: NumberSet) -> str | None:
         # If zero is allowed, llguidance's fuel does not limit its search. So test the set without zero first.
         nonzero = {key: bound or (1 if key == "minimum" else -1) for key, bound in bounds.items()}
         is_one_sided = len(bounds) == 1 and numbers.is_unbounded
-        if not (is_one_sided and _is_affordable(scalar_expression(schema | nonzero, strict=True))):
+        if not (is_one_sided and _is_affordable(scalar_expression(schema | nonzero))):
             return None
-    expression = scalar_expression(schema | bounds, strict=True)
+    expression = scalar_expression(schema | bounds)
     return expression if _is_affordable(expression) else None
 
 
 def _is_affordable(expression: str) -> bool:
     """Returns whether llguidance can generate a long number. It may search the remainders at each digit."""
     limits = LLParserLimits(initial_lexer_fuel=_SEARCH_FUEL, step_lexer_fuel=_SEARCH_FUEL)
-    matcher = LLMatcher(byte_tokenizer(), f"start: {expression}", log_level=0, limits=limits)
+    matcher = byte_matcher(f"start: {expression}", limits)
     for _ in str(MAX_PLAIN_INTEGER):
         mask = matcher.compute_logit_bias()
         if digits := [digit for digit in b"123456789-0" if mask[digit]]:
             matcher.consume_token(digits[0])
     return not matcher.is_error()
-
-
-@functools.cache
-def byte_tokenizer() -> LLTokenizer:
-    """Returns a vocabulary with one token for each byte, for running small grammars during a conversion."""
-    return LLTokenizer("byte")
