@@ -69,7 +69,6 @@ class ServedModel:
                 f"the tokenizer has {tokenizer.vocab_size} tokens, but the model {info.model_path!r} knows "
                 f"only {info.vocab_size}; give the model's own with --tokenizer-path"
             )
-        info.api.check_parser_names()
         eos = frozenset(info.eos_token_ids)
         name = info.served_model_name
         return cls(

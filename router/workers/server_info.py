@@ -51,6 +51,7 @@ async def fetch_info(
     except CALL_ERRORS as error:
         raise to_setup_error(error) from None
     _check(worker, info, unsplit)
+    info.api.check_parser_names()
     return info
 
 

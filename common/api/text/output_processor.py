@@ -112,7 +112,7 @@ class SampleOutput:
         skipped = self._tokenizer.token_label(event.token).text if is_skipped else ""
         text, stop = self._stop_checker.add(text, self._detokenizer.tentative, skipped)
         if stop is not None:
-            self.finish = Finish("stop", stop)
+            self.finish = Finish("stop", None if self.answer else stop)  # an end of turn is no stop string
         elif event.finish:
             text += self._stop_checker.held
             self.finish = Finish(event.finish, event.token if event.finish == "stop" else None)

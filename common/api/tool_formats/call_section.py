@@ -62,7 +62,7 @@ class CallSectionFormat(ToolFormat):
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
         _, section_end, call_begin, call_end, _ = self.markers
         # A vocabulary may have thousands of added tokens, and `literal` searches each head for all of them.
-        tokens = {text: token for text, token in added_tokens.items() if text in "\n".join(self.markers)}
+        tokens = {marker: added_tokens[marker] for marker in self.markers if marker in added_tokens}
         bodies = " | ".join(f"{self._head_expression(name, tokens)} {rule}" for name, rule in tools.items())
         end = literal(self.after_arguments + call_end, tokens)
         calls = call_list("call", literal(self.between_calls, tokens), parallel)
