@@ -80,7 +80,7 @@ def _render(conversation: Conversation, model: ServedModel, formats: ModelFormat
     if tools and conversation.tool_choice.mode == "auto" and formats.auto_refusal:
         message = f'`tools` is not supported with a `tool_choice` of "auto", because {formats.auto_refusal}'
         raise ApiError(400, message, "tools")
-    return render_conversation(conversation, model, tools, formats.tools)
+    return render_conversation(conversation, model, tools, formats.tools, formats.reasoning)
 
 
 def _shown_tools(conversation: Conversation) -> list[Tool]:

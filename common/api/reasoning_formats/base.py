@@ -47,6 +47,10 @@ class ReasoningFormat(ABC):
         """
 
     @abstractmethod
+    def skip_reasoning(self, prompt: str) -> str:
+        """Ends a prompt with an empty section, to turn reasoning off where the template has no switch."""
+
+    @abstractmethod
     def parser(
         self, state: SectionState, keeps_markers: bool, new_tool_parser: NewToolParser | None
     ) -> StreamParser:
@@ -91,6 +95,13 @@ class TaggedReasoning(ReasoningFormat):
             return ReasoningSection(self, "closed") if self.begins_with_newline else None
         is_opened = self.always_reasons or prompt.endswith(self.opener)
         return ReasoningSection(self, "opened" if is_opened else "optional")
+
+    def skip_reasoning(self, prompt: str) -> str:
+        if prompt.endswith(f"{self.opener}\n"):
+            return f"{prompt}\n{self.closer}\n\n"
+        if prompt.rstrip().endswith(self.closer):
+            return prompt
+        return prompt + ("" if prompt.rstrip().endswith(self.opener) else self.opener) + self.closer
 
     def parser(
         self, state: SectionState, keeps_markers: bool, new_tool_parser: NewToolParser | None

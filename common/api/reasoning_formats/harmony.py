@@ -28,6 +28,10 @@ class HarmonyReasoning(ReasoningFormat):
         is_analysis = prompt.endswith(_ANALYSIS_HEADER, 0, body_at + len(MESSAGE))
         return ReasoningSection(self, "continued" if is_analysis else "closed")
 
+    def skip_reasoning(self, prompt: str) -> str:
+        """The next header stays open, so that the model can choose between an answer and a call."""
+        return f"{prompt}{_ANALYSIS_HEADER}{END}{NEXT_MESSAGE}"
+
     def parser(
         self, state: SectionState, keeps_markers: bool, new_tool_parser: NewToolParser | None
     ) -> StreamParser:

@@ -55,6 +55,10 @@ class ToolFormat(ABC):
     def format_calls(self, calls: Sequence[ToolCall]) -> str:
         """Writes the calls of one reply as the model would. Their ids are from `prompt_call_id`."""
 
+    def format_preamble(self, text: str) -> str:
+        """Writes the text that precedes the calls in one reply."""
+        return f"{text}\n"
+
     def new_call_id(self, name: str, position: int) -> str:
         """Returns the id that the client gets for a call. `position` counts a conversation's calls from 0."""
         return f"call_{random_id(24)}"

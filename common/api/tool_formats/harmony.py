@@ -39,6 +39,9 @@ class HarmonyFormat(ToolFormat):
             for call in calls
         )
 
+    def format_preamble(self, text: str) -> str:
+        return f"{CHANNEL}commentary{MESSAGE}{text}{END}{NEXT_MESSAGE}"
+
     def call_rules(self, tools: ArgumentRules, added_tokens: AddedTokens, parallel: bool) -> str:
         """Here `calls` is a whole message, because its first marker does not tell a call from a text."""
         channel, constrain, message = (literal(each, added_tokens) for each in (CHANNEL, CONSTRAIN, MESSAGE))

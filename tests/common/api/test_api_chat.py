@@ -95,7 +95,7 @@ def test_the_flags_choose_the_parsers(start_front):
     with start_front(tool_call_parser="llama3", reasoning_parser="deepseek-r1") as front:
         choice = chat(front, 'hm</think>{"name": "g", "parameters": {}}', thinking="free", tools=TOOLS)
         assert (choice["reasoning"], choice["calls"]) == ("hm", [["g", "{}"]])
-    with start_front(chat_template="{{ messages[0].content }}") as front:
+    with start_front(context_length=1024, chat_template="{{ messages[0].content }}") as front:
         assert chat(front, "<think>hm</think>")["text"] == "hm"
         assert chat(front, CALL, tools=TOOLS)["calls"] == [["f", '{"x": 1}']]
     with start_front(tool_call_parser="none") as front:

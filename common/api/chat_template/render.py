@@ -1,0 +1,215 @@
+"""Renders a conversation with a chat template, so that the prompt holds everything in the conversation.
+
+`conversation/template.py` calls `render`. A conversation that the template shows whole gives the same
+prompt as transformers' `apply_chat_template`. Any other is adapted first, by `tool_definitions.py`,
+`tool_results.py` and `roles.py`. Two problems remain that no change to the messages can solve, and `_Escapes`
+solves them with placeholders that it replaces in the rendered prompt.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..conversation.messages import Conversation, Message, Tool, ToolCall
+from ..errors import ApiError
+from ..reasoning_formats.base import ReasoningFormat, TaggedReasoning
+from .probe import ChatTemplate, Json, add_reasoning
+from .roles import fit_roles
+from .thinking import thinking_options
+from .tool_definitions import present_tools
+from .tool_results import pair_results
+
+_WORD = re.compile(r"(?<![\w/])[^\W_]{3,}")  # a template may remove a command such as `/no_think`
+_CHECKED_CHARS = 64
+
+
+def render(
+    conversation: Conversation,
+    tools: Sequence[Tool],
+    template: ChatTemplate,
+    reasoning_format: ReasoningFormat | None,
+) -> str:
+    """Returns the prompt. Raises a 400 that names a message if the template cannot be made to show it."""
+    thinking, continues = thinking_options(conversation, template), conversation.continues
+    starts_reply = conversation.add_generation_prompt
+    definitions, instructions = present_tools(tools, template)
+    paired = pair_results(_with_instructions(conversation.messages, instructions), template)
+    # No probe says anything about a template that rewrites its input, or that needs the request's variables.
+    is_probed = template.shows("U")
+    messages = fit_roles(paired, template, continues) if is_probed else paired
+
+    tags = reasoning_format if isinstance(reasoning_format, TaggedReasoning) else None
+    escapes = _Escapes(template, tags, thinking.variables)
+    last_answer = max((i for i, each in enumerate(messages) if _is_answer(each)), default=-1)
+    inputs = [_template_message(each, i < last_answer, template, escapes) for i, each in enumerate(messages)]
+    try:
+        prompt = escapes.resolve(
+            template.render(inputs, definitions, thinking.variables, continues, starts_reply)
+        )
+    except ApiError:
+        # transformers refuses to continue a text that the template reformats, as Qwen3's does with reasoning.
+        if not (continues and len(inputs) > 1 and tags):
+            raise
+        prompt = escapes.resolve(template.render(inputs[:-1], definitions, thinking.variables))
+        prompt = _with_unfinished_reply(prompt, messages[-1].text, tags.opener)
+    if is_probed:
+        _check_nothing_lost(paired, prompt, tags)
+    if thinking.closes_reasoning and reasoning_format and starts_reply and not continues:
+        return reasoning_format.skip_reasoning(prompt)
+    return prompt
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.calls
+
+
+def _with_instructions(messages: Sequence[Message], instructions: str) -> Sequence[Message]:
+    """Appends the description of the tools to the first system message, or puts it in front as one."""
+    if not instructions:
+        return messages
+    first = messages[0]
+    if first.role != "system":
+        return [Message("system", instructions, param="tools"), *messages]
+    return [
+        replace(first, text=f"{first.text}\n\n{instructions}" if first.text else instructions),
+        *messages[1:],
+    ]
+
+
+def _with_unfinished_reply(prompt: str, text: str, opener: str) -> str:
+    """Appends the start of a reply to a prompt, without repeating an opener that the prompt ends with."""
+    if prompt.rstrip().endswith(opener) and text.lstrip().startswith(opener):
+        return prompt.rstrip().removesuffix(opener) + text.lstrip()
+    return prompt + text
+
+
+def _template_message(
+    message: Message, precedes_answer: bool, template: ChatTemplate, escapes: "_Escapes"
+) -> Json:
+    """Returns the message in the form that chat templates take."""
+    fields: Json = {"role": message.role, "content": message.text}
+    if message.name is not None:
+        fields["name"] = message.name
+    if message.role == "tool":
+        fields["tool_call_id"] = message.call_id
+    if message.role != "assistant":
+        return fields
+
+    fields["content"] = escapes.protect_reply(message)
+    if message.calls:
+        fields["tool_calls"] = [_template_call(call, template) for call in message.calls]
+        if message.text and not _shows_text_beside_calls(message, precedes_answer, template):
+            function, fields["content"] = fields["tool_calls"][0]["function"], ""
+            if message.text.strip():
+                function["name"] = escapes.insert_before_call(message.text) + function["name"]
+    # A template for a model that does not reason may even refuse reasoning.
+    if message.reasoning is not None and (
+        template.reasoning_key or template.shows("URT") or not message.calls
+    ):
+        add_reasoning(fields, template.reasoning_key, escapes.protect(message.reasoning))
+    return fields
+
+
+def _shows_text_beside_calls(reply: Message, precedes_answer: bool, template: ChatTemplate) -> bool:
+    # gpt-oss's template takes such text for reasoning, and so drops it once an answer follows.
+    shape = ("UXT" if reply.reasoning else "UBT") + ("AU" if precedes_answer else "")
+    return not template.shows_calls or (template.shows(shape) and template.writes_text_before_results)
+
+
+def _template_call(call: ToolCall, template: ChatTemplate) -> Json:
+    arguments = call.arguments
+    if isinstance(arguments, dict) and template.takes_text_arguments and not template.takes_object_arguments:
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    elif isinstance(arguments, str) and not template.takes_text_arguments:
+        arguments = {"arguments": arguments}  # the model wrote something other than a JSON object
+    return {"type": "function", "function": {"name": call.name, "arguments": arguments}, "id": call.id}
+
+
+class _Escapes:
+    """Carries text past a template that would cut it or leave it out.
+
+    Templates search a reply for their own markers, and then drop part of it or raise an error. So a random
+    token is put inside each marker, and removed from the prompt. Some templates also ignore text beside a
+    call. So a numbered token is put in front of the call's name, and the text is inserted before that call.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, reasoning_format: TaggedReasoning | None, variables: Mapping[str, Any]
+    ) -> None:
+        self._template = template
+        self._format = reasoning_format
+        self._variables = variables
+        self._token = secrets.token_hex(8)
+        self._inserts: dict[str, str] = {}
+
+    def protect(self, text: str) -> str:
+        return self._template.markers.sub(lambda match: f"{match[0][0]}{self._token};{match[0][1:]}", text)
+
+    def protect_reply(self, reply: Message) -> str:
+        """Protects a reply's text, except for reasoning at its start, which the template may drop."""
+        start = 0 if reply.reasoning else self._inline_reasoning_end(reply.text)
+        return reply.text[:start] + self.protect(reply.text[start:])
+
+    def insert_before_call(self, text: str) -> str:
+        """Returns the placeholder to put in front of a call's name."""
+        number = str(len(self._inserts))
+        self._inserts[number] = self._template.tool_format.format_preamble(text)
+        return f"{self._token}{number};"
+
+    def resolve(self, prompt: str) -> str:
+        """Replaces the placeholders in a rendered prompt."""
+        first, *rest = prompt.split(self._token)
+        pieces, inserts = [first], dict(self._inserts)
+        for piece in rest:
+            number, _, following = piece.partition(";")
+            if number in inserts and pieces[-1].endswith(prefix := self._template.call_prefix):
+                pieces[-1] = pieces[-1].removesuffix(prefix) + inserts.pop(number) + prefix
+            pieces.append(following)
+        return "".join(pieces)
+
+    def _inline_reasoning_end(self, text: str) -> int:
+        """Returns the length of reasoning at the start of a text, as under `separate_reasoning: false`."""
+        if self._format is None:
+            return 0
+        opener, closer = self._format.opener, self._format.closer
+        reasoning, found, _ = text.partition(closer)
+        if not found or not self._template.drops_inline_reasoning(opener, closer):
+            return 0
+        # If the prompt opens the section, a reply has only the closer. After a space or quote, that is prose.
+        is_quoted = reasoning.endswith((" ", "`", "'", '"'))
+        is_reasoning = reasoning.lstrip().startswith(opener) or (
+            not is_quoted and self._prompt_opens_reasoning
+        )
+        return len(reasoning + closer) if is_reasoning else 0
+
+    @cached_property
+    def _prompt_opens_reasoning(self) -> bool:
+        section = self._format and self._format.section_after(self._template.render_question(self._variables))
+        return section is not None and section.state == "opened"
+
+
+def _check_nothing_lost(
+    messages: Sequence[Message], prompt: str, reasoning_format: TaggedReasoning | None
+) -> None:
+    """Raises a 400 if the prompt lacks the last word of a message.
+
+    The probes cannot foresee every template. Each role's messages are normally in order, so the search goes
+    on from the previous one of that role, and takes linear time.
+    """
+    positions: dict[str, int] = {}
+    for message in messages:
+        text = message.text
+        if message.role == "assistant" and reasoning_format:
+            text = text.rpartition(reasoning_format.closer)[2]
+        if not (words := _WORD.findall(text[-_CHECKED_CHARS:])):
+            continue
+        position = prompt.find(words[-1], positions.get(message.role, 0))
+        positions[message.role] = position if position >= 0 else prompt.find(words[-1])
+        if positions[message.role] < 0:
+            cause = f"this model's chat template cannot show `{message.param}`, a {message.role} message"
+            advice = "leave it out, or start the workers with another --chat-template"
+            raise ApiError(400, f"{cause}; {advice}", message.param)
