@@ -11,11 +11,10 @@ from typing import Any
 from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..conversation.answer import AnswerReader
-from ..conversation.turn import render_prompt
+from ..conversation.turn import count_prompt_tokens
 from ..errors import MESSAGES_PATH, ApiError
 from ..generation import GenerationRequest
 from ..http.json_encoding import Slices, event, to_json
-from ..inputs.prompt import within_text_limit
 from ..inputs.request import EventWriter
 from ..inputs.sampling_params import FieldValue
 from ..structured_output.fields import StructuredOutput, parse_structured_output
@@ -26,9 +25,7 @@ from .output_blocks import Content, typed_event
 
 
 def count_tokens(body: CountTokensBody, model: ServedModel) -> dict[str, int]:
-    """Counts the prompt's tokens, which may exceed the context length."""
-    text = within_text_limit(model, render_prompt(body.conversation(), model), "messages")
-    return {"input_tokens": len(model.tokenizer.encode(text, add_special_tokens=False))}
+    return {"input_tokens": count_prompt_tokens(body.conversation(), model)}
 
 
 class MessagesRequest(GenerationRequest):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..inputs.prompt import TokenizeOptions, tokenize_prompt
+from ..inputs.prompt import TokenizeOptions, tokenize_prompt, within_text_limit
 from ..parsers.answer_parser import ParserSettings
 from ..reasoning_formats.base import ReasoningSection
 from ..structured_output.fields import StructuredOutput
@@ -34,6 +34,12 @@ class Turn(NamedTuple):
 def render_prompt(conversation: Conversation, model: ServedModel) -> str:
     """Returns the text of the prompt that `prepare_turn` tokenises, for the routes that only count tokens."""
     return _render(conversation, model, model_formats(model))
+
+
+def count_prompt_tokens(conversation: Conversation, model: ServedModel) -> int:
+    """Counts the prompt's tokens, which may exceed the context length."""
+    text = within_text_limit(model, render_prompt(conversation, model), conversation.param)
+    return len(model.tokenizer.encode(text, add_special_tokens=False))
 
 
 def prepare_turn(

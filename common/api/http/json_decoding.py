@@ -187,6 +187,7 @@ def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
         "output_format",
         "structured_outputs",
         "guided_json",
+        "text",
     )
     if not (names := [name for name in holders if _may_hold_schema(name, fields.get(name))]):
         return
@@ -209,6 +210,8 @@ def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
 def _may_hold_schema(name: str, value: object) -> bool:
     if name == "sampling_params":
         return any(isinstance(params.get(key), dict) for params in _objects(value) for key in _SCHEMA_PARAMS)
+    if name == "text":  # on /generate it holds the prompts, and on the Responses API the output format
+        return isinstance(value, dict)
     return isinstance(value, dict | list)
 
 

@@ -8,7 +8,6 @@ calls, as a whole message or as the deltas of a stream.
 `RequestHandler`, which submits the prompt and calls back here to format the output.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -22,7 +21,7 @@ from ..conversation.parts import CallStart, Reasoning, Text
 from ..errors import ApiError
 from ..generation import TemplateVariables
 from ..http.body import Fields
-from ..http.json_encoding import HOLE, json_list
+from ..http.json_encoding import HOLE
 from ..text.output_processor import Finish, SampleOutput
 from .base import Choice, NumTopLogprobs, OpenAiBody, OpenAiRequest
 from .chat_messages import ChatMessage, translate_messages
@@ -215,17 +214,4 @@ class ChatChoice(Choice):
     def _logprobs(self, start: int, end: int) -> dict[str, Any] | None:
         if not self._has_logprobs:
             return None
-        content = json_list(self._logprob_entries, start, end, self._output.prompt.values_per_token)
-        return {"content": content, "refusal": None}
-
-    def _logprob_entries(self, start: int, end: int) -> list[dict[str, Any]]:
-        output, entry, alternatives = self._output, self._logprob_entry, self._details.alternatives
-        return [
-            entry(token, score.logprob)
-            | {"top_logprobs": list(itertools.starmap(entry, alternatives(token, score).items()))}
-            for token, score in zip(output.tokens[start:end], output.logprobs.rows(start, end), strict=True)
-        ]
-
-    def _logprob_entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text, data = self._details.label(token)
-        return {"token": text, "logprob": logprob, "bytes": list(data)}
+        return {"content": self._details.message_logprobs(self._output, start, end), "refusal": None}

@@ -1,13 +1,15 @@
-"""Decides which logprobs and token ids a chat or completion reply shows, and formats those of the prompt.
+"""Decides which logprobs and token ids a reply shows, and formats them.
 
-`base.py` builds one `TokenDetails` for each request. The prompt's fields have vLLM's names and shapes.
+`base.py` builds one `TokenDetails` for each chat or completion, and the Responses API one for each response.
+The prompt's fields have vLLM's names and shapes.
 """
 
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 from ...protocol.engine import Logprobs, Scoring
-from ..http.json_encoding import json_ids, json_list
+from ..http.json_encoding import Slices, json_ids, json_list
 from ..text.output_processor import SampleOutput
 from ..text.tokenizer import Tokenizer, TokenLabel
 
@@ -20,10 +22,10 @@ class TokenDetails:
 
     tokenizer: Tokenizer
     num_top: int | None  # the alternatives for each token of the answer
-    num_prompt_top: int | None  # the alternatives for each token in `prompt_logprobs`
-    chosen_ids: tuple[int, ...]  # these tokens replace the likeliest ones as the answer's alternatives
-    returns_ids: bool
-    labels_by_id: bool
+    num_prompt_top: int | None = None  # the alternatives for each token in `prompt_logprobs`
+    chosen_ids: tuple[int, ...] = ()  # these tokens replace the likeliest ones as the answer's alternatives
+    returns_ids: bool = False
+    labels_by_id: bool = False
 
     @property
     def scoring(self) -> Scoring | None:
@@ -40,6 +42,23 @@ class TokenDetails:
         if self.chosen_ids:
             return {token: score.logprob} | dict(zip(self.chosen_ids, score.of_token_ids, strict=True))
         return dict(zip(score.top_tokens[: self.num_top], score.top, strict=False))
+
+    def message_logprobs(self, output: SampleOutput, start: int, end: int) -> list[Any] | Slices:
+        """Lists the logprobs of the tokens from `start` to `end`, as a chat or Responses message has them."""
+
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            text, data = self.label(token)
+            return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+        def entries(first: int, last: int) -> list[dict[str, Any]]:
+            rows = zip(output.tokens[first:last], output.logprobs.rows(first, last), strict=True)
+            return [
+                entry(token, score.logprob)
+                | {"top_logprobs": list(starmap(entry, self.alternatives(token, score).items()))}
+                for token, score in rows
+            ]
+
+        return json_list(entries, start, end, output.prompt.values_per_token)
 
     def prompt_fields(self, output: SampleOutput) -> dict[str, Any]:
         """Returns `prompt_token_ids` and `prompt_logprobs`, if they were asked for."""

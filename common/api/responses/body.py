@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from ...protocol.engine import MAX_TOP_LOGPROBS, Scoring
+from ...protocol.engine import MAX_TOP_LOGPROBS
 from ..conversation.messages import MAX_MESSAGES, Conversation, Message, Tool, ToolChoice
 from ..errors import ApiError
 from ..generation import GenerationBody, TemplateVariables
@@ -149,7 +149,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     user: str | None = None
 
     without_effect: ClassVar[frozenset[str]] = GenerationBody.without_effect | {
-        *("service_tier", "prompt_cache_retention", "storage_routing", "client_metadata")
+        *("service_tier", "prompt_cache_retention", "storage_routing", "client_metadata", "request_id")
     }
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         **GenerationBody.unsupported_field_defaults,
@@ -170,9 +170,9 @@ class ResponsesBody(GenerationBody, kw_only=True):
         return self.input or ()
 
     @property
-    def scoring(self) -> Scoring | None:
-        wants_logprobs = INCLUDE_LOGPROBS in self.include or self.top_logprobs
-        return Scoring(top=self.top_logprobs) if wants_logprobs else None
+    def num_top_logprobs(self) -> int | None:
+        """The number of alternatives for each token, or None if the request asks for no logprobs."""
+        return self.top_logprobs if INCLUDE_LOGPROBS in self.include or self.top_logprobs else None
 
     def conversation(self, messages: list[Message]) -> Conversation:
         """Returns the conversation that has the request's `instructions`, and then `messages`."""

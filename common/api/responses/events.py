@@ -37,6 +37,8 @@ class EventStream:
             return self._read_and_encode(start, end, finish)
         deltas = builder.read(start, end, finish)
         is_within_item = start and not finish and (not deltas or deltas[0].item is deltas[-1].item is item)
+        if is_within_item and not deltas:
+            return b""
         if is_within_item and len(deltas) == 1 and not deltas[0].tokens:
             return self._delta_template % (to_json(deltas[0].text), next(self.sequence_numbers))
         slices = encode_events(self._events(start, deltas, finish), self.sequence_numbers)

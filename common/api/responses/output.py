@@ -11,9 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from ..conversation.answer import AnswerReader
 from ..conversation.parts import CallStart, Part, Reasoning, Text
 from ..http.json_encoding import Slices
-from ..text.logprob_entries import logprob_entries
+from ..openai.token_details import TokenDetails
 from ..text.output_processor import Finish, SampleOutput
-from ..text.tokenizer import Tokenizer
 from .body import INCLUDE_ENCRYPTED_REASONING, ResponsesBody
 from .ids import item_id
 from .items import encode_reasoning
@@ -103,11 +102,11 @@ class MessageOutput(OutputItem):
 
     id_prefix = "msg"
 
-    def __init__(self, response_id: str, index: int, output: SampleOutput, tokenizer: Tokenizer) -> None:
+    def __init__(self, response_id: str, index: int, output: SampleOutput, details: TokenDetails) -> None:
         super().__init__(response_id, index)
         self.tokens = NO_TOKENS  # the positions whose logprobs the message shows
         self._output = output
-        self._tokenizer = tokenizer
+        self._details = details
 
     def empty_object(self) -> Json:
         return {"type": "message", "id": self.id, "status": "in_progress", "role": "assistant", "content": []}
@@ -137,7 +136,7 @@ class MessageOutput(OutputItem):
     def _logprobs(self, tokens: range) -> list[Any] | Slices:
         if not tokens:
             return []
-        return logprob_entries(self._output, self._tokenizer, tokens.start, tokens.stop)
+        return self._details.message_logprobs(self._output, tokens.start, tokens.stop)
 
 
 class CallOutput(OutputItem):
@@ -181,14 +180,14 @@ class OutputBuilder:
         body: ResponsesBody,
         output: SampleOutput,
         reader: AnswerReader,
-        tokenizer: Tokenizer,
+        details: TokenDetails,
     ) -> None:
         self.items: list[OutputItem] = []
         self.output = output
         self.reader = reader
-        self.has_logprobs = output.prompt.submit.sampling.scoring is not None
+        self.has_logprobs = details.num_top is not None
         self._response_id = response_id
-        self._tokenizer = tokenizer
+        self._details = details
         self._has_encrypted_reasoning = INCLUDE_ENCRYPTED_REASONING in body.include
         self._namespaced_functions = body.namespaced_functions()
         self._num_assigned_tokens = 0  # with logprobs, the later tokens have not yet produced any text
@@ -233,7 +232,7 @@ class OutputBuilder:
         items, response_id = self.items, self._response_id
         last = items[-1] if items else None
         if isinstance(part, Text) and not isinstance(last, MessageOutput):
-            items.append(MessageOutput(response_id, len(items), self.output, self._tokenizer))
+            items.append(MessageOutput(response_id, len(items), self.output, self._details))
         elif isinstance(part, Reasoning) and not isinstance(last, ReasoningOutput):
             items.append(ReasoningOutput(response_id, len(items), self._has_encrypted_reasoning))
         elif isinstance(part, CallStart):

@@ -14,15 +14,15 @@ import msgspec
 from ...protocol.engine import Export, Role
 from ..backend import ServedModel
 from ..conversation.messages import Conversation
-from ..conversation.turn import render_prompt
+from ..conversation.turn import count_prompt_tokens
 from ..errors import ApiError
 from ..generation import GenerationRequest
 from ..http.json_decoding import encode_exactly
 from ..http.json_encoding import DONE, VALUES_PER_SLICE, Slices, json_slices, to_json
-from ..inputs.prompt import prompt_tokens
 from ..inputs.request import EventWriter
 from ..inputs.sampling_params import FieldValue
-from ..structured_output.fields import StructuredOutput, parse_structured_output
+from ..openai.token_details import TokenDetails
+from ..structured_output.fields import StructuredOutput, at_most_one, parse_structured_output
 from ..text.output_processor import SampleOutput
 from .body import ResponsesBody, TextFormat
 from .events import EventStream, encode_events, failure_events
@@ -56,9 +56,8 @@ class LoadedBody(NamedTuple):
 
 def count_input_tokens(loaded: LoadedBody, model: ServedModel) -> Json:
     """Answers `/v1/responses/input_tokens`."""
-    text = render_prompt(loaded.conversation(model), model)
-    tokens = prompt_tokens(model, text, "input", add_special_tokens=False)
-    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+    num_tokens = count_prompt_tokens(loaded.conversation(model), model)
+    return {"object": "response.input_tokens", "input_tokens": num_tokens}
 
 
 class ResponsesRequest(GenerationRequest):
@@ -68,11 +67,14 @@ class ResponsesRequest(GenerationRequest):
         body = loaded.body
         super().__init__(body, model, role, "")
         self._input_items = loaded.stored.expand(list(map(to_json, body.items)))
+        self._details = TokenDetails(tokenizer=model.tokenizer, num_top=body.num_top_logprobs)
         self._add_conversation(
             loaded.conversation(model),
-            _structured_output(body, model),
+            at_most_one(
+                [StructuredOutput(body.text.constraint()), parse_structured_output(model.tokenizer, body)]
+            ),
             FieldValue("max_output_tokens", body.max_output_tokens),
-            scoring=body.scoring,
+            scoring=self._details.scoring,
         )
         self.id = new_response_id()  # `rid` stays the prompt's id, by which `/abort_request` finds it
         is_prefill_half = isinstance(self.prompts[0].submit.handoff, Export)
@@ -129,7 +131,7 @@ class ResponsesRequest(GenerationRequest):
 
     def _create_builder(self, output: SampleOutput) -> OutputBuilder:
         reader = self._answer_reader(output)
-        return OutputBuilder(self.id, self._responses_body, output, reader, self.model.tokenizer)
+        return OutputBuilder(self.id, self._responses_body, output, reader, self._details)
 
     def _current_response(self, *, with_logprobs: bool) -> Json:
         items = [item.full_object(with_logprobs=with_logprobs) for item in self._builder.items]
@@ -181,17 +183,6 @@ class ResponsesRequest(GenerationRequest):
             "safety_identifier": body.safety_identifier,
             "user": body.user,
         }
-
-
-def _structured_output(body: ResponsesBody, model: ServedModel) -> StructuredOutput:
-    """Returns the constraint of `text.format`, or that of an extension field such as `regex`."""
-    extension = parse_structured_output(model.tokenizer, body)
-    if (constraint := body.text.constraint()) is None:
-        return extension
-    if extension.constraint:
-        param = extension.constraint.field
-        raise ApiError(400, f"`text.format` and `{param}` both constrain the answer; give one", param)
-    return StructuredOutput(constraint)
 
 
 def _usage(output: SampleOutput, reasoning_tokens: int) -> Json:

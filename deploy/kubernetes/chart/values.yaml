@@ -9,8 +9,8 @@ image:
   pullSecrets: []  # the names of image pull Secrets
 
 # A Secret whose entries become every pod's environment. It must hold TWOSTROKE_CLUSTER_KEY, and may hold
-# TWOSTROKE_API_KEY, TWOSTROKE_ADMIN_API_KEY and HF_TOKEN. If empty, the chart creates one with a cluster key
-# and an admin key.
+# TWOSTROKE_API_KEY, TWOSTROKE_ADMIN_API_KEY, TWOSTROKE_RESPONSE_STORE_PASSWORD and HF_TOKEN. If empty, the
+# chart creates one with a cluster key and an admin key.
 existingSecret: ""
 
 # Any volume source that all pods can mount, such as `persistentVolumeClaim: {claimName: models}`. Workers
@@ -52,6 +52,9 @@ decode:
 
 router:
   replicas: 2
+  # The Redis or Valkey server in which the routers share stored responses, such as redis://valkey:6379. If
+  # empty, `previous_response_id` works only when a request reaches the router that served the previous one.
+  responseStoreUrl: ""
   args: []  # flags of `twostroke router`
   env: []
   resources:

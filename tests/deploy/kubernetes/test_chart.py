@@ -59,6 +59,12 @@ def test_a_variant_passes_the_linter_and_its_commands_parse(variant, helm, capsy
 
 
 @pytest.mark.system
+def test_the_routers_get_the_url_of_their_response_store(helm):
+    pods = pods_in(objects_of(helm, {"router": {"responseStoreUrl": "redis://valkey:6380"}}))
+    assert settings_of(pods["router"]).response_store.redis_url[:2] == ("valkey", 6380)
+
+
+@pytest.mark.system
 def test_a_pool_adds_to_the_shared_values_and_gets_its_devices(helm):
     pods = pods_in(objects := objects_of(helm, VARIANTS["rdma"]))
     replicas = [objects["Deployment", role]["spec"].get("replicas") for role in ("prefill", "decode")]

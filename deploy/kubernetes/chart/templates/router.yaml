@@ -39,6 +39,9 @@ spec:
             - --selector=app.kubernetes.io/instance={{ .Release.Name }}
             - --prefill-selector=twostroke/role=prefill
             - --decode-selector=twostroke/role=decode
+            {{- with $own.responseStoreUrl }}
+            - {{ printf "--response-store-url=%s" . | quote }}
+            {{- end }}
             {{- include "twostroke.args" $context | nindent 12 }}
           envFrom: {{- include "twostroke.envFrom" . | nindent 12 }}
           env:

@@ -1,7 +1,5 @@
 """`/v1/responses` gives chat's prompt and answer, in objects and events that the `openai` client accepts."""
 
-import json
-
 import openai
 import pydantic
 import pytest
@@ -181,7 +179,7 @@ def test_the_clients_helpers_parse_answers_and_their_output_is_accepted_back(pai
             {"text": {"format": {"type": "json_schema", "name": "p", "schema": SCHEMA, "strict": True}}},
             {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA, "strict": True}}},
         ),
-        ({"text": {"verbosity": "low"}}, {"chat_template_kwargs": {"verbosity": "low"}}),
+        ({"text": {"verbosity": "low"}}, {"verbosity": "low"}),
         ({"temperature": 0.5, "top_p": 0.9, "top_k": 3}, {"temperature": 0.5, "top_p": 0.9, "top_k": 3}),
     ],
 )
@@ -201,6 +199,13 @@ def test_allowed_tools_narrow_the_grammar_and_keep_the_prompt(pair, router):
     assert narrowed.prompt == free.prompt
     assert "clock" in narrowed.sampling.grammar
     assert "weather" not in narrowed.sampling.grammar
+
+
+def test_a_schemas_numbers_are_not_rounded(pair, router):
+    schema = '{"type": "number", "minimum": 0.1234567890123456789012, "maximum": 0.1234567890123456789012}'
+    body = f'{{"input": "Hi", "text": {{"format": {{"type": "json_schema", "schema": {schema}}}}}}}'
+    with router.begin(RESPONSES, body.encode()) as request:
+        assert b'"minimum":0.1234567890123456789012' in request.response.read()
 
 
 def test_a_function_in_a_namespace_is_called_under_both_names(pair, router):
@@ -308,6 +313,7 @@ def test_auto_truncation_drops_the_oldest_turns_and_then_the_oldest_replies(star
 
         turns = [user(long), answer, user("a"), answer, user(long)]
         assert_error(pair.decode.post(RESPONSES, {"input": turns}), 400, "too long", "input")
+        assert pair.decode.post(f"{RESPONSES}/input_tokens", {"input": turns})[1]["input_tokens"] > 600
         assert prompt(turns, truncation="auto") == prompt(turns[2:])
         assert prompt(turns[2:], truncation="auto") == prompt(turns[2:])
         loop = [user("a"), answer, user("b"), *step(long), *step(long)]
@@ -339,7 +345,7 @@ def test_an_aborted_response_is_incomplete(pair, server, by_rid):
         pair.engine.emit(next_submit(pair.engine), A)
         events = read_events(request.response)
         rid = next(events)["response"]["id"]
-        assert server.call("POST", "/abort_request", json.dumps({"rid": "mine" if by_rid else rid}).encode())
+        assert server.call("POST", "/abort_request", {"rid": "mine" if by_rid else rid})[0] == 200
         *_, last = events
     assert (last["type"], last["response"]["incomplete_details"]) == ("response.incomplete", None)
     assert outline(last["response"]) == [("message", "incomplete", "a")]
