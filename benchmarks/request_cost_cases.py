@@ -413,7 +413,7 @@ def _blocks(role: str, blocks: list[Body]) -> Body:
 
 
 _TEXT_BLOCKS = [{"type": "text", "text": "a."}]
-_DOCUMENT_BLOCKS = [
+_DOCUMENT_BLOCKS: list[Body] = [
     {"type": "document", "source": {"type": "text", "data": "a."}, "title": "t", "context": "c"},
     {"type": "search_result", "source": "s", "title": "t", "content": _TEXT_BLOCKS},
 ]
@@ -422,7 +422,7 @@ _RESULT_BLOCK = {
     "tool_use_id": "i",
     "content": [{"type": "tool_reference", "tool_name": "f"}],
 }
-_ASSISTANT_BLOCKS = [
+_ASSISTANT_BLOCKS: list[Body] = [
     {"type": "thinking", "thinking": "a.", "signature": "s"},
     {"type": "tool_use", "id": "i", "name": "f", "input": {}},
 ]

@@ -17,6 +17,8 @@ from ..http.json_decoding import encode_exactly
 from ..inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS, Natural
 from .input_blocks import EffortConfig, InputMessage, Tagged, TextBlock, system_messages
 
+MAX_CONTEXT_EDITS = 16
+
 _StopSequence = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 
 
@@ -92,7 +94,7 @@ class ClearThinking(Tagged, tag="clear_thinking_20251015"):
 
 
 class ContextManagement(Fields):
-    edits: list[ClearThinking] = field(default_factory=list)
+    edits: Annotated[list[ClearThinking], Meta(max_length=MAX_CONTEXT_EDITS)] = field(default_factory=list)
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """Drops the reasoning of all but the last turns. A turn is everything between two user messages."""
