@@ -13,7 +13,6 @@ from ..parsers.answer_parser import ParserSettings
 from ..reasoning_formats.base import ReasoningSection
 from ..structured_output.fields import StructuredOutput
 from ..structured_output.grammar import Constraint, build_grammar
-from ..structured_output.lark import free_text_with
 from ..tool_formats.base import ToolFormat
 from ..tool_formats.constraint import allowed_tools, check_tools, tool_constraint
 from .formats import ModelFormats, model_formats
@@ -117,7 +116,8 @@ def _grammar(
         and reasoning.format.can_enforce_budget(added_tokens)
     ):
         reasoning = reasoning._replace(budget=budget)
-        constraint = constraint or _free_answer(model, reasoning)
+        not_eos = {text: token for text, token in added_tokens.items() if token not in model.eos_token_ids}
+        constraint = constraint or Constraint("thinking", reasoning.format.free_answer(not_eos))
     if not constraint:
         return None
     # A complete answer may always end with an EOS token, but any other token needs a place in the grammar.
@@ -125,10 +125,3 @@ def _grammar(
         any_end = " | ".join(f"<[{token}]>" for token in ends)
         constraint = replace(constraint, expression=f"({constraint.expression}) ({any_end})?")
     return build_grammar(constraint, reasoning, added_tokens)
-
-
-def _free_answer(model: ServedModel, reasoning: ReasoningSection) -> Constraint:
-    """Returns a constraint that allows any text and any calls, but no second section of reasoning."""
-    markers = "\n".join(reasoning.format.markers)
-    tokens = {token for content, token in model.tokenizer.added_tokens.items() if content not in markers}
-    return Constraint("thinking", free_text_with(tokens - model.eos_token_ids))

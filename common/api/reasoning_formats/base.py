@@ -11,7 +11,14 @@ from typing import ClassVar, NamedTuple
 
 from ..parsers.reasoning import NewToolParser, ReasoningParser, SectionState
 from ..parsers.stream_parser import StreamParser
-from ..structured_output.lark import AddedTokens, limited_text_through, literal, quoted, text_through
+from ..structured_output.lark import (
+    AddedTokens,
+    free_text_with,
+    limited_text_through,
+    literal,
+    quoted,
+    text_through,
+)
 
 _NEWLINES = r"/\n{1,2}/?"
 
@@ -60,9 +67,14 @@ class ReasoningFormat(ABC):
     def rules(self, section: ReasoningSection, added_tokens: AddedTokens) -> str:
         """Defines the rule `reasoning` for an answer that begins with this section."""
 
+    @abstractmethod
     def can_enforce_budget(self, added_tokens: AddedTokens) -> bool:
         """Returns whether `rules` can end the reasoning after a number of tokens."""
-        return False
+
+    def free_answer(self, added_tokens: AddedTokens) -> str:
+        """Returns the expression for any text and any calls, but no further section of reasoning."""
+        markers = "\n".join(self.markers)
+        return free_text_with(token for content, token in added_tokens.items() if content not in markers)
 
     def text_header(self, state: SectionState, added_tokens: AddedTokens) -> str:
         """Returns the expression for what stands between the reasoning and a text, but not before a call."""
@@ -72,7 +84,6 @@ class ReasoningFormat(ABC):
 class TaggedReasoning(ReasoningFormat):
     """A format whose two `markers` open and close one section of reasoning at the start of the answer."""
 
-    always_reasons: ClassVar[bool] = False  # even if neither the model nor the prompt writes the opener
     begins_with_newline: ClassVar[bool] = False  # the model writes one before the opener and before its text
 
     @property
@@ -93,8 +104,11 @@ class TaggedReasoning(ReasoningFormat):
         prompt = prompt.rstrip()
         if prompt.endswith(self.closer):
             return ReasoningSection(self, "closed") if self.begins_with_newline else None
-        is_opened = self.always_reasons or prompt.endswith(self.opener)
-        return ReasoningSection(self, "opened" if is_opened else "optional")
+        return ReasoningSection(self, "opened" if self._is_opened_by(prompt) else "optional")
+
+    def _is_opened_by(self, prompt: str) -> bool:
+        """Returns whether the answer to this prompt begins inside the reasoning section."""
+        return prompt.endswith(self.opener)
 
     def skip_reasoning(self, prompt: str) -> str:
         if prompt.endswith(f"{self.opener}\n"):

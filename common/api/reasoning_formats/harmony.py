@@ -7,7 +7,7 @@ the tool format in `tool_formats/harmony.py`.
 from ..parsers.harmony import CHANNEL, END, MARKERS, MESSAGE, NEXT_MESSAGE, START, HarmonyParser
 from ..parsers.reasoning import NewToolParser, SectionState
 from ..parsers.stream_parser import StreamParser
-from ..structured_output.lark import AddedTokens, literal
+from ..structured_output.lark import AddedTokens, free_text_with, literal
 from ..tool_formats.harmony import HarmonyFormat, body_rules
 from .base import ReasoningFormat, ReasoningSection
 
@@ -46,7 +46,14 @@ class HarmonyReasoning(ReasoningFormat):
             return 'reasoning: ""\n'
         body = f"analysis_body {literal(NEXT_MESSAGE, added_tokens)}"
         analysis = f"({literal(_ANALYSIS_HEADER, added_tokens)} {body})?" if state == "optional" else body
-        return f"reasoning: {analysis}\n{body_rules('analysis_body', added_tokens)}"
+        return f"reasoning: {analysis}\n{body_rules('analysis_body', added_tokens, section.budget)}"
+
+    def can_enforce_budget(self, added_tokens: AddedTokens) -> bool:
+        return END in added_tokens and CHANNEL in added_tokens
+
+    def free_answer(self, added_tokens: AddedTokens) -> str:
+        header = f'<[{added_tokens[CHANNEL]}]> ("final" | "commentary") | " to="'
+        return f"({header}) {free_text_with(added_tokens.values())}"
 
     def text_header(self, state: SectionState, added_tokens: AddedTokens) -> str:
         if state == "closed":

@@ -10,9 +10,11 @@ class Qwen3Reasoning(TaggedReasoning):
 
 
 class DeepSeekR1Reasoning(Qwen3Reasoning):
-    """Every answer begins with reasoning, also if nothing opens the section."""
+    """Every turn begins with reasoning, also if nothing opens the section."""
 
-    always_reasons = True
+    def _is_opened_by(self, prompt: str) -> bool:
+        """DeepSeek's templates let the model's turn go on after a tool's result, without new reasoning."""
+        return not prompt.endswith(("<｜tool▁outputs▁end｜>", "<｜tool▁output▁end｜>"))
 
     def matches_template(self, template: str) -> bool:
         """No template needs this format, since one that opens the section does so in the prompt."""

@@ -51,12 +51,14 @@ def text_through(rule: str, marker: str, added_tokens: AddedTokens, text: str = 
     return f"{rule}: {rule}_spelled{token}\n{rule}_spelled[lazy]: {text} {quoted(marker)}\n"
 
 
-def limited_text_through(rule: str, marker: str, added_tokens: AddedTokens, max_tokens: int) -> str:
+def limited_text_through(
+    rule: str, marker: str, added_tokens: AddedTokens, max_tokens: int, text: str = ANY_TEXT
+) -> str:
     """Defines a rule that matches at most `max_tokens` tokens of free text, and then the marker's token.
 
     The text may not spell the marker out of ordinary tokens, because the parsers would see its end there.
     """
-    text = f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})"
+    text = f"{text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})"
     return f"{rule}: {rule}_body <[{added_tokens[marker]}]>\n{rule}_body[max_tokens={max_tokens}]: {text}\n"
 
 

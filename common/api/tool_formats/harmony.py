@@ -18,7 +18,14 @@ from ..parsers.harmony import (
     RETURN,
     HarmonyParser,
 )
-from ..structured_output.lark import ANY_TEXT, AddedTokens, literal, quoted, text_through
+from ..structured_output.lark import (
+    ANY_TEXT,
+    AddedTokens,
+    limited_text_through,
+    literal,
+    quoted,
+    text_through,
+)
 from .base import ArgumentRules, ToolFormat, json_arguments
 
 # The parser would end a body at any of these markers, even one that is spelled out of ordinary tokens.
@@ -69,7 +76,14 @@ class HarmonyFormat(ToolFormat):
         return f"({preamble})? (calls | {final})", body_rules("preamble", added_tokens)
 
 
-def body_rules(rule: str, added_tokens: AddedTokens) -> str:
-    """Defines a rule for a message's text and its `<|end|>`, and the terminal `RULE_TEXT` for the text."""
+def body_rules(rule: str, added_tokens: AddedTokens, max_tokens: int | None = None) -> str:
+    """Defines a rule for a message's text and its `<|end|>`, and the terminal `RULE_TEXT` for the text.
+
+    A limit on the text's tokens needs `<|end|>` to be an added token.
+    """
     terminal = f"{rule.upper()}_TEXT"
-    return f"{terminal}: {_BODY_TEXT}\n{text_through(rule, END, added_tokens, terminal)}"
+    if max_tokens is None:
+        rules = text_through(rule, END, added_tokens, terminal)
+    else:
+        rules = limited_text_through(rule, END, added_tokens, max_tokens, terminal)
+    return f"{terminal}: {_BODY_TEXT}\n{rules}"

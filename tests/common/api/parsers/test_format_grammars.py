@@ -55,12 +55,13 @@ class Model:
         self.ends = {EOS, *self.served.token_ids_of(self.format.end_of_turn)}
         self.ll_tokenizer = LLTokenizer(f"{folder}/tokenizer.json", eos_token=EOS)
 
-    def start(self, choice, constraint=None, prefill="", tools=TOOLS):
+    def start(self, choice, constraint=None, prefill="", tools=TOOLS, budget=None):
         """Returns a matcher of the turn's grammar, and the settings of its parser."""
         conversation = Conversation(
             messages=[Message("user", "Hi")],
             tools=tools,
             tool_choice=choice,
+            reasoning_budget=budget,
             template_variables={"prefill": prefill},
         )
         structure = StructuredOutput(constraint)
@@ -154,6 +155,7 @@ def test_the_models_own_layout_is_allowed(model):
 @pytest.mark.parametrize(
     ("name", "kind", "text"),
     [
+        ("llama3", "text", '{"name": "now", "parameters": {}}'),
         ("llama3", "special", '<|python_tag|>{"name": "now", "parameters": {}}'),
         (
             "mistral",
@@ -192,3 +194,16 @@ def test_structured_output_begins_where_the_reasoning_ends(
     matcher, settings = model.start(ToolChoice(), grammar.json_object_constraint("x"), prefill, tools=[])
     assert model.accepts(matcher, before + "{}") and not model.accepts(matcher, before + "Yes")
     assert calls_and_text(settings, before + "{}") == ([], "{}")
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("tools", [TOOLS, TOOLS[1:]], ids=["strict", "free"])
+def test_a_budget_limits_the_reasoning_and_nothing_else(format_tokenizer, name, tools):
+    model = Model(name, format_tokenizer("special"))
+    sample, (matcher, _) = model.sample, model.start(ToolChoice(), tools=tools, budget=8)
+    short, long = sample.reasoning % "Hm", sample.reasoning % "Hmmmmmmmmmmmmmmm"
+    for answer in (sample.text % "A text of over eight tokens", sample.preamble % "So." + written(name, NOW)):
+        assert model.accepts(matcher, short + answer)
+        assert not model.accepts(matcher, long + answer) and not model.accepts(
+            matcher, short + short + answer
+        )

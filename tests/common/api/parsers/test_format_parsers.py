@@ -193,6 +193,7 @@ def test_a_stop_does_not_match_across_a_call():
         ("qwen3", "bot\n<think>\n", ["</think>", "b"], ("", "b", 1)),
         ("deepseek-r1", "bot\n", ["a", "</thi"], ("a</thi", "", 2)),
         ("deepseek-r1", "bot", ["<think>", "a", "</think>", "b", "</think>"], ("a", "b</think>", 3)),
+        ("deepseek-r1", "7<｜tool▁outputs▁end｜>", ["a", "b"], ("", "ab", 0)),
         ("glm45", "bot", ["\n", "<think>", "a", "</think>", "\n", "b"], ("a", "b", 4)),
         ("glm45", "bot\n<think></think>", ["\n", "b"], ("", "b", 0)),
         ("mistral", "[/INST]", ["[THINK]", "a", "[/THINK]", "b"], ("a", "b", 3)),

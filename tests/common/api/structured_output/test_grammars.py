@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from support.models.tiny_models import EOS
 from twostroke.common.api.conversation.messages import Tool, ToolChoice
-from twostroke.common.api.conversation.parts import CallStart, Text, merge_parts
+from twostroke.common.api.conversation.parts import Text
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.openai.chat_tools import Function, FunctionTool
 from twostroke.common.api.reasoning_formats.registry import REASONING_FORMATS
@@ -27,7 +27,6 @@ from twostroke.common.api.tool_formats.constraint import check_tools, tool_const
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 MARKERS = sorted({m for each in (*TOOL_FORMATS.values(), *REASONING_FORMATS.values()) for m in each.markers})
-FORMATS = ["hermes", "llama3", "mistral"]
 
 
 def object_schema(definition):
@@ -44,7 +43,6 @@ TOOLS = [
     Tool("get_more", object_schema({"enum": ['}"</tool_call>', "é"]})),
     Tool("now"),
 ]
-ARGUMENTS = {"get": [{"v": 1}, {"v": 2}], "get_more": [{"v": '}"</tool_call>'}, {"v": "é"}], "now": [{}]}
 
 
 class Vocabulary:
@@ -98,74 +96,6 @@ def content_of(text, reasoning):
         return text
     parser = reasoning.format.parser(reasoning.state, False, None)
     return "".join(part.text for part in parser.add(text) + parser.finish() if isinstance(part, Text))
-
-
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("choice", ["auto", "required", "named"])
-def test_random_answers_parse_as_calls_that_fit_their_schemas(vocabulary, name, choice):
-    tool_format = TOOL_FORMATS[name]
-    thinking = REASONING_FORMATS["mistral" if name == "mistral" else "qwen3"]
-    for parallel, reasoning in [
-        (True, None),
-        (False, thinking.section_after("")),
-        (True, thinking.section_after(thinking.opener)),
-    ]:
-        constraint = tool_constraint(
-            tool_format,
-            TOOLS,
-            ToolChoice(choice, ["get_more"] if choice == "named" else None, parallel),
-            vocabulary.added,
-        )
-        markers = [tool_format.opener, *(thinking.markers if reasoning else ())]
-        counts = []
-        for text in vocabulary.random_answers(constraint, reasoning, markers):
-            parser = tool_format.parser(TOOLS)
-            parts = merge_parts(parser.add(content_of(text, reasoning)) + parser.finish())
-            for index, part in enumerate(parts):
-                if isinstance(part, CallStart):
-                    assert json.loads(parts[index + 1].text) in ARGUMENTS[part.name], text
-                    assert choice != "named" or part.name == "get_more"
-                elif isinstance(part, Text):
-                    assert choice == "auto" and tool_format.opener not in part.text, text
-            counts.append(parser.num_calls)
-        assert min(counts) >= (choice != "auto") and max(counts) >= 1
-        assert max(counts) == 1 or (parallel and choice != "named")
-
-
-@pytest.mark.parametrize(
-    ("name", "one", "more"),
-    [
-        (
-            "hermes",
-            '<tool_call>\n{"name": "get", "arguments": {"v": 1}}\n</tool_call>',
-            '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
-        ),
-        ("llama3", '<|python_tag|>{"name": "now", "parameters": {}}', '; {"name": "now", "parameters": {}}'),
-        ("mistral", '[TOOL_CALLS]get[ARGS]{"v": 1}', "[TOOL_CALLS]now[ARGS]{}"),
-    ],
-)
-def test_the_layout_that_the_chat_template_uses_is_allowed(vocabulary, name, one, more):
-    constrain = functools.partial(tool_constraint, TOOL_FORMATS[name], TOOLS, added_tokens=vocabulary.added)
-    reasoning = REASONING_FORMATS["qwen3"].section_after("")
-    for choice in ("auto", "required"):
-        assert vocabulary.accepts(
-            constrain(ToolChoice(choice)), f"<think>\nHm\n</think>\n\n{one}{more}", reasoning
-        )
-        assert not vocabulary.accepts(constrain(ToolChoice(choice, parallel=False)), one + more)
-        assert vocabulary.accepts(constrain(ToolChoice(choice)), "Hello") == (choice == "auto")
-        assert vocabulary.accepts(constrain(ToolChoice(choice)), f"Hello\n{one}") == (choice == "auto")
-    either = constrain(ToolChoice("auto"), otherwise=json_object_constraint("response_format"))
-    assert [vocabulary.accepts(either, text) for text in (one, '{"name": 1}', "Hello")] == [True, True, False]
-
-
-def test_bare_and_listed_calls_are_allowed(vocabularies):
-    for name, text in [
-        ("llama3", '{"name": "now", "parameters": {}}'),
-        ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}, {"name": "now", "arguments": {}}]'),
-    ]:
-        assert vocabularies("text").accepts(
-            tool_constraint(TOOL_FORMATS[name], TOOLS, ToolChoice("auto"), {}), text
-        )
 
 
 def test_only_strict_tools_must_be_enforceable():
