@@ -19,6 +19,7 @@ from .sglang_translate import IGNORED_VARIABLES, TIMEOUT_VARIABLES, VARIABLE_DOC
 from .vllm_flags import ALIASES, SHARED_FLAGS, VLLM_FLAGS
 
 _GENERATED = f"`python -m {__spec__.name} docs/reference` generates this page."
+_Row = tuple[tuple[str, ...], str]  # the names in a table's first column, and the text in its second
 
 
 def cli_page() -> str:
@@ -44,7 +45,7 @@ def cli_page() -> str:
     return text
 
 
-def _row(declared: Field[Any]) -> tuple[tuple[str, ...], str]:
+def _row(declared: Field[Any]) -> _Row:
     meaning = help_of(declared) + (" (required)" if declared.default is MISSING else "")
     if choices := argparse_options(declared).get("choices"):
         meaning += ". One of " + ", ".join(f"`{choice}`" for choice in choices)
@@ -60,7 +61,7 @@ def sglang_flags_page() -> str:
     )
     for title, table in (("Workers", WORKER_FLAGS), ("The router", ROUTER_FLAGS)):
         text += _table(f"## {title}", "Flags | In Twostroke", _rule_rows(table, _sglang_outcome))
-    values = [
+    values: list[_Row] = [
         ((f"{flag} {theirs}",), f"`{ours}`" + (f", with a warning: {note}" if note else ""))
         for flag, table in VALUES.items()
         if not flag.endswith(("prefill-policy", "decode-policy"))  # These repeat the rows of --policy.
@@ -92,9 +93,7 @@ def vllm_flags_page() -> str:
     return text + _table("## Other spellings", "Flag | Stands for", aliases)
 
 
-def _rule_rows(
-    table: Mapping[str, Rule], outcome: Callable[[Rule], str]
-) -> list[tuple[tuple[str, ...], str]]:
+def _rule_rows(table: Mapping[str, Rule], outcome: Callable[[Rule], str]) -> list[_Row]:
     """Returns a row for each outcome. The row of a refusal pairs each harmless value with its flag."""
     flags_by_outcome: dict[str, list[str]] = {}
     for flag, rule in table.items():
@@ -112,7 +111,7 @@ def _rule_rows(
     return rows
 
 
-def _table(heading: str, columns: str, rows: Sequence[tuple[tuple[str, ...], str]]) -> str:
+def _table(heading: str, columns: str, rows: Sequence[_Row]) -> str:
     lines = (f"| {', '.join(f'`{name}`' for name in names)} | {meaning} |\n" for names, meaning in rows)
     return f"\n{heading}\n\n| {columns} |\n|---|---|\n{''.join(lines)}"
 

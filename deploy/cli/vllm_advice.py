@@ -29,6 +29,7 @@ from .rules import (
 )
 from .sglang_flags import VALUES, WORKER_FLAGS
 from .vllm_flags import ALIASES, SHARED_FLAGS, VLLM_FLAGS
+from .vllm_values import parse_json_object
 
 _VLLM_PORT = "8000"
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*:[^/]*@|.*\?)")
@@ -154,23 +155,34 @@ def advise(
 def _resolve_flags(arguments: list[Argument], own: Mapping[str, str]) -> list[_Flag]:
     """Finds each flag's long name and rule, and merges `--flag.key value` into the flag's JSON value."""
     flags: list[_Flag] = []
-    dotted: dict[str, tuple[_Flag, dict[str, str]]] = {}
+    objects: dict[str, tuple[_Flag, dict[str, object]]] = {}
     for argument in arguments:
         spelling, dot, key = argument.flag.partition(".")
         name = re.sub(r"^-O\d$", "-O", spelling.replace("_", "-"))
         name, _, key = (ALIASES.get(name, name) + dot + key).partition(".")
         flag = _resolve_flag(spelling, name, argument.values, own)
-        if not key:
+        entries = _json_entries(name, key, " ".join(argument.values))
+        if not entries or name not in objects:
             flags.append(flag)
+        if not entries:
             continue
-        if name not in dotted:
-            flags.append(flag)
-        merged, config = dotted.setdefault(name, (flag, {}))
+        merged, config = objects.setdefault(name, (flag, {}))
         if spelling not in merged.spelling.split(" with "):
             merged.spelling += f" with {spelling}"
-        config[key] = " ".join(argument.values)
-        merged.values, merged.is_only_vllms = [json.dumps(config)], merged.rule is not None
+        config |= entries
+        merged.values = [json.dumps(config)]
+        merged.is_only_vllms |= bool(key and merged.rule)
     return flags
+
+
+def _json_entries(name: str, key: str, value: str) -> dict[str, object]:
+    """Returns the entries that a dotted key or a whole object adds to a JSON flag's value."""
+    if key:
+        return {key: value}
+    try:
+        return parse_json_object(value) if name.endswith("-config") else {}
+    except ValueError:  # The flag's own rule reports this.
+        return {}
 
 
 def _resolve_flag(spelling: str, name: str, values: list[str], own: Mapping[str, str]) -> _Flag:

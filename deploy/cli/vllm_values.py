@@ -58,7 +58,7 @@ def sampling_defaults(value: str, _: Mapping[str, str]) -> list[str]:
 
 
 def speculation(value: str, _: Mapping[str, str]) -> list[str]:
-    config = _json_object(value)
+    config = parse_json_object(value)
     model = config.get("model")
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
     if method in ("ngram", "ngram_gpu"):
@@ -72,7 +72,7 @@ def speculation(value: str, _: Mapping[str, str]) -> list[str]:
 
 
 def disaggregation(value: str, _: Mapping[str, str]) -> list[str]:
-    config = _json_object(value)
+    config = parse_json_object(value)
     backend = _TRANSFER_BACKENDS.get(str(config.get("kv_connector")))
     if backend is None:
         raise ValueError(
@@ -90,7 +90,7 @@ def _count(given: Mapping[str, str], flag: str, default: int) -> int:
     return int(text)
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def parse_json_object(text: str) -> dict[str, Any]:
     try:
         if isinstance(config := json.loads(text), dict):
             return config

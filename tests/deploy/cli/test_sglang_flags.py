@@ -2,10 +2,12 @@
 
 import argparse
 import re
+import socket
 
 import pytest
 from sglang_router.router_args import RouterArgs
 
+from support.servers import processes
 from twostroke.common.config.router import RouterSettings, WorkerUrl
 from twostroke.common.config.server import WorkerSettings
 from twostroke.deploy.cli.flags import spellings
@@ -144,10 +146,19 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flag, capsys):
     assert f"{re.split('[ =]', flag)[0]} is not supported: " in refusal_of(f"serve --model m {flag}", capsys)
 
 
-def test_all_refused_flags_are_named_at_once(capsys):
-    with pytest.raises(SystemExit):
-        settings_of("prefill m --tp 16 --attn-dp-size 8 --trust-remote-code --moe-a2a-backend deepep")
-    assert re.findall(r"(\S+) is not supported", capsys.readouterr().err) == [
+def test_the_command_warns_of_an_ignored_flag_and_goes_on_to_start():
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # This ends the command before it loads a model.
+        port = str(taken.getsockname()[1])
+        result = processes.run("serve", "m", "--port", port, "--fp8-gemm-backend", "auto")
+    warning, error = result.stderr.splitlines()
+    assert "--fp8-gemm-backend has no effect" in warning
+    assert result.returncode == 1 and port in error
+
+
+def test_the_command_names_all_refused_flags_at_once():
+    result = processes.run("prefill", "m", "--attn-dp-size", "8", "--tp", "16", "--moe-a2a-backend", "deepep")
+    assert result.returncode == 2
+    assert re.findall(r"(\S+) is not supported", result.stderr) == [
         "--attn-dp-size",
         "--moe-a2a-backend",
     ]

@@ -70,6 +70,10 @@ def transfer_config(connector, role):
             "--speculative-algorithm NGRAM --speculative-num-steps 3",
         ),
         (
+            """--spec-tokens 5 -sc '{"method": "ngram", "prompt_lookup_max": 4}'""",
+            "--speculative-algorithm NGRAM --speculative-num-steps 5",
+        ),
+        (
             "-sc.model d --spec-tokens 2",
             "--speculative-algorithm STANDALONE --speculative-draft-model-path d --speculative-num-steps 2",
         ),
