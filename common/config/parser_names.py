@@ -13,6 +13,10 @@ ToolCallParser = Literal[
     "mistral",
     "deepseekv3", "deepseek_v3",
     "deepseekv31", "deepseek_v31",
+    "deepseekv32", "deepseek_v32",
+    "qwen3_coder", "qwen3_xml",
+    "glm", "glm45", "glm47",
+    "gemma4",
     "kimi_k2",
     "gpt-oss", "openai",
 ]  # fmt: skip
@@ -21,6 +25,9 @@ TOOL_CALL_PARSER_ALIASES = {
     **dict.fromkeys(("llama3_json", "llama4_json"), "llama3"),
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
+    "deepseek_v32": "deepseekv32",
+    "qwen3_xml": "qwen3_coder",
+    "glm45": "glm",
     "openai": "gpt-oss",
 }
 

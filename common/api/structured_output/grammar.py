@@ -21,12 +21,21 @@ from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
 from ..http.json_decoding import decode_exactly, encode_exactly
 from ..reasoning_formats.base import ReasoningSection
+from ..tool_formats.non_json.syntax import ArgumentSyntax
 from .json_schema.plain import plain_schema
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
 from .sandbox import SANDBOX, sandbox_cpu_s
-from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckResult, ConvertGbnf, ConvertSchema, Task
+from .sandbox_messages import (
+    MAX_REASON_CHARS,
+    CheckGrammars,
+    CheckResult,
+    ConvertArguments,
+    ConvertGbnf,
+    ConvertSchema,
+    Task,
+)
 
 MAX_SCHEMA_CHARS = 2**20
 MAX_SCHEMA_NESTING = 64
@@ -92,6 +101,14 @@ def json_schema_constraint(
 def json_arguments_constraint(schema: dict[str, Any], field: str, *, strict: bool) -> Constraint:
     """Builds the constraint for a tool's arguments, which are the JSON objects that fit its schema."""
     return _schema_constraint(_json_object(schema, field), field, strict, only_objects=True)
+
+
+def non_json_arguments_constraint(
+    schema: dict[str, Any], field: str, syntax: ArgumentSyntax, *, strict: bool
+) -> Constraint:
+    """Builds the constraint for a tool's arguments in a format that does not write them as JSON."""
+    task = ConvertArguments(encode_exactly(_json_object(schema, field)).decode(), strict, syntax)
+    return Constraint(field, _run_check(task, field).text)
 
 
 def _schema_constraint(schema: dict[str, Any], field: str, strict: bool, only_objects: bool) -> Constraint:

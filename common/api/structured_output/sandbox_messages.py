@@ -5,6 +5,8 @@ Each message is one line of JSON: a `CheckRequest` on the process's stdin, and a
 
 import msgspec
 
+from ..tool_formats.non_json.syntax import ArgumentSyntax
+
 MAX_REASON_CHARS = 400
 
 
@@ -22,6 +24,14 @@ class ConvertSchema(msgspec.Struct, tag=True):
     only_objects: bool  # as for the arguments of a tool
 
 
+class ConvertArguments(msgspec.Struct, tag=True):
+    """Asks for a tool's schema to be converted to a Lark expression for arguments that are not JSON."""
+
+    schema_json: str
+    strict: bool
+    syntax: ArgumentSyntax
+
+
 class CheckGrammars(msgspec.Struct, tag=True):
     """Asks for each grammar to be compiled and to compute its first token masks. Engines get the last one."""
 
@@ -29,7 +39,7 @@ class CheckGrammars(msgspec.Struct, tag=True):
     added_token_ids: tuple[int, ...]
 
 
-Task = ConvertGbnf | ConvertSchema | CheckGrammars
+Task = ConvertGbnf | ConvertSchema | ConvertArguments | CheckGrammars
 
 
 class CheckRequest(msgspec.Struct):

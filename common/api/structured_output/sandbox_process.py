@@ -19,9 +19,17 @@ from llguidance import LLMatcher, LLParserLimits
 from ...protocol.engine import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import too_complex
 from ..http.json_decoding import decode_exactly
+from ..tool_formats.non_json.lark_writers import arguments_to_lark
 from .gbnf import gbnf_to_lark
 from .json_schema.to_lark import schema_to_lark
-from .sandbox_messages import MAX_REASON_CHARS, CheckGrammars, CheckRequest, CheckResult, ConvertGbnf
+from .sandbox_messages import (
+    MAX_REASON_CHARS,
+    CheckGrammars,
+    CheckRequest,
+    CheckResult,
+    ConvertArguments,
+    ConvertGbnf,
+)
 from .trial_run import generation_error, trial_tokenizer
 
 MAX_MEMORY_BYTES = 128 * 2**20  # what a task may allocate, beyond the memory that its fork starts with
@@ -68,7 +76,11 @@ def _run_task(request: CheckRequest) -> CheckResult:
         return _check_grammars(task, request.cpu_s)
     if isinstance(task, ConvertGbnf):
         return CheckResult(gbnf_to_lark(task.gbnf))
-    lark = schema_to_lark(decode_exactly(task.schema_json), task.strict, task.only_objects)
+    schema = decode_exactly(task.schema_json)
+    if isinstance(task, ConvertArguments):
+        lark = arguments_to_lark(schema, task.strict, task.syntax)
+    else:
+        lark = schema_to_lark(schema, task.strict, task.only_objects)
     if len(lark) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"it has {len(lark)} characters as a grammar, and the limit is {MAX_GRAMMAR_CHARS}")
     return CheckResult(lark)

@@ -114,6 +114,40 @@ _HARMONY = [
     ("<|channel|>commentary to=functions.f<|message|>a=1", None),
     (" No <channel> at all", None),
 ]
+_QWEN_A = "<parameter=a>\n1\n</parameter>\n"
+_QWEN3_CODER = [
+    (f"So\n<function=f>\n{_QWEN_A}</function>\n</tool_call>", ["So", F_CALL]),
+    (f"<tool_call><function=f>{_QWEN_A}</function><function=g>", [F_CALL, G_CALL]),
+    ("<tool_call><function=f><parameter=s>\n1\n<parameter=a>\n1\n</function>", [("f", '{"s": "1", "a": 1}')]),
+    ("<tool_call><function=f><parameter=a\n1</tool_call>", [F_CALL]),
+    (f"<tool_call><function=f>{_QWEN_A * 2}</function></tool_call>", [("f", '{"a": 1, "a": 1}')]),
+    ("<tool_call><function=f><parameter=s>x</parameter>y</function>", [("f", '{"s": "x</parameter>y"}')]),
+    ('<tool_call>\n<function=f>\n{"a": 1}\n</function>\n</tool_call>', None),
+]
+_GLM = [
+    ("<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", [F_CALL]),
+    ("<tool_call>f<arg_key>a</arg_key><arg_value>1</tool_call><tool_call>g", [F_CALL, G_CALL]),
+    ("<tool_call>f<arg_key>s</arg_key>1<arg_key>a</arg_key><arg_value>1", [("f", '{"s": "1", "a": 1}')]),
+    ("<tool_call>g<arg_key>b</arg_key><arg_value>True</arg_value>", [("g", '{"b": "True"}')]),
+    ("<tool_call>f(a=1)</tool_call>", None),
+]
+_DSML, _INVOKE = "<｜DSML｜function_calls>", '<｜DSML｜invoke name="%s">%s</｜DSML｜invoke>'
+_PARAMETER = '<｜DSML｜parameter name="%s" string="%s">%s</｜DSML｜parameter>'
+_DEEPSEEK_V32 = [
+    (_DSML + _INVOKE % ("g", _PARAMETER % ("b", "true", "1")), [("g", '{"b": "1"}')]),
+    (_DSML + _INVOKE % ("g", _PARAMETER % ("b", "false", "[1")), [("g", '{"b": "[1"}')]),
+    (_DSML + _INVOKE % ("f", _PARAMETER % ("a", "true", "1")), [F_CALL]),
+    (_DSML + _INVOKE % ("f", _PARAMETER % ("s", "false", "1")), [("f", '{"s": "1"}')]),
+    (_DSML + _INVOKE % ("f", '<｜DSML｜parameter name="a">1') + _INVOKE % ("g", ""), [F_CALL, G_CALL]),
+    (_DSML + _INVOKE % ("h", "") + _INVOKE % ("g", ""), [_DSML + _INVOKE % ("h", ""), G_CALL]),
+]
+_GEMMA4 = [
+    ('<|tool_call>call:f{ s: x , <|"|>a<|"|>: 1,}<tool_call|>', [("f", '{"s": "x", "a": 1}')]),
+    ('<|tool_call>call:f{"s":"x, y","a":1<tool_call|>', [("f", '{"s": "x, y", "a": 1}')]),
+    ('<|tool_call>call:g{a:[{b:None,c:,d:<|"|>x', [("g", '{"a": [{"b": null, "c": null, "d": "x"}]}')]),
+    ("<|tool_call>call:f{s:http://x/<y>}", [("f", '{"s": "http://x/<y>"}')]),
+    ("<|tool_call>call:f(a=1)<tool_call|>", None),
+]
 
 SAMPLES = {
     "hermes": Sample("qwen3", ("qwen2.5", "qwen3", "qwen3-instruct-2507", "qwen3-thinking-2507"), _HERMES),
@@ -127,6 +161,15 @@ SAMPLES = {
         _DEEPSEEK_V3,
     ),
     "deepseekv31": Sample("deepseek-v3", ("deepseek-v3.1", "deepseek-v3.2-exp"), _DEEPSEEK_V31),
+    "deepseekv32": Sample("deepseek-v3", (), _DEEPSEEK_V32),
+    "qwen3_coder": Sample(
+        "qwen3",
+        ("qwen3-coder", "qwen3-coder-next", "qwen3.5", "qwen3.5-small", "qwen3.6", "qwen3.8"),
+        _QWEN3_CODER,
+    ),
+    "glm": Sample("glm45", ("glm4.5",), _GLM),
+    "glm47": Sample("glm47", ("glm4.7", "glm5", "glm5.1", "glm5.2", "glm5.3"), _GLM),
+    "gemma4": Sample("gemma4", ("gemma4-small", "gemma4"), _GEMMA4, "<|channel>thought\n%s<channel|>"),
     "kimi_k2": Sample("kimi_k2", (), _KIMI_K2),
     "gpt-oss": Sample(
         "gpt-oss",

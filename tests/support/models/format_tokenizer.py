@@ -17,7 +17,9 @@ _MARKERS = [
     *(marker for each in TOOL_FORMATS.values() for marker in each.end_of_turn),
 ]
 # A marker such as `<|channel>thought` is a token and then text, and one such as `<function=` is only text.
-TOKENS = sorted({token for marker in _MARKERS for token in re.findall(r"<[^<>]+>|\[.+\]", marker)})
+# In `<｜DSML｜function_calls>`, the token is `｜DSML｜`.
+_TOKEN = re.compile(r"｜DSML｜|<(?!/?｜DSML)[^<>]+>|\[.+\]")
+TOKENS = sorted({token for marker in _MARKERS for token in _TOKEN.findall(marker)})
 _TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}: {{ m.content }}"
     "{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}/{% endfor %}"

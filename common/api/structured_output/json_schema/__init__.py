@@ -1,4 +1,4 @@
-"""Compiles JSON schemas to Lark, llguidance's grammar syntax. `../grammar.py` is the only caller.
+"""Compiles JSON schemas to Lark, llguidance's grammar syntax. `../grammar.py` is the entry point.
 
 llguidance has a schema compiler of its own, but it is exact only for a subset of JSON Schema. `plain.py`
 recognises that subset, which covers most schemas. Any other schema is compiled in the sandbox in three steps:

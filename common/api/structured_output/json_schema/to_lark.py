@@ -1,11 +1,14 @@
 """Writes the normal form of a JSON schema (`normal_form.py`) as a grammar in Lark, llguidance's syntax.
 
+`tool_formats/non_json/lark_writers.py` extends `LarkWriter` for tool calls whose arguments are not JSON.
+
 Only the sandbox process may call `schema_to_lark`, because its time and memory have no bound.
 """
 
 import itertools
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..lark import JSON_SPACE, quoted
 from .normal_form import Alternative, Arrays, Constants, Objects, Union
@@ -28,10 +31,21 @@ RBRACKET: WS? "]\""""
 
 def schema_to_lark(schema: dict[str, Any], strict: bool, only_objects: bool = False) -> str:
     """Returns a Lark expression for the JSON that fits the schema. Raises ValueError to refuse the schema."""
-    return _Writer().write(normalise(schema, strict, only_objects))
+    return LarkWriter().write(normalise(schema, strict, only_objects))
 
 
-class _Writer:
+class ObjectSyntax(NamedTuple):
+    """How an object is written, as Lark expressions. The punctuation is JSON's by default."""
+
+    listed_member: Callable[[str, Union], str]  # takes a key and its values
+    unlisted_member: Callable[[str, Union], str]  # takes a terminal of keys and their values
+    opener: str = "LBRACE"
+    comma: str = "COMMA"
+    closer: str = "RBRACE"
+    empty_closer: str = '"}"'  # follows the opener directly
+
+
+class LarkWriter:
     """Collects the definitions of one grammar. Most methods return the name of a rule or a terminal."""
 
     def __init__(self) -> None:
@@ -42,11 +56,14 @@ class _Writer:
         self._choices: dict[Alternative, list[str]] = {}
 
     def write(self, root: Union) -> str:
-        start = self._union(root)
+        start = self._start(root)
         while self._unwritten:
             union = self._unwritten.pop()
             self._lines.append(f"{self._union_names[union]}: {self._union_body(union)}")
         return "%lark {\n" + "\n".join([f"start: {start}", _PUNCTUATION, *self._lines]) + "\n}"
+
+    def _start(self, root: Union) -> str:
+        return self._union(root)
 
     def _define(self, prefix: str, body: str) -> str:
         """Adds a definition to the grammar, unless it has an equal one, and returns its name."""
@@ -80,7 +97,7 @@ class _Writer:
         constants, choices = [], []
         for each in union.alternatives:
             if isinstance(each, Constants):
-                constants += [_constant(value, each.is_integer) for value in each.values.values()]
+                constants += [constant_terminal(value, each.is_integer) for value in each.values.values()]
                 continue
             if each not in self._choices:
                 self._choices[each] = self._alternative(each)
@@ -101,22 +118,23 @@ class _Writer:
         items = [self._union(each) for each in listed]
         tail = ""
         if len(items) == num_listed < most and arrays.rest:
-            tail = _more(self._union(arrays.rest), least - len(items), most - len(items))
+            tail = _more(f"COMMA {self._union(arrays.rest)}", least - len(items), most - len(items))
         for index in range(len(items) - 1, max(least, 1) - 1, -1):
             tail = self._rule(f"(COMMA {items[index]} {tail})?")
         choices = [] if least else ['LBRACKET "]"']
         choices += [f"LBRACKET {' COMMA '.join(items[: max(least, 1)])} {tail} RBRACKET"] if items else []
         return self._rule(" | ".join(choices))
 
-    def _object(self, objects: Objects) -> str:
+    def _object(self, objects: Objects, syntax: ObjectSyntax | None = None) -> str:
         """Matches an object. As in llguidance, listed properties come in the schema's order, then others."""
+        syntax = syntax or ObjectSyntax(self._listed_member, self._unlisted_member)
         members = [
-            (f"{self._terminal(_constant(name))} COLON {self._union(value)}", name in objects.required)
+            (syntax.listed_member(name, value), name in objects.required)
             for name, value in objects.listed.items()
             if value
         ]
-        others = [(keys, self._union(value)) for keys, value in objects.others if value]
-        most = MAX_COUNT if not others and objects.most >= len(members) else objects.most
+        has_others = any(value for _, value in objects.others)
+        most = MAX_COUNT if not has_others and objects.most >= len(members) else objects.most
 
         # A run of required members is one step, which keeps the chain of rules short.
         steps: list[tuple[list[str], bool]] = []
@@ -126,7 +144,7 @@ class _Writer:
         # `rests[count]` lists what may follow `count` members. All counts from `cap` up are alike.
         cap = min(len(members), max(objects.least, 1) if most == MAX_COUNT else most + 1)
         fewest = min(len(objects.required), cap)
-        rests = [self._ending(objects, others, count) if count >= fewest else [] for count in range(cap + 1)]
+        rests = [self._ending(objects, syntax, count) if count >= fewest else [] for count in range(cap + 1)]
         num_before, num_required_before = len(members), len(objects.required)
         for texts, is_required in reversed(steps):
             num_before -= len(texts)
@@ -134,7 +152,8 @@ class _Writer:
             later, rests = rests, [[] for _ in range(cap + 1)]
             for count in range(min(num_required_before, cap), min(num_before, cap) + 1):
                 after = self._any_of(later[min(count + len(texts), cap)])
-                choices = [f"{'COMMA ' if count else ''}{' COMMA '.join(texts)} {after}"] if after else []
+                run_of_members = f" {syntax.comma} ".join(texts)
+                choices = [f"{syntax.comma if count else ''} {run_of_members} {after}"] if after else []
                 skipped = [] if is_required else later[count]
                 # llguidance's parser holds 2,000 items at once. An alternative takes one and a rule another,
                 # so one rule holds the alternatives for several optional members.
@@ -143,26 +162,34 @@ class _Writer:
         if not rests[0]:
             reason = "the grammar cannot keep that many unlisted keys distinct"
             raise unenforceable("minProperties", objects.distinct_keys_path or "#", reason)
-        return self._rule(f"LBRACE {self._any_of(rests[0])}")
+        return self._rule(f"{syntax.opener} {self._any_of(rests[0])}")
 
-    def _ending(self, objects: Objects, others: list[tuple[str, str]], count: int) -> list[str]:
+    def _ending(self, objects: Objects, syntax: ObjectSyntax, count: int) -> list[str]:
         """Matches the unlisted members and the closing brace, after `count` listed members."""
         least, most = objects.least - count, objects.most - count
-        choices = ["RBRACE" if count else '"}"'] if least <= 0 <= most else []
+        choices = [syntax.closer if count else syntax.empty_closer] if least <= 0 <= most else []
+        others = [(keys, value) for keys, value in objects.others if value]
         if not others or most < 1:
             return choices
-        other = self._rule(" | ".join(self._member(*each) for each in others))
+        other = self._rule(" | ".join(syntax.unlisted_member(*each) for each in others))
         first: str | None = other
         num_first = 1
         if least > 1 and objects.distinct_keys_path:
-            first, num_first = self._distinct_members(others, least), least
-        more = _more(other, least - num_first, most - num_first)
-        return choices + ([f"{'COMMA ' if count else ''}{first} {more} RBRACE"] if first else [])
+            first, num_first = self._distinct_members(others, syntax, least), least
+        more = _more(f"{syntax.comma} {other}", least - num_first, most - num_first)
+        return choices + (
+            [f"{syntax.comma if count else ''} {first} {more} {syntax.closer}"] if first else []
+        )
 
-    def _member(self, keys: str, value: str) -> str:
-        return f"{self._terminal(in_quotes(keys))} COLON {value}"
+    def _listed_member(self, name: str, value: Union) -> str:
+        return f"{self._terminal(constant_terminal(name))} COLON {self._union(value)}"
 
-    def _distinct_members(self, others: list[tuple[str, str]], count: int) -> str | None:
+    def _unlisted_member(self, keys: str, value: Union) -> str:
+        return f"{self._terminal(in_quotes(keys))} COLON {self._union(value)}"
+
+    def _distinct_members(
+        self, others: list[tuple[str, Union]], syntax: ObjectSyntax, count: int
+    ) -> str | None:
         """Matches `count` members with different keys, or returns None if it cannot.
 
         A grammar cannot compare two keys, and a parser would merge a repeated one. So each key must come from
@@ -171,7 +198,7 @@ class _Writer:
         buckets = []
         for bucket in key_buckets():
             parts = [(f"{keys} & {bucket}", value) for keys, value in others]
-            if rule := self._any_of([self._member(*part) for part in parts if has_keys(part[0])]):
+            if rule := self._any_of([syntax.unlisted_member(*part) for part in parts if has_keys(part[0])]):
                 buckets.append(rule)
         if count > min(len(buckets), _MAX_COUNTED_BITS):
             return None
@@ -179,18 +206,19 @@ class _Writer:
         choices = (f"{each} {name}_end::set_bit({i}) %if bit_clear({i})" for i, each in enumerate(buckets))
         self._lines += [
             f"{name}::_: {' | '.join(choices)}",
-            f'{name}_end::_: COMMA {name}::_ %if bit_count_lt(_, {count}) | "" %if bit_count_ge(_, {count})',
+            f"{name}_end::_: {syntax.comma} {name}::_ %if bit_count_lt(_, {count})"
+            f' | "" %if bit_count_ge(_, {count})',
         ]
         return f"{name}::0x0"
 
 
-def _constant(value: Any, is_integer: bool = False) -> str:
+def constant_terminal(value: Any, is_integer: bool = False) -> str:
     if is_number(value):
         return constant_expression(value, is_integer)
     return quoted(json.dumps(value, ensure_ascii=False))
 
 
-def _more(rule: str, least: int, most: int) -> str:
-    """Matches further items, each after a comma. A `most` near `MAX_COUNT` stands for no upper bound."""
+def _more(item: str, least: int, most: int) -> str:
+    """Matches further items, each with its comma. A `most` near `MAX_COUNT` stands for no upper bound."""
     upper = "" if most > MAX_COUNT // 2 >= least else most
-    return f"(COMMA {rule}){{{max(least, 0)},{upper}}}" if most else ""
+    return f"({item}){{{max(least, 0)},{upper}}}" if most else ""
