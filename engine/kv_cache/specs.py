@@ -110,6 +110,39 @@ class SlidingWindowSpec(KvCacheSpec):
         return length
 
 
+@dataclass(frozen=True)
+class RecurrentStateSpec(KvCacheSpec):
+    """Recurrent layers, such as Gated DeltaNet, which keep one state of a fixed size for a whole sequence.
+
+    The state is cut into `num_pages` pages, and a *position* in this group is the index of one of them. Every
+    step overwrites those pages, so they are never shared. A prefix can resume only from a *checkpoint*, which
+    is a copy of the state after a multiple of `checkpoint_tokens` tokens (see `checkpoints.py`).
+    """
+
+    num_pages: int
+    checkpoint_tokens: int = 128
+
+    @property
+    def checkpoint_interval(self) -> int:
+        """The distance in pages of tokens between the points at which a checkpoint may be saved."""
+        return self.layout.pages_for(self.checkpoint_tokens)
+
+    def first_page_to_resume(self, position: int) -> int:
+        return 0
+
+    def max_pages(self, num_tokens: int, tokens_in_flight: int) -> int:
+        """Counts the request's own state, and the state that its first step copies."""
+        return 2 * self.num_pages
+
+    def longest_prefix(self, max_length: int, is_cached: Callable[[int], bool]) -> int:
+        """Searches backwards. `is_cached` says if there is a checkpoint at the end of a page of tokens."""
+        step = self.checkpoint_interval
+        return next((n for n in range(max_length // step * step, 0, -step) if is_cached(n - 1)), 0)
+
+    def held_positions(self, num_tokens: int) -> range:
+        return range(self.num_pages)
+
+
 class KvCacheSpecs(tuple[KvCacheSpec, ...]):
     """The specs of a model, indexed by group number. All of them have the same layout."""
 
@@ -128,8 +161,28 @@ class KvCacheSpecs(tuple[KvCacheSpec, ...]):
         """The group numbers of each distinct spec, so that equal specs are asked only once."""
         return {spec: [group for group, other in enumerate(self) if other == spec] for spec in self}
 
+    @cached_property
+    def state(self) -> RecurrentStateSpec | None:
+        """The spec that all groups of recurrent layers share, if there are any. Those groups come last."""
+        return self[-1] if isinstance(self[-1], RecurrentStateSpec) else None
+
+    @cached_property
+    def paged(self) -> "KvCacheSpecs":
+        """The leading groups, which are those with a page for every `page_size` tokens."""
+        return KvCacheSpecs(spec for spec in self if not isinstance(spec, RecurrentStateSpec))
+
+    @cached_property
+    def state_groups(self) -> range:
+        return range(len(self.paged), len(self))
+
+    @cached_property
+    def num_state_pages(self) -> int:
+        """The pages of one request's recurrent state, in all groups together."""
+        return self.state.num_pages * len(self.state_groups) if self.state else 0
+
     def first_pages_to_resume(self, position: int) -> tuple[int, ...]:
-        return tuple(spec.first_page_to_resume(position) for spec in self)
+        """Returns `first_page_to_resume` for each of the `paged` groups."""
+        return tuple(spec.first_page_to_resume(position) for spec in self.paged)
 
     def num_held_pages(self, num_tokens: int) -> int:
         """Returns the pages that a request keeps in all groups once it has computed `num_tokens`."""

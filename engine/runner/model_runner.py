@@ -33,6 +33,7 @@ from ..speculation.draft_model import passes_of
 from .async_output import AsyncRunnerOutput
 from .cuda_graphs import CudaGraphs
 from .input_batch import BatchShape, HostBatch, download, upload
+from .resampling import KeptHiddenStates
 
 
 class ModelRunner:
@@ -74,6 +75,7 @@ class ModelRunner:
         table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
         self._last_sampled = self._page_table.new_zeros(max_running + 1)
+        self._kept_hidden = KeptHiddenStates(self._empty_hidden(max_running + 1))
         self._graphs: CudaGraphs | None = None
         self._graph_hidden: Tensor | None = None  # the graphs' input from the previous pipeline stage
         self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
@@ -124,7 +126,8 @@ class ModelRunner:
             self._kv[target].copy_(self._kv[source])
         if self._model.adapters:
             self._model.adapters.update_rows(step)
-        host = HostBatch.of(step, self._kernels)
+        computed = self._kept_hidden.mask_resampled(step) if step.resampled_spans else step
+        host = HostBatch.of(computed, self._kernels)
         received = self._receive_from_stages(self._pipeline, host) if self._pipeline else None
         hidden = self._graphs.replay(host) if self._graphs and not step.reports_layer_progress else None
         first_tokens, _, _, counts = host.sequences
@@ -148,6 +151,8 @@ class ModelRunner:
         if has_prompt_outputs:
             self._compute_prompt_outputs(step, hidden[num_sampled:])
             hidden = hidden[:num_sampled]
+        if step.kept_spans or step.resampled_spans:
+            hidden = self._kept_hidden.exchange(step, hidden)
         self.logits = self._model.compute_logits(hidden) if num_sampled else hidden
 
     @torch.inference_mode()

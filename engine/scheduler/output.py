@@ -25,7 +25,10 @@ class TokenSpan(Struct, array_like=True, gc=False):
 
 
 class PageUpdate(Struct, array_like=True, gc=False):
-    """New entries of a row's page table for one KV cache group, from index `first` on."""
+    """New entries of a row's page table for one KV cache group, from index `first` on.
+
+    In a group of recurrent layers, the first `RecurrentStateSpec.num_pages` entries are the request's state.
+    """
 
     row: int
     first: int
@@ -55,6 +58,11 @@ class SchedulerOutput(Struct, array_like=True):
     draft_tokens: int = 0  # if positive, the draft model runs the step and proposes this many tokens a row
     adapters: dict[int, str] = field(default_factory=dict)  # the digest of each row's LoRA adapter, if any
     processed_rows: set[int] = field(default_factory=set)  # these sample through the logits processors
+    # The rest is only for models with recurrent layers, whose `page_copies` also bring in a row's state, from
+    # a checkpoint or from another sample. A span at position 0 starts from a zero state instead.
+    checkpoint_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), after the pass
+    kept_spans: list[int] = field(default_factory=list)  # their grammar masks may be late; see resampling.py
+    resampled_spans: list[int] = field(default_factory=list)  # already computed, and only sampled again
 
 
 class ProcessorInput(Struct, gc=False):
