@@ -11,6 +11,7 @@ from hashlib import blake2b, sha256
 import msgspec
 
 _HASH_BYTES = 32
+_CHECKPOINT_NAME_BYTES = _HASH_BYTES + 4
 
 
 def chain_seed(**identity: str | None) -> bytes:
@@ -39,14 +40,36 @@ def page_name(page_hash: bytes, group: int) -> bytes:
     return page_hash + group.to_bytes(2) if group else page_hash
 
 
+def checkpoint_suffixes(groups: Iterable[int], num_pages: int) -> list[bytes]:
+    """Returns what follows a page's hash in the names of the recurrent state at the end of that page."""
+    return [group.to_bytes(2) + index.to_bytes(2) for group in groups for index in range(num_pages)]
+
+
+def checkpoint_of(name: bytes) -> bytes | None:
+    """Returns the hash that all pages of a checkpoint have in common, or None for the name of a KV page."""
+    return name[:_HASH_BYTES] if len(name) == _CHECKPOINT_NAME_BYTES else None
+
+
 def hash_and_group(name: bytes) -> tuple[bytes, int]:
-    """Is the inverse of `page_name`."""
-    return name[:_HASH_BYTES], int.from_bytes(name[_HASH_BYTES:])
+    """Is the inverse of `page_name`. Each page of a checkpoint gets a hash of its own."""
+    page_hash = sha256(name).digest() if checkpoint_of(name) else name[:_HASH_BYTES]
+    return page_hash, int.from_bytes(name[_HASH_BYTES : _HASH_BYTES + 2])
 
 
-def of_first_group(names: Iterable[bytes]) -> list[bytes]:
-    """Returns the names of layer group 0, which is the only group that the router's index tracks."""
-    return [name for name in names if len(name) == _HASH_BYTES]
+def checkpoint_marker(page_hash: bytes) -> bytes:
+    """Returns the hash that stands in the router's index for the checkpoint at the end of a page.
+
+    Its key is divisible by 65,536, so the index keeps it when it thins out the other keys.
+    """
+    return bytes(2) + page_hash[:-2]
+
+
+def indexed_hashes(names: Sequence[bytes]) -> list[bytes]:
+    """Returns what the router's index tracks: the pages of layer group 0, and a marker per checkpoint."""
+    hashes = [name for name in names if len(name) == _HASH_BYTES]
+    if len(hashes) < len(names):
+        hashes += map(checkpoint_marker, dict.fromkeys(filter(None, map(checkpoint_of, names))))
+    return hashes
 
 
 def page_keys(hashes: Sequence[bytes]) -> bytes:

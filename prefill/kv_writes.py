@@ -2,6 +2,9 @@
 
 The exporter makes a `KvWrites` for each hand-off and calls `write` after each of the request's steps. On a
 slow link it also calls during a step, so that the first layer slices are sent while the later ones run.
+
+Every step overwrites a recurrent state, so its pages are sent only after the prompt's last token. The request
+computes nothing further on this worker.
 """
 
 from collections import Counter
@@ -24,11 +27,16 @@ _MIN_SECONDS_FOR_SLICES = 0.005
 
 
 def is_valid_reservation(reserve: Reserve, prompt_length: int, specs: KvCacheSpecs) -> bool:
-    """Whether the reservation asks, of each layer group in turn, for the last pages that the prompt holds."""
+    """Whether the reservation asks, of each layer group in turn, for the last pages that the prompt holds.
+
+    It must ask for the whole of a recurrent state.
+    """
     held = [spec.held_positions(prompt_length) for spec in specs]
     asked = [(slots.group, slots.position + len(slots.pages)) for slots in reserve.slots]
-    return asked == [(group, positions.stop) for group, positions in enumerate(held)] and all(
-        slots.position >= held[slots.group].start for slots in reserve.slots
+    return (
+        asked == [(group, positions.stop) for group, positions in enumerate(held)]
+        and all(slots.position >= held[slots.group].start for slots in reserve.slots)
+        and not any(reserve.slots[group].position for group in specs.state_groups)
     )
 
 
@@ -93,11 +101,16 @@ class KvWrites:
             for layer_slice, sent in enumerate(self._num_sent)
         ]
         spans, self._num_sent = list(zip(self._num_sent, ready, strict=True)), ready
+        state_groups = self.scheduler.config.kv_specs.state_groups
+        prompt_end = self._complete_pages(self.request.prompt_length)
         # Neighbouring slices that need the same positions share one write.
         for (first, end), members in groupby(range(len(spans)), spans.__getitem__):
             alike = list(members)
             for slots in self.reserve.slots:
-                if (start := max(first, slots.position)) < end:
+                if slots.group in state_groups:
+                    if first < end == prompt_end:
+                        self._start_write(slots, 0, len(slots.pages), (alike[0], alike[-1] + 1))
+                elif (start := max(first, slots.position)) < end:
                     self._start_write(slots, start, end, (alike[0], alike[-1] + 1))
 
     def _complete_pages(self, tokens: int) -> int:

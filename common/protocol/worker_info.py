@@ -42,7 +42,7 @@ class WorkerInfo(Struct, frozen=True):
     cpu_threads: int = 1
     tp_size: int = 1
     pp_size: int = 1
-    # The number of layer groups. A token's KV takes one page in each of them.
+    # The number of groups of attention layers. A token's KV takes one page in each of them.
     kv_groups: Annotated[int, Meta(ge=1)] = 1
     max_running_requests: int = 256
     max_queued_requests: int = 4096
@@ -59,6 +59,10 @@ class WorkerInfo(Struct, frozen=True):
     kv_cache_dtype: str = "auto"
     adapters: dict[str, Id] = {}  # the digest of each LoRA adapter, by its name
     has_explicit_name: bool = False  # --served-model-name was given; older releases leave this out
+    # With recurrent layers: the pool's pages that one request's state takes, and the distance in pages of
+    # tokens between the points at which a cached prefix can have a checkpoint. Otherwise both are 0.
+    state_pages: Count = 0
+    checkpoint_interval: Count = 0
     # The API server fills in the remaining fields, because an engine does not know them.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that the other fields describe

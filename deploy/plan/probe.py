@@ -156,6 +156,7 @@ class _Probe:
         """Returns how many requests with such prompts can decode together without a retraction."""
         info = self._info
         each = min(self._context, prompt_tokens + max(_MIN_CONTEXT, info.num_reserved_decode_tokens))
+        each += info.state_pages * info.page_size // info.kv_groups
         return max(1, min(info.max_running_requests, info.max_total_num_tokens // each - 1))
 
     async def _ttfts_s(self, length: int) -> list[float]:

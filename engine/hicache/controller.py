@@ -67,6 +67,8 @@ class HiCacheController:
         self._computed_tokens = stats.prompt_tokens_computed_total
         scheduler.attach_tiers(self)
         scheduler.allocator.on_pages_cached = self._on_pages_cached
+        if checkpoints := scheduler.allocator.checkpoints:
+            checkpoints.on_kept = self._offload_checkpoint
         stats.hicache_host_pages_capacity = num_slots
 
     @property
@@ -102,6 +104,8 @@ class HiCacheController:
             return is_full or self._load(request, lookup.names_to_resume(request, in_memory), needed_pages)
         # A prefix that stays on the device must not age out of host memory.
         self._offload(request, 0, in_memory, config.kv_specs.first_pages_to_resume(in_memory))
+        if config.kv_specs.state and in_memory:
+            self._offload_checkpoint(request, in_memory * config.page_size)
         return False
 
     def record_step(self, duration_s: float) -> None:
@@ -198,6 +202,11 @@ class HiCacheController:
         """
         if request.row >= 0:
             self._offload(request, request.kv.num_cached_pages, end, request.kv.num_pages_out_of_window)
+
+    def _offload_checkpoint(self, request: Request, num_tokens: int) -> None:
+        if self._offloads_outputs() or num_tokens <= request.output_start:
+            length = num_tokens // self._scheduler.config.page_size
+            self._offloader.add(self._lookup.checkpoint_names(request, length))
 
     def _offload(self, request: Request, first: int, end: int, skipped: tuple[int, ...]) -> None:
         if not self._offloads_outputs():

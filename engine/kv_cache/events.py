@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from ...common.page_hashes import of_first_group, page_keys
+from ...common.page_hashes import indexed_hashes, page_keys
 from ...common.protocol.engine import CacheNews
 from .page_pool import PagePool
 
@@ -56,7 +56,7 @@ class KvEventPublisher:
             self._send_events(list(self.subscribers), added, removed)
 
     def _send_events(self, clients: list[bytes], added: Sequence[bytes], removed: Sequence[bytes]) -> None:
-        added, removed = of_first_group(added), of_first_group(removed)
+        added, removed = indexed_hashes(added), indexed_hashes(removed)
         for start in range(0, max(1, len(added), len(removed)), PAGES_PER_MESSAGE):
             keys = [page_keys(hashes[start : start + PAGES_PER_MESSAGE]) for hashes in (added, removed)]
             for client in filter(self.subscribers.__contains__, clients):

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import takewhile
 
+from ...common.page_hashes import checkpoint_of
+
 
 class PageAccountingError(RuntimeError):
     """A page was freed twice or leaked. The pool cannot be trusted any more, so the engine stops."""
@@ -18,6 +20,7 @@ class PagePool:
     """Counts the references to each page. A page without any is either free, or cached and evictable.
 
     The prefix cache maps a page's name (see `common/page_hashes.py`) to the page, and evicts in LRU order.
+    The pages of a recurrent state's checkpoint leave the cache together, because a part of one is useless.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -29,6 +32,7 @@ class PagePool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._checkpoints: dict[bytes, list[bytes]] = {}  # the names of each checkpoint's cached pages
 
     @property
     def available(self) -> int:
@@ -71,6 +75,10 @@ class PagePool:
                 else:
                     heappush(self._free, page)
 
+    def is_shared(self, page: int) -> bool:
+        """Whether writing to a page that the caller holds would affect another holder or the prefix cache."""
+        return self._owners[page] > 1 or page in self._hash_of
+
     def has(self, name: bytes) -> bool:
         return name in self._page_of
 
@@ -95,6 +103,8 @@ class PagePool:
         for page, name in zip(pages, names, strict=True):
             if name not in self._page_of:
                 self._page_of[name], self._hash_of[page] = page, name
+                if checkpoint := checkpoint_of(name):
+                    self._checkpoints.setdefault(checkpoint, []).append(name)
                 if self.changes is not None:
                     self.changes[name] = True
 
@@ -132,4 +142,6 @@ class PagePool:
         del self._hash_of[page := self._page_of.pop(name)]
         if self.changes is not None:
             self.changes[name] = False
+        if self._checkpoints and (checkpoint := checkpoint_of(name)):
+            self.discard(self._checkpoints.pop(checkpoint, ()))
         return page

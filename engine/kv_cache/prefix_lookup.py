@@ -3,27 +3,35 @@
 The allocator looks prefixes up in the device pool, and HiCache also in host memory, so each search takes the
 cache as a function of a page's name. A name is the page's hash plus its group (`common/page_hashes.py`).
 Lengths count positions, not tokens, and lists of names go by position and then by group.
+
+A model with recurrent layers can resume only where the cache also has every page of a checkpoint.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import filterfalse, islice
 
-from ...common.page_hashes import extend_page_hashes, page_name
+from ...common.page_hashes import checkpoint_suffixes, extend_page_hashes, page_name
 from ..request import Request
 from .specs import KvCacheSpecs
 
 IsCached = Callable[[bytes], bool]
+
+# A conversation's last checkpoint is at most two intervals before the one that its cached KV ends in.
+_CHECKPOINT_ROUNDS = 3
 
 
 class PrefixLookup:
     """Searches a cache with the spec of each layer group. If prefix caching is off, every search misses."""
 
     def __init__(self, specs: KvCacheSpecs, is_enabled: bool) -> None:
-        self._specs = specs
+        self._specs = specs.paged
+        self._state = state = specs.state
+        self._suffixes = checkpoint_suffixes(specs.state_groups, state.num_pages) if state else []
         self._page_size = specs[0].layout.page_size
         self._is_enabled = is_enabled
-        num_distinct = len(specs.groups_by_spec)
-        self.num_storage_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_to_read`
+        num_distinct = len(self._specs.groups_by_spec)
+        self._num_kv_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_to_read`
+        self.num_storage_rounds = self._num_kv_rounds + (_CHECKPOINT_ROUNDS if state else 0)
 
     def hash_pages(self, request: Request, length: int = 0) -> None:
         """Hashes the request's first `length` pages, or by default all its full pages.
@@ -45,17 +53,46 @@ class PrefixLookup:
             if position >= start
         ]
 
+    def checkpoint_names(self, request: Request, length: int) -> list[bytes]:
+        """Names the pages of the recurrent state after a prefix of `length`, if there is such a state."""
+        if not (length and self._suffixes):
+            return []
+        self.hash_pages(request, length)
+        return list(map(request.kv.page_hashes[length - 1].__add__, self._suffixes))
+
     def all_page_hashes(self, request: Request) -> list[bytes]:
-        """Returns the name (the hash plus the group) of every full page of the request, in every group."""
+        """Names the request's full pages in every group, and the checkpoints that it has used or saved."""
         self.hash_pages(request)
-        return self.names(request, 0, len(request.kv.page_hashes), [0] * len(self._specs))
+        names = self.names(request, 0, len(request.kv.page_hashes), [0] * len(self._specs))
+        if state := request.kv.state:
+            for num_tokens in state.kept + state.rolling:
+                names += self.checkpoint_names(request, num_tokens // self._page_size)
+        return names
 
     def names_to_resume(self, request: Request, length: int) -> list[bytes]:
         """Names the pages that the request needs to resume after a prefix of `length`."""
-        return self.names(request, 0, length, self._specs.first_pages_to_resume(length))
+        names = self.names(request, 0, length, self._specs.first_pages_to_resume(length))
+        return names + self.checkpoint_names(request, length)
 
     def longest_prefix(self, request: Request, max_length: int, is_cached: IsCached) -> int:
-        """Returns the longest prefix up to `max_length` after which every group can resume."""
+        """Returns the longest prefix up to `max_length` after which every group can resume.
+
+        With recurrent layers, it also records in `num_shared_pages` how far the cached KV alone reaches.
+        """
+        length = self._longest_kv_prefix(request, max_length, is_cached)
+        if self._state is None:
+            return length
+        request.kv.num_shared_pages = max(request.kv.num_shared_pages, length)
+
+        def has_checkpoint(position: int) -> bool:
+            self.hash_pages(request, position + 1)
+            return all(map(is_cached, map(request.kv.page_hashes[position].__add__, self._suffixes)))
+
+        while (found := self._state.longest_prefix(length, has_checkpoint)) < length:
+            length = self._longest_kv_prefix(request, found, is_cached)  # A window may be missing there.
+        return length
+
+    def _longest_kv_prefix(self, request: Request, max_length: int, is_cached: IsCached) -> int:
         length, groups_by_spec = max_length, self._specs.groups_by_spec
         unchecked = list(groups_by_spec)
         while unchecked:  # When one spec shortens the prefix, the others must check the new length.
@@ -77,13 +114,20 @@ class PrefixLookup:
         groups of the first spec from the start. Each later round reads what it takes to resume at the first
         miss of one more spec. With full attention and a sliding window, round 1 reads the window that ends
         where the full-attention pages do, and round 2 the window that ends at the first miss of round 1.
+
+        With recurrent layers, each of the last rounds tries one checkpoint, backwards from the end of the KV.
         """
+        if self._state and (num_tried := number - self._num_kv_rounds) >= 0:
+            step = self._state.checkpoint_interval
+            length = (self._longest_kv_prefix(request, end, is_cached) // step - num_tried) * step
+            is_gain = length > self.longest_prefix(request, end, is_cached)
+            return self.names_to_resume(request, length) if is_gain else []
         if number == 0:
             skipped = [0 if spec == self._specs[0] else end for spec in self._specs]
             return self.names(request, 0, end, skipped)
         for spec, groups in islice(self._specs.groups_by_spec.items(), number):
             end = self.first_miss(request, groups, range(spec.first_page_to_resume(end), end), is_cached)
-        return self.names_to_resume(request, end)
+        return self.names(request, 0, end, self._specs.first_pages_to_resume(end))
 
     def _has_position(
         self, request: Request, groups: list[int], end: int, is_cached: IsCached

@@ -6,6 +6,20 @@ NO_PAGE = -1  # in a page table, where a group has no page because it is outside
 
 
 @dataclass(slots=True)
+class RecurrentState:
+    """The state of a request's recurrent layers, and its checkpoints. All positions here count tokens."""
+
+    num_tokens: int  # the tokens that the state has consumed, once the steps in flight have run
+    pages: list[int]  # group after group; empty while a sample that has forked waits for a row
+    # A checkpoint or a forked prompt's state, which the request's first step copies into `pages`.
+    source: list[int] = field(default_factory=list)
+    last_checkpoint: int = 0  # the latest that it has resumed from or scheduled
+    planned: list[int] = field(default_factory=list)  # where its prefill has yet to save one, in order
+    kept: list[int] = field(default_factory=list)  # those that it has resumed from, or saved for good
+    rolling: list[int] = field(default_factory=list)  # those that its next ones will replace, oldest first
+
+
+@dataclass(slots=True)
 class RequestPages:
     """A request's page table, and how much of it has been allocated, sent to the device and cached."""
 
@@ -21,7 +35,14 @@ class RequestPages:
     borrows_last_page: bool = False  # the last page belongs to another sample, and is copied before a write
     num_tokens_in_page_table: int = 0  # the tokens that the device's copy of the table has room for
     is_detached: bool = False  # a hand-off owns the pages, so ending the request does not free them
+    state: RecurrentState | None = None  # set while it holds pages, if the model has recurrent layers
+    # With recurrent layers, the longest prefix whose KV a lookup has found, with or without a checkpoint.
+    num_shared_pages: int = 0
 
     def pages(self, start: int = 0, stop: int | None = None) -> list[int]:
         """Returns the pages in a slice of the page table."""
         return [page for page in self.page_table[start:stop] if page != NO_PAGE]
+
+    def state_pages(self) -> list[int]:
+        """Returns the pages of recurrent state to which the request holds a reference."""
+        return self.state.pages + self.state.source if self.state else []

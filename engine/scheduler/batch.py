@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import Enum
 
 from ..kv_cache.allocator import KvAllocator
+from ..kv_cache.checkpoints import Checkpoints, PendingCheckpoint
 from ..request import Request
 from .output import LAST_SAMPLED, ProcessorInput, PromptLogprobsSpan, SchedulerOutput, TokenSpan
 
@@ -34,6 +35,7 @@ class ScheduledBatch:
         self.has_grammars = False
         # For each request that lacked a grammar mask at sampling time, how many of its positions had one.
         self.num_valid_positions: dict[Request, int] = {}
+        self.checkpoints: list[PendingCheckpoint] = []
         self._processed: list[Request] = []  # the requests that sample through the logits processors
         self._allocator = allocator
 
@@ -59,6 +61,25 @@ class ScheduledBatch:
             output.adapters[request.row] = request.adapter
         request.steps_in_flight += 1
         self.requests.append(request)
+
+    def advance_states(self, checkpoints: Checkpoints) -> None:
+        """Completes the batch of a model with recurrent layers. Call it after the last `add`.
+
+        No position may be applied to a state twice. So a position that is scheduled again, because its
+        grammar mask was late, is only sampled again.
+        """
+        output = self.output
+        for index, (span, request) in enumerate(self.spans()):
+            state = request.kv.state
+            assert state is not None
+            if span.start < state.num_tokens:
+                output.resampled_spans.append(index)
+                continue
+            state.num_tokens = request.num_scheduled_tokens
+            if request.constraint is not None and span.sampling is not None:
+                output.kept_spans.append(index)
+            if checkpoint := checkpoints.schedule(request, span, output):
+                self.checkpoints.append(checkpoint)
 
     def max_draft_length(self, request: Request) -> int:
         """Returns how many draft tokens the request may get in this batch.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ...common.errors import SetupError
 from ..kv_cache.specs import KvCacheSpecs
 
 # With pdmux, the most tokens of a prefill batch while other requests decode. Such a batch is one CUDA graph,
@@ -25,15 +26,28 @@ class SchedulerConfig:
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
 
+    def __post_init__(self) -> None:
+        if self.draft_tokens and self.kv_specs.state:
+            raise SetupError(
+                "speculative decoding is not implemented for models with recurrent (linear attention) "
+                "layers, whose state cannot drop a rejected token; remove --speculative-algorithm"
+            )
+
     @cached_property
     def page_size(self) -> int:
         return self.kv_specs[0].layout.page_size
 
     def tokens_in(self, pages: int) -> int:
-        """Returns how many tokens fit in `pages`, if every layer group keeps every token."""
-        return pages // len(self.kv_specs) * self.page_size
+        """Returns how many tokens fit in `pages`, if every group of attention layers keeps every token."""
+        return pages // len(self.kv_specs.paged) * self.page_size
 
     def max_prefill_pages(self, tokens: int) -> int:
         """Returns the most pages that a request holds while prefilling `tokens`, two steps at a time."""
-        in_flight = 2 * self.chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens
-        return self.kv_specs.max_pages(tokens, in_flight)
+        return self.kv_specs.max_pages(tokens, self._tokens_in_flight(tokens))
+
+    def max_prefill_kv_pages(self, tokens: int) -> int:
+        """Returns `max_prefill_pages` without the pages of recurrent state."""
+        return self.kv_specs.paged.max_pages(tokens, self._tokens_in_flight(tokens))
+
+    def _tokens_in_flight(self, tokens: int) -> int:
+        return 2 * self.chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens

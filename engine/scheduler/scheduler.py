@@ -122,6 +122,8 @@ class Scheduler:
             speculator.add_drafts(batch)
         if not batch.requests:
             return None
+        if self.allocator.checkpoints:
+            batch.advance_states(self.allocator.checkpoints)
         self._in_flight.append(batch)
         return batch
 
@@ -144,6 +146,8 @@ class Scheduler:
             start, end = request.num_scheduled_tokens, len(request.tokens)
             if self.config.chunked_prefill:
                 end = min(end, start + budget - spent)
+            if request.kv.state and request.kv.state.planned:  # A state is saved only between two chunks.
+                end = min(end, request.kv.state.planned[0])
             if end > request.kv.num_allocated_tokens:  # Sliding-window pages are allocated chunk by chunk.
                 page_end = self.allocator.pages_for(start + 1) * self.config.page_size
                 end = min(end, max(page_end, self.allocator.max_tokens(request, len(self.running))))
@@ -191,6 +195,11 @@ class Scheduler:
                 spare_pages = sum(map(growth_pages, self.running)) if spare_pages is None else spare_pages
                 if spare_pages >= self.pool.available:
                     return
+            if not self.allocator.allocate_forked_state(request):
+                if self.running or self._in_flight:
+                    return
+                self._retract(next(reversed(self.prefilled)))  # Nothing else would free a page.
+                continue
             self._start(request)
             if spare_pages is not None:
                 spare_pages += growth_pages(request)
@@ -209,7 +218,7 @@ class Scheduler:
         Returns False if the caller must first wait for the batches in flight. Their results may free pages,
         and their requests cannot be retracted.
         """
-        while (available := self.pool.available // len(self.config.kv_specs)) < len(self.running):
+        while (available := self.pool.available // len(self.config.kv_specs.paged)) < len(self.running):
             if available >= sum(
                 r.kv.num_allocated_tokens <= r.num_scheduled_tokens < r.max_length - 1
                 or r.kv.borrows_last_page
@@ -220,13 +229,15 @@ class Scheduler:
                 return False
             # Prefilled requests that have not started must not starve the last running request of pages.
             victims = self.prefilled if len(self.running) == 1 and self.prefilled else self.running
-            request = next(reversed(victims))
-            self._free(request)
-            request.num_computed_tokens = request.num_scheduled_tokens = 0
-            self.put_first(request)
-            self.stages.enter(request, "queue")
-            self.stats.num_retractions_total += 1
+            self._retract(next(reversed(victims)))
         return True
+
+    def _retract(self, request: Request) -> None:
+        self._free(request)
+        request.num_computed_tokens = request.num_scheduled_tokens = 0
+        self.put_first(request)
+        self.stages.enter(request, "queue")
+        self.stats.num_retractions_total += 1
 
     # Applying a step's results.
 
@@ -257,6 +268,9 @@ class Scheduler:
             self.stages.record_step(len(output.tokens))
         self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_itl_limited, duration_s)
         self.pool.release([source for source, _ in batch.output.page_copies])
+        if checkpoints := self.allocator.checkpoints:
+            for checkpoint in batch.checkpoints:
+                checkpoints.publish(checkpoint)
         tokens, logprobs, page_size = iter(output.tokens), output.logprobs, self.config.page_size
         num_valid = batch.num_valid_positions
         for span, request in batch.spans():

@@ -46,6 +46,10 @@ class ModelVersion:
         return (self.prefills or self.decodes)[0].info.page_size
 
     @cached_property
+    def checkpoint_interval(self) -> int:
+        return (self.prefills or self.decodes)[0].info.checkpoint_interval
+
+    @cached_property
     def own_adapters(self) -> dict[str, str]:
         return _adapters_of(self.prefills + self.decodes)
 

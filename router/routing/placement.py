@@ -24,7 +24,7 @@ from .model_names import ModelNames, Scope, combined_degradation
 from .pairing import ModelVersion, PairingKey, ServingSet, build_serving_set, pairing_key, pairing_mismatch
 from .policies import CacheAware, Policies, RoutingPolicy
 from .prefix_index import PrefixIndex
-from .prefix_match import PrefixMatch
+from .prefix_match import CheckpointMatch, PrefixMatch
 
 COLD_START_S = 30.0  # for this long, a role that was never seen is assumed to be starting up
 # A worker that answers 429 is avoided for this long. The time is short, because this router does not see when
@@ -112,6 +112,8 @@ class Placer:
             among["prefill"] = version.prefills.cache_bits
         if (isinstance(self._policies.decode, CacheAware) and len(version.decodes) > 1) or self._local_tokens:
             among["decode"] = version.decodes.cache_bits
+        if interval := version.checkpoint_interval:
+            return CheckpointMatch(self.index, request, version.page_size, among, interval)
         return PrefixMatch(self.index, request, version.page_size, among)
 
     def degradation(self) -> str | None:

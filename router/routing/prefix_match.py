@@ -4,12 +4,12 @@ The dispatcher calls `advance` until the match is complete. The cache-aware poli
 """
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import compress
 from random import Random
 
-from ...common.page_hashes import extend_page_hashes, page_keys
+from ...common.page_hashes import checkpoint_marker, extend_page_hashes, page_keys
 from ...common.protocol.engine import Submit
 from ...common.protocol.registration import WorkerRole
 from ..workers.worker import Worker
@@ -106,6 +106,53 @@ class PrefixMatch:
             return len(keys), bits
         count = bisect_left(keys, True, key=lambda key: not holders(key) & among)
         return count, count and holders(keys[count - 1]) & among
+
+
+class CheckpointMatch(PrefixMatch):
+    """The match for a model with recurrent layers, where cached pages count only up to a checkpoint.
+
+    A worker can have a checkpoint every `interval` pages, but has few. So the search cannot bisect.
+    """
+
+    def __init__(
+        self,
+        index: PrefixIndex,
+        request: Submit,
+        page_size: int,
+        among: Mapping[WorkerRole, int],
+        interval: int,
+    ) -> None:
+        super().__init__(index, request, page_size, among)
+        self._interval = interval
+        self._resumers: list[int] = []  # for each of `_keys`, the workers that can resume there
+
+    def advance(self) -> bool:
+        """Once the pages are matched, it replaces their keys by those of the cached checkpoints."""
+        hashes, step, holders = self._hashes, self._interval, self._index.holders
+        if not super().advance():
+            return False
+        page_ends, keys = self._ends, self._keys
+        self._keys, self._ends, self._start_holders = [], [], 0
+        markers = array("Q", page_keys([checkpoint_marker(each) for each in hashes[step - 1 :: step]]))
+        for end, marker in zip(range(step, len(hashes) + 1, step), markers, strict=True):
+            if (bits := holders(marker)) and (count := bisect_right(page_ends, end)):
+                bits &= holders(keys[count - 1])  # A checkpoint is useless without the KV before it.
+            if bits:
+                self._keys.append(marker)
+                self._ends.append(end)
+                self._resumers.append(bits)
+                self._start_holders |= bits
+        return True
+
+    def num_uncached_tokens(self, worker: Worker) -> int:
+        count, _ = self._find_longest(worker.cache_bit & self._start_holders)
+        return self.length - (count and self._ends[count - 1] * self._page_size)
+
+    def _find_longest(self, among: int) -> tuple[int, int]:
+        for count in range(len(self._resumers) if among else 0, 0, -1):
+            if bits := self._resumers[count - 1] & among:
+                return count, bits
+        return 0, 0
 
 
 def _random_set_bit(bits: int, random: Random) -> int:

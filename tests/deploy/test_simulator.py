@@ -21,8 +21,9 @@ from twostroke.decode.importer import Importer
 from twostroke.deploy.worker.build_handoff import Handoff
 from twostroke.engine import event_loop, intake
 from twostroke.engine.handoff_accounting import HandoffAccounting
-from twostroke.engine.kv_cache.page_pool import PageAccountingError
+from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
 from twostroke.engine.sampling.grammar import _Constraint
+from twostroke.engine.scheduler.batch import ScheduledBatch
 from twostroke.engine.scheduler.scheduler import Scheduler
 from twostroke.router.dispatch import attempts, failover
 from twostroke.router.dispatch.request_state import Attempt, RequestState
@@ -31,14 +32,17 @@ from twostroke.router.workers import connections
 from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
+RUNS_WITH_STATE = 25
 ROOT = Path(__file__).parents[2]
 
 
-def run_seed(seed):
+def run_seed(seed, has_state=False):
     try:
-        return simulate(seed)
+        return simulate(seed, has_state=has_state)
     except Exception as error:
-        error.add_note(f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace")
+        error.add_note(
+            f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace{' --state' * has_state}"
+        )
         raise
 
 
@@ -65,6 +69,15 @@ def test_runs_pass_every_check_and_together_reach_every_transition():
     assert total.effects["attempts that met NaN"] > RUNS // 4
     assert total.faults["role switched"] and total.faults["worker cordoned"]
     assert total.effects["local prefills"] > RUNS and total.effects["draft tokens accepted"] > RUNS
+
+
+def test_runs_with_a_recurrent_state_pass_every_check():
+    total = RunStats()
+    for seed in range(RUNS_WITH_STATE):
+        total.add(run_seed(seed, has_state=True))
+    assert total.requests["answered after a move"]
+    for effect in ("retractions", "local prefills", "attempts that met NaN", "hand-offs failed"):
+        assert total.effects[effect], effect
 
 
 def test_a_request_outlasts_a_quarantine_of_all_four_pools():
@@ -263,6 +276,38 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, expected_error):
     with pytest.raises((Violation, PageAccountingError), match=expected_error):
         for seed in range(RUNS):
             simulate(seed)
+
+
+def a_position_is_computed_twice(patch):
+    def advance_states(real, batch, checkpoints):
+        real(batch, checkpoints)
+        batch.output.resampled_spans.clear()
+
+    wrap(patch, ScheduledBatch, "advance_states", advance_states)
+
+
+def a_checkpoint_is_copied_before_its_step(patch):
+    def advance_states(real, batch, checkpoints):
+        real(batch, checkpoints)
+        output = batch.output
+        batch._allocator._pool.retain(source for source, _ in output.checkpoint_copies)
+        output.page_copies, output.checkpoint_copies = output.page_copies + output.checkpoint_copies, []
+
+    wrap(patch, ScheduledBatch, "advance_states", advance_states)
+
+
+def samples_share_one_state(patch):
+    patch.setattr(PagePool, "is_shared", lambda pool, page: False)
+
+
+@pytest.mark.parametrize(
+    "plant", [a_position_is_computed_twice, a_checkpoint_is_copied_before_its_step, samples_share_one_state]
+)
+def test_a_planted_bug_in_the_recurrent_state_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=r"wrong (token|pages|logprobs|embedding)"):
+        for seed in range(RUNS_WITH_STATE):
+            simulate(seed, has_state=True)
 
 
 def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):

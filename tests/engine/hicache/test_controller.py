@@ -6,6 +6,7 @@ import pytest
 
 from support.harness.hicache import PROMPT, HiCacheHarness
 from support.harness.simulated_engine import check_events
+from support.simulation.model import hybrid_specs
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.handoff import PrefillResult
@@ -25,11 +26,12 @@ def store():
     return harness.store
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(32))
 def test_late_and_failed_copies_change_no_token_and_leak_no_page(seed):
     rng = Random(seed)
     storage = StorageConfig(rng.randint(1, 4), rng.random() < 0.5)
     specs = stand_in_specs(rng.randint(1, 2), 2, rng.randint(1, 9)) if seed % 3 == 0 else stand_in_specs()
+    specs = hybrid_specs(sliding=seed % 3 // 2, window=7) if seed >= 24 else specs
     slots = rng.choice([3, 20, 90]) * len(specs)
     harness = HiCacheHarness({} if seed % 4 else None, rng.randint(14, 30), slots, storage, kv_specs=specs)
     stems, asked = [rng.choices(range(50), k=40) for _ in range(5)], []

@@ -12,7 +12,7 @@ from support.harness.simulated_engine import (
     random_sampling_fields,
     simulated_engine,
 )
-from support.simulation.model import expected_tokens
+from support.simulation.model import expected_tokens, hybrid_specs
 from twostroke.common.protocol.engine import Failure, Sampling, Scoring
 from twostroke.deploy.simulator.model import PAGE_SIZE, stand_in_specs
 from twostroke.engine.request import Request
@@ -183,7 +183,7 @@ def test_a_grammar_that_is_stuck_blocks_no_other_request(masks):
 
 
 @pytest.mark.parametrize("num_executors", [1, 2])
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_executors):
     rng = random.Random(seed)
     pages = rng.choice([8, 12, 40])
@@ -197,6 +197,10 @@ def test_any_mix_of_requests_gives_the_right_tokens_and_loses_no_page(seed, num_
         if seed % 3 == 0
         else stand_in_specs(),
     }
+    if seed >= 150:
+        limits["kv_specs"] = hybrid_specs(
+            rng.randint(1, 3), rng.randint(1, 3), sliding=seed % 3 // 2, window=7
+        )
     if num_executors == 1:
         executors = [(engine := simulated_engine(pages, **limits)).executor]
     else:

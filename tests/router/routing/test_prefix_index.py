@@ -9,7 +9,7 @@ import pytest
 
 from support.harness.dispatcher import DispatchHarness, pools, worker
 from support.servers.processes import wait_until
-from twostroke.common.page_hashes import extend_page_hashes, page_keys
+from twostroke.common.page_hashes import checkpoint_suffixes, extend_page_hashes, indexed_hashes, page_keys
 from twostroke.common.protocol.engine import (
     CacheNews,
     EngineStats,
@@ -140,6 +140,23 @@ def test_the_longest_prefix_wins_until_its_queue_outweighs_it(size):
     assert harness.submit(prompt=PROMPT)[0] is workers[1] and workers[1].pending_prompt_tokens == 5 * PAGE + 3
     harness.emit(workers[1], request_id="1", finish="length")
     assert workers[1].pending_prompt_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("pages", "checkpoints", "resumed"),
+    [(10, [], 0), (10, [2], 2), (10, [2, 8], 8), (7, [4, 8], 4), (10, [10], 10), (0, [2], 0)],
+)
+def test_a_recurrent_model_is_credited_only_with_a_prefix_that_can_resume(pages, checkpoints, resumed):
+    workers = [worker(role, checkpoint_interval=2) for role in ("prefill", "prefill", "prefill", "decode")]
+    harness, hashes = DispatchHarness(workers, "cache_aware"), []
+    extend_page_hashes(hashes, PROMPT, PAGE, 10)
+    names = [hashes[end - 1] + suffix for end in checkpoints for suffix in checkpoint_suffixes([1, 2], 3)]
+    news = CacheNews(1, 0, page_keys(indexed_hashes(hashes[:pages] + names)), b"")
+    harness.dispatcher.placer.index.watch(workers[1]).on_cache_news(news)
+    cache(harness, workers[2], PROMPT)  # This worker has all the KV, and no checkpoint.
+    chosen, _ = harness.submit(prompt=PROMPT)
+    assert chosen is workers[1] or not resumed
+    assert chosen.pending_prompt_tokens == len(PROMPT) - resumed * PAGE
 
 
 def test_in_a_large_cluster_every_worker_with_the_prefix_gets_its_share():

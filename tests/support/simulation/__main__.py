@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from .connectors import TRANSITIONS
 from .run import simulate
@@ -23,6 +24,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--runs", type=int, default=1000, help="the number of seeds to run")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes to run them in")
+    parser.add_argument("--state", action="store_true", help="give the model recurrent layers")
     parser.add_argument("--trace", action="store_true", help="print every event of one run")
     options = parser.parse_args(arguments)
     if min(options.runs, options.jobs) < 1 or options.first_seed < 0:
@@ -31,40 +33,43 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--trace shows one run in one process, so give --runs 1 and no --jobs")
     if options.trace:
         try:
-            simulate(options.first_seed, print)
+            simulate(options.first_seed, print, options.state)
         except Exception:
             traceback.print_exc(file=sys.stdout)
             return 1
         return 0
     total, failed, started = RunStats(), 0, time.monotonic()
     seeds = range(options.first_seed, options.first_seed + options.runs)
-    for stats, failures in _run_in_processes(seeds, options.jobs):
+    for stats, failures in _run_in_processes(seeds, options.jobs, options.state):
         total.add(stats)
         for seed, failure in failures:
             if (failed := failed + 1) <= _MAX_FAILURES_SHOWN:
-                replay = f"{COMMAND} --runs 1 --first-seed {seed} --trace"
+                replay = f"{COMMAND} --runs 1 --first-seed {seed} --trace" + " --state" * options.state
                 print(f"seed {seed} failed: {failure}\n  {replay}", flush=True)
     _print_coverage(total)
     print(f"{failed} of {options.runs} runs failed, in {time.monotonic() - started:.1f} s")
     return int(failed > 0)
 
 
-def _run_in_processes(seeds: range, jobs: int) -> Iterator[tuple[RunStats, list[tuple[int, str]]]]:
+def _run_in_processes(
+    seeds: range, jobs: int, has_state: bool
+) -> Iterator[tuple[RunStats, list[tuple[int, str]]]]:
     parts = [seeds[start : start + _SEEDS_PER_TASK] for start in range(0, len(seeds), _SEEDS_PER_TASK)]
+    run_seeds = partial(_run_seeds, has_state=has_state)
     if jobs == 1:
-        yield from map(_run_seeds, parts)
+        yield from map(run_seeds, parts)
     else:
         with ProcessPoolExecutor(jobs) as pool:
-            yield from pool.map(_run_seeds, parts)
+            yield from pool.map(run_seeds, parts)
 
 
-def _run_seeds(seeds: range) -> tuple[RunStats, list[tuple[int, str]]]:
+def _run_seeds(seeds: range, has_state: bool) -> tuple[RunStats, list[tuple[int, str]]]:
     """Returns the statistics of the runs that passed, and the seed and the error of each that failed."""
     total, failures = RunStats(), []
     for seed in seeds:
         gc.disable()  # A run makes little garbage until it ends, so one collection afterwards is faster.
         try:
-            total.add(simulate(seed))
+            total.add(simulate(seed, has_state=has_state))
         except Exception as error:
             failures.append((seed, f"{type(error).__name__}: {error}"))
         finally:

@@ -20,7 +20,7 @@ from twostroke.engine.scheduler.output import (
 from twostroke.engine.speculation.draft_model import ModelDrafter, passes_of
 from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, Speculator
 
-from .model import drafted_token, logprobs_of, next_token, processed_token
+from .model import drafted_token, logprobs_of, next_state, next_token, processed_token
 from .oracle import Violation
 
 _UNWRITTEN = -7
@@ -38,7 +38,9 @@ class StandInExecutor:
         self, pages: int, kv_specs: KvCacheSpecs, draw: Callable[[Sequence[int], int], int] = next_token
     ) -> None:
         """The first layer group must have full attention, because the context is read from its pages."""
-        self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs]
+        self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs.paged]
+        self._state_groups = kv_specs.state_groups
+        self._kept_contexts: dict[int, list[int]] = {}  # each row's, in place of its last hidden state
         self.draft: StandInExecutor | None = None
         self._draw = draw
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
@@ -102,17 +104,14 @@ class StandInExecutor:
             table[update.first :] = update.pages
         for source, target in plan.page_copies:
             memory[target][:] = memory[source]
-        for span in plan.spans:
-            table, context = self._tables[span.row, 0], []
-            for position, token in enumerate(span.tokens, span.start):
-                known = last_sampled[span.row] if token == LAST_SAMPLED else token
-                memory[table[position // PAGE_SIZE]][position % PAGE_SIZE] = known
-            for page in table:
-                context += memory[page]
-            del context[span.start + len(span.tokens) :]
+        for index, span in enumerate(plan.spans):
+            if index in plan.resampled_spans:
+                context = self._kept_contexts[span.row]
+            else:
+                context = self._run_span(span, memory, last_sampled)
+            if index in plan.kept_spans:
+                self._kept_contexts[span.row] = context
             contexts.append(context)
-            for group in range(1, len(self._windows)):
-                self._run_group(group, span, context, memory)
             if span.sampling is not None:
                 tokens = self._sample_span(plan, span, context)
                 output.tokens.append(tokens[0])
@@ -129,7 +128,39 @@ class StandInExecutor:
                 output.prompt_logprobs.setdefault(span.row, []).append(logprobs)
         for index in plan.embedded:
             output.embeddings[plan.spans[index].row] = list(map(float, contexts[index]))
+        for source, target in plan.checkpoint_copies:
+            memory[target][:] = memory[source]
         return output
+
+    def _run_span(self, span: TokenSpan, memory: list[list[int]], last_sampled: dict[int, int]) -> list[int]:
+        """Runs a span through every layer group, and returns its context. A wrong state alters that."""
+        table, context = self._tables[span.row, 0], []
+        for position, token in enumerate(span.tokens, span.start):
+            known = last_sampled[span.row] if token == LAST_SAMPLED else token
+            memory[table[position // PAGE_SIZE]][position % PAGE_SIZE] = known
+        for page in table:
+            context += memory[page]
+        del context[span.start + len(span.tokens) :]
+        for group in range(1, len(self._windows)):
+            self._run_group(group, span, context, memory)
+        if self._state_groups:
+            expected = next_state(0, context)
+            context[0] += sum(abs(state - expected) for state in self._advance_state(span, context, memory))
+        return context
+
+    def _advance_state(self, span: TokenSpan, context: list[int], memory: list[list[int]]) -> list[int]:
+        """Applies the span to each page of the row's recurrent state, and returns their new values.
+
+        Each page stores its value plus an offset of its own, so that a page in the wrong place is noticed.
+        """
+        states = []
+        for group in self._state_groups:
+            for index, page in enumerate(self._tables[span.row, group]):
+                offset = 1000 * group + index
+                state = next_state(memory[page][0] - offset if span.start else 0, context[span.start :])
+                memory[page][:] = [state + offset] * PAGE_SIZE
+                states.append(state)
+        return states
 
     def _run_group(self, group: int, span: TokenSpan, context: list[int], memory: list[list[int]]) -> None:
         """Writes the span into one more layer group, and checks every earlier position that it attends to.

@@ -1,15 +1,31 @@
 """A stand-in model without tensors, whose correct output a test can compute.
 
 Each token is a hash of the whole context as the KV pages hold it, so one wrong page gives a wrong token.
+If the model has recurrent layers, a token also depends on their state, which is a running hash of the tokens
+that were applied to it. A position that is applied twice or skipped changes that hash for good.
 """
 
 from collections.abc import Sequence
 
 from twostroke.common.protocol.engine import Logprobs, Sampling
-from twostroke.deploy.simulator.model import VOCAB_SIZE
+from twostroke.deploy.simulator.model import VOCAB_SIZE, stand_in_specs
+from twostroke.engine.kv_cache.specs import KvCacheSpecs, RecurrentStateSpec
 from twostroke.engine.request import has_penalties, sampling_of
 
 _THIRDS = [sum(1 << token for token in range(first, VOCAB_SIZE, 3)) for first in range(3)]
+
+
+def hybrid_specs(groups: int = 2, pages: int = 2, checkpoint_tokens: int = 4, **attention) -> KvCacheSpecs:
+    """Returns `stand_in_specs(**attention)` and then groups of recurrent layers with `pages` pages each."""
+    specs = stand_in_specs(**attention)
+    return KvCacheSpecs([*specs, *[RecurrentStateSpec(specs[0].layout, pages, checkpoint_tokens)] * groups])
+
+
+def next_state(state: int, tokens: Sequence[int]) -> int:
+    """Applies tokens to a recurrent state, which starts as 0."""
+    for token in tokens:
+        state = (state * 53 + token + 1) % (2**31 - 1)
+    return state
 
 
 def next_token(context: Sequence[int], seed: int = 0, banned: int = 0) -> int:

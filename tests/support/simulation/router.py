@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from twostroke.common.net.http_client import NotUpError
-from twostroke.common.page_hashes import of_first_group, page_keys
+from twostroke.common.page_hashes import indexed_hashes, page_keys
 from twostroke.common.protocol.engine import Export, Submit, ToEngine
 from twostroke.deploy.simulator.router import SimulatedRouter
 from twostroke.router.workers.worker import Worker
@@ -72,7 +72,7 @@ class CheckedRouter(SimulatedRouter):
 
     def _is_misindexed(self, worker: Worker, engine) -> bool:
         index, pool = self.dispatcher.placer.index, engine.scheduler.pool
-        cached = array("Q", page_keys(of_first_group(pool.cached_hashes())) if index.is_enabled() else b"")
+        cached = array("Q", page_keys(indexed_hashes(pool.cached_hashes())) if index.is_enabled() else b"")
         return worker not in index.worker_caches or index.worker_caches[worker].keys.keys() != set(cached)
 
     async def _fetch_info(self, worker):

@@ -25,10 +25,10 @@ _MAX_BURSTS = 1000
 _POLL_S = 0.1
 
 
-def simulate(seed: int, trace: Callable[[str], None] | None = None) -> RunStats:
+def simulate(seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False) -> RunStats:
     """Runs one seed. Raises a `Violation`, or whatever the code under test has raised."""
     with logs_silenced():
-        return _Run(FaultyWorld(seed, trace)).play(has_nan_request=seed % 4 == 0)
+        return _Run(FaultyWorld(seed, trace, has_state)).play(has_nan_request=seed % 4 == 0)
 
 
 class _Run:

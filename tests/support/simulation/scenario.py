@@ -11,6 +11,8 @@ from twostroke.deploy.simulator.model import MODEL_NAME, PAGE_SIZE, stand_in_spe
 from twostroke.deploy.simulator.worker import WorkerSpec
 from twostroke.engine.scheduler.config import SchedulerConfig
 
+from .model import hybrid_specs
+
 # A `mild` run loses two workers at most. A `poisoned` run loses only the workers that one request crashes.
 # In both, no other request may fail, so both have the router's default retries and four workers or more.
 # A `poisoned` run has one router, because two routers cannot keep their suspected requests apart.
@@ -20,6 +22,12 @@ Severity = Literal["mild", "poisoned", "harsh"]
 MAX_REQUEST_TOKENS = 48  # prompt and output together
 _ROLE_SWAP_PROBABILITY = 0.15
 _KV_SPECS = [stand_in_specs()] * 8 + [stand_in_specs(1, 1, 3), stand_in_specs(2, 2, 9)]
+_HYBRID_SPECS = [
+    hybrid_specs(),
+    hybrid_specs(1, 3),
+    hybrid_specs(1, 1, 8),
+    hybrid_specs(1, 2, sliding=1, window=5),
+]
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,8 @@ class Scenario:
     swaps_roles: bool  # All workers swap roles in every burst, and two prompts can fill a KV pool.
 
     @classmethod
-    def draw(cls, random: Random) -> Self:
+    def draw(cls, random: Random, has_state: bool = False) -> Self:
+        """With `has_state` the model has recurrent layers, which rules out speculative decoding."""
         pick = random.choice
         (severity,) = random.choices(get_args(Severity), [4, 1, 5])
         is_harsh, has_checksums = severity == "harsh", random.random() < 0.25
@@ -51,7 +60,7 @@ class Scenario:
         is_revocable = random.random() < 0.5
         swaps_roles = random.random() < _ROLE_SWAP_PROBABILITY
         pool_sizes = [MAX_REQUEST_TOKENS // PAGE_SIZE] + ([] if swaps_roles else [16, 32, 64])
-        workers, kv_specs = [], pick(_KV_SPECS)
+        workers, kv_specs = [], pick(_HYBRID_SPECS if has_state else _KV_SPECS)
         for role in ("prefill", "decode"):
             for index in range(pick([1, 2, 2, 2, 2, 3] if is_harsh else [2] * 7 + [3])):
                 context_pages, tp_size = pick(pool_sizes), pick([1] * 14 + [2, 4])
@@ -63,7 +72,7 @@ class Scenario:
                     growth_tokens=pick([0, 0, 8]),
                     prefix_cache=random.random() < 0.9,
                     chunked_prefill=random.random() < 0.9,
-                    draft_tokens=pick([0, 0, 1, 4]),
+                    draft_tokens=0 if has_state else pick([0, 0, 1, 4]),
                 )
                 settings = WorkerSettings(
                     engine=EngineSettings(

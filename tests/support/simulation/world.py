@@ -61,9 +61,11 @@ class FaultyWorld(World):
 
     slots_per_s = 512
 
-    def __init__(self, seed: int, trace: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False
+    ) -> None:
         super().__init__(seed)
-        self.scenario = Scenario.draw(self.random)
+        self.scenario = Scenario.draw(self.random, has_state)
         self.stats = RunStats(runs=Counter([self.scenario.severity]))
         self.num_open_requests = 0
         self.faults_end_at = 0.0  # when the effects of all faults so far will be over
