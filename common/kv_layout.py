@@ -1,6 +1,6 @@
 """The byte layout of a KV page, and the fingerprint that two workers must share to exchange pages.
 
-Both structs are on the wire and are hashed into the names of stored pages, so their fields must not change.
+The structs are on the wire and are hashed into the names of stored pages, so their fields must not change.
 The engine builds its cache specs (`engine/kv_cache/specs.py`) on the layout, and `transfer/` computes the
 byte ranges of a hand-off from it.
 """
@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MAX_LAYER_SLICES = 4
@@ -25,6 +26,12 @@ def overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
+def heads_of(heads: int, rank: int, ranks: int) -> range:
+    """Returns a rank's share of `heads`. If ranks outnumber them, neighbouring ranks replicate a head."""
+    first = rank * heads // ranks
+    return range(first, first + max(1, heads // ranks))
+
+
 def adjacent_runs(sources: Sequence[int], targets: Sequence[int]) -> list[tuple[int, int, int]]:
     """Merges page copies that are adjacent on both sides, into (first source, first target, count)."""
     starts = [
@@ -33,6 +40,14 @@ def adjacent_runs(sources: Sequence[int], targets: Sequence[int]) -> list[tuple[
         if index == 0 or sources[index] - sources[index - 1] != 1 or targets[index] - targets[index - 1] != 1
     ]
     return [(sources[start], targets[start], end - start) for start, end in pairwise([*starts, len(sources)])]
+
+
+class GroupShape(msgspec.Struct, frozen=True):
+    """What one layer of a KV cache group keeps in a page. Tensor parallelism divides it by head."""
+
+    heads: int
+    head_bytes: int
+    state_pages: int = 0  # the number of pages into which a recurrent state is cut, or 0 for attention
 
 
 class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,6 +60,10 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     A pipeline stage holds only its own layers, so its first and last slices may be cut short. Layers keep
     their numbers in the whole model. If a model has several layer groups, a page belongs to one of them, and
     `layers` counts only the layers of one group.
+
+    Groups may differ in their heads, as Gemma 4's do, or hold recurrent state. `groups` then gives the shape
+    of each. All pages on a rank have the size that its largest group needs, and a smaller group uses only the
+    start of a page.
     """
 
     layers: int
@@ -54,6 +73,7 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str  # of the model, and of the cache too unless `kv_cache_dtype` is FP8
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     stage: tuple[int, int] | None = None  # a pipeline stage's first layer, and the one after its last
+    groups: tuple[GroupShape, ...] = ()  # empty if every group has `kv_heads` heads of `head_size`
 
     @property
     def is_fp8(self) -> bool:
@@ -79,37 +99,57 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def page_bytes(self) -> int:
-        return len(self.held_layers) * self.kv_heads * self._head_bytes
+        return len(self.held_layers) * max(shape.heads * shape.head_bytes for shape in self.shapes)
 
     @property
-    def _head_bytes(self) -> int:
-        return 2 * self.page_size * self.head_size * (1 if self.is_fp8 else _ITEM_BYTES[self.dtype])
+    def shapes(self) -> tuple[GroupShape, ...]:
+        """The shape of each group, or the one shape that all groups have."""
+        return self.groups or (self.attention_shape(self.kv_heads, self.head_size),)
 
-    def extent(self, layer_slice: range, heads: range) -> tuple[int, int]:
+    def attention_shape(self, kv_heads: int, head_size: int) -> GroupShape:
+        """Returns the shape of a group that stores keys and values with this page size and data type."""
+        item_bytes = 1 if self.is_fp8 else _ITEM_BYTES[self.dtype]
+        return GroupShape(kv_heads, 2 * self.page_size * head_size * item_bytes)
+
+    def shape_index(self, group: int) -> int:
+        """Returns the index in `shapes` of a group's shape."""
+        return group if self.groups else 0
+
+    def shape_of(self, group: int) -> GroupShape:
+        return self.shapes[self.shape_index(group)]
+
+    def extent(self, layer_slice: range, heads: range, group: int = 0) -> tuple[int, int]:
         """Returns the byte offset and size, within a page, of some heads of one of the `layer_slices`."""
-        before = (layer_slice.start - self.held_layers.start) * self.kv_heads + heads.start * len(layer_slice)
-        return before * self._head_bytes, len(heads) * len(layer_slice) * self._head_bytes
+        shape = self.shape_of(group)
+        before = (layer_slice.start - self.held_layers.start) * shape.heads + heads.start * len(layer_slice)
+        return before * shape.head_bytes, len(heads) * len(layer_slice) * shape.head_bytes
+
+    def used_bytes(self, group: int, ranks: int) -> int:
+        """Returns the bytes that a group uses of one page, summed over so many tensor-parallel ranks."""
+        shape = self.shape_of(group)
+        return len(self.held_layers) * max(shape.heads, ranks) * shape.head_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def divides_among(self, ranks: int) -> bool:
-        """Whether the KV heads can be divided, or replicated, evenly over so many tensor-parallel ranks."""
-        return self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+        """Whether every group's heads can be divided, or replicated, evenly over so many ranks."""
+        return all(shape.heads % ranks == 0 or ranks % shape.heads == 0 for shape in self.shapes)
 
-    def heads_of(self, rank: int, ranks: int) -> range:
-        """Returns a rank's KV heads. If ranks outnumber the heads, neighbouring ranks replicate a head."""
-        first = rank * self.kv_heads // ranks
-        return range(first, first + max(1, self.kv_heads // ranks))
+    def describe_heads(self) -> str:
+        """Lists the distinct numbers of heads for an error, such as "2 KV heads and 16 state heads"."""
+        counts = (f"{shape.heads} {'state' if shape.state_pages else 'KV'} heads" for shape in self.shapes)
+        return " and ".join(dict.fromkeys(counts))
 
     def per_rank(self, ranks: int) -> "KvLayout":
         """Returns the layout on one of so many tensor-parallel ranks."""
-        return msgspec.structs.replace(self, kv_heads=len(self.heads_of(0, ranks)))
+        groups = tuple(replace(shape, heads=max(1, shape.heads // ranks)) for shape in self.groups)
+        return replace(self, kv_heads=max(1, self.kv_heads // ranks), groups=groups)
 
     def of_stage(self, stage: int, stages: int) -> "KvLayout":
         """Returns the layout on one pipeline stage."""
         layers = _split_layers(self.layers, stages)[stage]
-        return msgspec.structs.replace(self, stage=(layers.start, layers.stop)) if stages > 1 else self
+        return replace(self, stage=(layers.start, layers.stop)) if stages > 1 else self
 
 
 class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -357,6 +357,6 @@ class Importer:
         assert reserve is not None and done is not None
         del self._by_request[request]
         entry.pages = []
-        self._scheduler.stats.kv_transfer_bytes_total += len(reserve.pages) * self._coordinator.page_bytes
+        self._scheduler.stats.kv_transfer_bytes_total += self._coordinator.received_bytes(reserve.slots)
         result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)
         self._scheduler.add_prefilled(request, result)

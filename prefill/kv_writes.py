@@ -74,8 +74,8 @@ class KvWrites:
     def is_slow(self) -> bool:
         """Whether the link is slow enough to send a step's first layers while its later ones run."""
         chunk = self.scheduler.allocator.pages_for(self.scheduler.config.chunk_tokens)
-        pages = sum(min(len(slots.pages), chunk) for slots in self.reserve.slots)
-        return self.peer.rate.seconds_for(pages * self.peer.page_bytes) >= _MIN_SECONDS_FOR_SLICES
+        size = sum(self._bytes_of(slots.group, min(len(slots.pages), chunk)) for slots in self.reserve.slots)
+        return self.peer.rate.seconds_for(size) >= _MIN_SECONDS_FOR_SLICES
 
     def owned_pages(self) -> Iterator[int]:
         return chain.from_iterable(self.writes)
@@ -118,10 +118,14 @@ class KvWrites:
         size = self.scheduler.config.page_size
         return -(-tokens // size) if tokens >= self.request.prompt_length else tokens // size
 
+    def _bytes_of(self, group: int, num_pages: int) -> int:
+        """Returns the bytes that so many of a group's pages bring to all of the peer's ranks."""
+        return num_pages * self.ranks.layout.used_bytes(group, self.peer.tp_size)
+
     def _start_write(self, slots: Slots, first: int, end: int, slices: tuple[int, int]) -> None:
         sources = self.scheduler.allocator.group_pages(self.request, slots.group, first, end)
         targets = slots.pages[first - slots.position : end - slots.position]
-        pages = Pages(slots.place_of(first), sources, targets, slices)
+        pages = Pages(slots.group, slots.place_of(first), sources, targets, slices)
         self.scheduler.pool.retain(sources)
         self.writes.append(sources)
         self.peer.rate.begin()
@@ -132,7 +136,7 @@ class KvWrites:
         self.writes.remove(pages.sources)
         self.scheduler.pool.release(pages.sources)
         layers = sum(map(len, self._slices[slice(*pages.slices)]))
-        size = len(pages.sources) * self.peer.page_bytes * layers // self.ranks.layout.layers
+        size = self._bytes_of(pages.group, len(pages.sources)) * layers // self.ranks.layout.layers
         stats, landed_bytes = self.scheduler.stats, 0 if result.error else size
         stats.kv_transfer_bytes_total += landed_bytes
         stats.kv_transfer_ranges_total += result.ranges

@@ -60,7 +60,7 @@ class DecodePeer:
     number: int  # its number in the `RankCoordinator`
     ranks: int
     pool_pages: int
-    page_bytes: int  # summed over its ranks
+    tp_size: int
     exit_watch: PeerExitWatch
     rate: BandwidthEstimate
     heard_at: float
@@ -129,7 +129,7 @@ class DecodePeers:
         if ranks % stages or stages > layout.layers:
             return f"a decode worker's {ranks} ranks cannot form {stages} stages of {layout.layers} layers"
         if not layout.divides_among(ranks // stages):
-            return f"a decode worker's {ranks // stages} ranks cannot divide {layout.kv_heads} KV heads"
+            return f"a decode worker's {ranks // stages} ranks cannot divide {layout.describe_heads()}"
         if len(self.known) + len(self._resolving) + len(self._lost) >= MAX_PEERS:
             return f"the prefill worker has reached its limit of {MAX_PEERS} peers"
         return None
@@ -146,7 +146,7 @@ class DecodePeers:
             number=self._coordinator.open(endpoints, stages),
             ranks=len(targets),
             pool_pages=min(each.pool_bytes // size for each, size in zip(endpoints, sizes, strict=True)),
-            page_bytes=sum(sizes),
+            tp_size=len(targets) // stages,
             exit_watch=PeerExitWatch([target.witness for target in targets], self._client, self._clock),
             rate=BandwidthEstimate(self._clock),
             heard_at=self._clock(),

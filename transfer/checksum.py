@@ -29,15 +29,15 @@ def _odd_numbers(places: Tensor) -> Tensor:
 class Checksums:
     """Computes checksums on its own thread and CUDA stream, so they overlap the engine's steps."""
 
-    def __init__(self, pool: Tensor, shape: PoolShape, post: Post) -> None:
+    def __init__(self, pool: Tensor, post: Post) -> None:
         self._words = pool.view(torch.int32)
-        self._shape = shape
         self._post = post
         self._stream = SideStream(pool.device)
         self._thread = ThreadPoolExecutor(1, "checksum", torch.set_num_threads, (1,))
 
     def compute(
         self,
+        shape: PoolShape,
         pages: Sequence[int],
         place: int,
         parts: Sequence[range],
@@ -48,17 +48,19 @@ class Checksums:
 
         Each range in `parts` lies within one layer slice. `place` is `Slots.place_of` for the first page.
         """
-        future = self._thread.submit(self._sum, pages, place, parts, heads)
+        future = self._thread.submit(self._sum, shape, pages, place, parts, heads)
         future.add_done_callback(lambda _: self._post(lambda: done(future.result())))
 
-    def _sum(self, pages: Sequence[int], place: int, parts: Sequence[range], heads: range) -> int:
+    def _sum(
+        self, shape: PoolShape, pages: Sequence[int], place: int, parts: Sequence[range], heads: range
+    ) -> int:
         device, total = self._words.device, 0
         with self._stream.running():
             page_ids = torch.tensor(pages, dtype=torch.int64, device=device)
             positions = torch.arange(place, place + len(pages), device=device)[:, None]
             places = ((positions + 1) << 32) + torch.arange(heads.start, heads.stop, device=device)
             for layers in parts:
-                words, word_factors, first_layer = self._words_of(layers, heads)
+                words, word_factors, first_layer = self._words_of(shape, layers, heads)
                 head_factors = _odd_numbers(places + (first_layer << 16))
                 step = max(1, _BATCH_BYTES // words[0].nbytes)
                 for first in range(0, len(pages), step):
@@ -66,15 +68,15 @@ class Checksums:
                     total += int(((batch * word_factors).sum(-1) * head_factors[first : first + step]).sum())
         return total % 2**64
 
-    def _words_of(self, layers: range, heads: range) -> tuple[Tensor, Tensor, int]:
+    def _words_of(self, shape: PoolShape, layers: range, heads: range) -> tuple[Tensor, Tensor, int]:
         """Returns a [pages, heads, words] view, each word's multiplier, and the slice's first layer."""
-        held = self._shape.slice_around(layers)
+        held = shape.slice_around(layers)
         start = next(
             layer_slice.start
-            for layer_slice in self._shape.layout.model_layer_slices
+            for layer_slice in shape.layout.model_layer_slices
             if layers.start in layer_slice
         )
-        offset, size = self._shape.extent(held, heads)
+        offset, size = shape.extent(held, heads)
         words = self._words[:, offset // 4 : (offset + size) // 4]
         words = torch.unflatten(words, 1, (len(heads), len(held), -1))
         words = words[:, :, layers.start - held.start : layers.stop - held.start]

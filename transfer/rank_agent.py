@@ -7,15 +7,15 @@ KV heads. A decode rank tells its transport which writes to allow.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from ..common.distributed.ranks import Ranks
+from ..common.distributed.ranks import RankPosition, Ranks
 from ..common.kv_layout import KvLayout
 from ..common.net.reactor import Post
 from .protocol import Endpoint
-from .reshard import Flow, PoolShape, flows_between, page_ranges, part_ranges, pool_shapes
+from .reshard import Flow, PoolShape, flows_by_shape, page_ranges, part_ranges, pool_shapes
 from .transports.interface import Channel, Transport, WriteResult
 
 TOPIC = b"kv"
@@ -24,6 +24,7 @@ TOPIC = b"kv"
 class Pages(Struct, frozen=True):
     """Consecutive pages of a prompt to write, with their numbers in both pools, and the layers to include."""
 
+    group: int
     place: int  # of the first page, from `Slots.place_of`
     sources: list[int]
     targets: list[int]
@@ -79,6 +80,7 @@ class Sum(Struct, frozen=True, tag=True):
     """Computes the checksum of pages that have been received."""
 
     serial: int
+    group: int
     place: int
     pages: list[int]
 
@@ -101,12 +103,20 @@ class Checksummer(Protocol):
 
     def compute(
         self,
+        shape: PoolShape,
         pages: list[int],
         place: int,
         parts: Sequence[range],
         heads: range,
         done: Callable[[int], None],
     ) -> None: ...
+
+
+class _Peer(NamedTuple):
+    """How this rank writes to one decode worker."""
+
+    channels: dict[int, Channel]  # by decode rank; all groups share them
+    flows: list[list[tuple[Flow, PoolShape]]]  # for each of `KvLayout.shapes`, with the decode rank's shape
 
 
 class RankAgent:
@@ -124,48 +134,57 @@ class RankAgent:
         self.layout = layout
         self.ranks = ranks
         self.stages = stages
-        self.shapes = pool_shapes(layout, ranks.size, stages)
         self.answer: Callable[[Result], None] = lambda result: ranks.send(TOPIC, result)
-        self._shape = self.shapes[ranks.rank]
+        place = RankPosition.of(ranks.rank, ranks.size, stages)
+        self._shapes = [PoolShape.of(layout, place, group) for group in range(len(layout.shapes))]
         self.transport = transport
         self._checksums = checksums
         self._post = post
-        self._peers: dict[int, list[tuple[Flow, PoolShape, Channel]]] = {}
+        self._peers: dict[int, _Peer] = {}
 
     def execute(self, command: Command) -> None:
         match command:
             case Open(peer, endpoints, stages):
-                shapes = pool_shapes(self.layout, len(endpoints), stages)
-                self._peers[peer] = [
-                    (flow, shapes[flow.target], self.transport.open(endpoints[flow.target]))
-                    for flow in flows_between(self.shapes, shapes)
-                    if flow.source == self.ranks.rank
-                ]
+                self._peers[peer] = self._open(endpoints, stages)
             case Write():
-                for flow, target_shape, channel in self._peers[command.peer]:
-                    self._write(command, flow, target_shape, channel)
+                channels, flows = self._peers[command.peer]
+                for flow, target_shape in flows[self.layout.shape_index(command.pages.group)]:
+                    self._write(command, flow, target_shape, channels[flow.target])
             case Close(peer):
-                for _, _, channel in self._peers[peer]:
+                for channel in self._peers[peer].channels.values():
                     channel.close()
             case Drop(peer, exited):
-                for _, _, channel in self._peers.pop(peer):
+                for channel in self._peers.pop(peer).channels.values():
                     if exited:
                         channel.on_peer_exit()
             case Allow(serial, ticket, pages):
-                ranges = page_ranges(pages, pages, self._shape.layout.page_bytes)
+                ranges = page_ranges(pages, pages, self._shapes[0].layout.page_bytes)
                 self.transport.allow(ticket, [(offset, size) for _, offset, size in ranges])
                 self.answer(Result(serial))
             case Revoke(ticket):
                 self.transport.revoke(ticket)
-            case Sum(serial, place, pages):
+            case Sum(serial, group, place, pages):
+                shape = self._shapes[self.layout.shape_index(group)]
                 done = self._checksum_callback(serial, self.ranks.rank)
-                self._checksums.compute(pages, place, self._shape.slices, self._shape.heads, done)
+                self._checksums.compute(shape, pages, place, shape.slices, shape.heads, done)
+
+    def _open(self, endpoints: list[Endpoint], stages: int) -> _Peer:
+        theirs, peer = (len(endpoints), stages), _Peer({}, [])
+        for group, flows in enumerate(flows_by_shape(self.layout, (self.ranks.size, self.stages), theirs)):
+            shapes = pool_shapes(self.layout, *theirs, group)
+            peer.flows.append(
+                [(each, shapes[each.target]) for each in flows if each.source == self.ranks.rank]
+            )
+        for target in sorted({flow.target for flows in peer.flows for flow, _ in flows}):
+            peer.channels[target] = self.transport.open(endpoints[target])
+        return peer
 
     def _write(self, write: Write, flow: Flow, target_shape: PoolShape, channel: Channel) -> None:
         pages, parts = write.pages, flow.parts_of(self.layout.layer_slices[slice(*write.pages.slices)])
         if not parts:
             return
-        ranges = part_ranges(pages.sources, pages.targets, self._shape, target_shape, parts, flow.heads)
+        shape = self._shapes[target_shape.group]
+        ranges = part_ranges(pages.sources, pages.targets, shape, target_shape, parts, flow.heads)
 
         def report(outcome: WriteResult) -> None:
             self._post(lambda: self.answer(Result(write.serial, *outcome, len(ranges))))
@@ -173,7 +192,7 @@ class RankAgent:
         channel.write(write.ticket, ranges, report)
         if write.checksum:
             done = self._checksum_callback(write.serial, flow.target)
-            self._checksums.compute(pages.sources, pages.place, parts, flow.heads, done)
+            self._checksums.compute(shape, pages.sources, pages.place, parts, flow.heads, done)
 
     def _checksum_callback(self, serial: int, rank: int) -> Callable[[int], None]:
         return lambda total: self.answer(Result(serial, checksum=(rank, total)))

@@ -25,7 +25,7 @@ from .rank_agent import (
     Sum,
     Write,
 )
-from .reshard import Flow, flows_between, pool_shapes
+from .reshard import Flow, flows_by_shape
 
 
 @dataclass(eq=False)
@@ -55,19 +55,22 @@ class RankCoordinator:
         self.layout = agent.layout
         self.size = agent.ranks.size
         self.stages = agent.stages
-        self.page_bytes = sum(shape.layout.page_bytes for shape in agent.shapes)  # summed over the ranks
         self._agent = agent
         self._serials = itertools.count()
         self._pending: dict[int, CommandResult] = {}
-        self._flows: dict[int, list[Flow]] = {}  # by peer
+        self._flows: dict[int, list[list[Flow]]] = {}  # by peer, and by index in `KvLayout.shapes`
         agent.answer = self._on_result
         agent.ranks.listen(reactor, TOPIC, Result, self._on_result)
+
+    def received_bytes(self, reserved: list[Slots]) -> int:
+        """Returns the bytes that a hand-off into these pages brings to all of this worker's ranks."""
+        tp_size = self.size // self.stages
+        return sum(len(slots.pages) * self.layout.used_bytes(slots.group, tp_size) for slots in reserved)
 
     def open(self, endpoints: list[Endpoint], stages: int) -> int:
         """Opens channels to a decode worker on every rank, and returns the number that names that peer."""
         peer = next(self._serials)
-        peer_shapes = pool_shapes(self.layout, len(endpoints), stages)
-        self._flows[peer] = flows_between(self._agent.shapes, peer_shapes)
+        self._flows[peer] = flows_by_shape(self.layout, (self.size, self.stages), (len(endpoints), stages))
         self._broadcast(Open(peer, endpoints, stages))
         return peer
 
@@ -84,7 +87,8 @@ class RankCoordinator:
         flight on any rank.
         """
         slices = self.layout.layer_slices[slice(*pages.slices)]
-        flows = sum(bool(flow.parts_of(slices)) for flow in self._flows[peer])
+        of_group = self._flows[peer][self.layout.shape_index(pages.group)]
+        flows = sum(bool(flow.parts_of(slices)) for flow in of_group)
         pending = CommandResult(flows * (1 + checksum), settled, failed)
         self._broadcast(Write(self._register(pending), peer, ticket, pages, checksum))
 
@@ -110,7 +114,7 @@ class RankCoordinator:
     def checksum(self, reserved: list[Slots], done: Callable[[CommandResult], None]) -> None:
         serial = self._register(CommandResult(self.size * len(reserved), done))
         for slots in reserved:
-            self._broadcast(Sum(serial, slots.place_of(slots.position), slots.pages))
+            self._broadcast(Sum(serial, slots.group, slots.place_of(slots.position), slots.pages))
 
     def _broadcast(self, command: Command) -> None:
         self._agent.ranks.send(TOPIC, command)

@@ -2,6 +2,7 @@
 
 `flows_between` decides which prefill rank sends which layers and KV heads to which decode rank, and
 `part_ranges` turns a flow's pages into the byte ranges that a transport writes. No staging buffer is needed.
+Both work on one KV cache group at a time, because groups may differ in their heads.
 """
 
 from collections.abc import Sequence
@@ -9,21 +10,23 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..common.distributed.ranks import RankPosition
-from ..common.kv_layout import KvLayout, adjacent_runs, overlap
+from ..common.kv_layout import KvLayout, adjacent_runs, heads_of, overlap
 from .transports.interface import ByteRange
 
 
 class PoolShape(NamedTuple):
-    """The part of each page that one rank's pool holds. Heads keep their numbers in the whole model."""
+    """The part of one group's pages that a rank's pool holds. Heads keep their numbers in the whole model."""
 
     layout: KvLayout
     heads: range
     slices: list[range]
+    group: int
 
     @classmethod
-    def of(cls, whole: KvLayout, place: RankPosition) -> "PoolShape":
+    def of(cls, whole: KvLayout, place: RankPosition, group: int = 0) -> "PoolShape":
         layout = whole.of_stage(place.stage, place.stages).per_rank(place.ranks)
-        return cls(layout, whole.heads_of(place.rank, place.ranks), layout.layer_slices)
+        heads = heads_of(whole.shape_of(group).heads, place.rank, place.ranks)
+        return cls(layout, heads, layout.layer_slices, group)
 
     def slice_around(self, layers: range) -> range:
         """Returns the slice, as this rank holds it, in which `layers` start."""
@@ -32,14 +35,14 @@ class PoolShape(NamedTuple):
     def extent(self, layers: range, heads: range) -> tuple[int, int]:
         """Returns the byte offset and size within a page. For one head, `layers` may be part of a slice."""
         layer_slice, first = self.slice_around(layers), heads.start - self.heads.start
-        offset, size = self.layout.extent(layer_slice, range(first, first + len(heads)))
+        offset, size = self.layout.extent(layer_slice, range(first, first + len(heads)), self.group)
         layer_bytes = size // len(layer_slice)
         return offset + (layers.start - layer_slice.start) * layer_bytes, len(layers) * layer_bytes
 
 
-def pool_shapes(whole: KvLayout, ranks: int, stages: int) -> list[PoolShape]:
+def pool_shapes(whole: KvLayout, ranks: int, stages: int, group: int = 0) -> list[PoolShape]:
     """Returns the pool shape of each of a worker's ranks."""
-    return [PoolShape.of(whole, RankPosition.of(rank, ranks, stages)) for rank in range(ranks)]
+    return [PoolShape.of(whole, RankPosition.of(rank, ranks, stages), group) for rank in range(ranks)]
 
 
 class Flow(NamedTuple):
@@ -75,6 +78,14 @@ def flows_between(sources: Sequence[PoolShape], targets: Sequence[PoolShape]) ->
     return flows
 
 
+def flows_by_shape(whole: KvLayout, sender: tuple[int, int], receiver: tuple[int, int]) -> list[list[Flow]]:
+    """Returns the flows for each of `whole.shapes`. Each worker is given as its ranks and its stages."""
+    return [
+        flows_between(pool_shapes(whole, *sender, group), pool_shapes(whole, *receiver, group))
+        for group in range(len(whole.shapes))
+    ]
+
+
 def part_ranges(
     sources: Sequence[int],
     targets: Sequence[int],
@@ -87,6 +98,7 @@ def part_ranges(
 
     Each of `parts` lies within one slice. If both ranks hold the same layers and heads, a page takes one
     range. A slice in which a pipeline stage ends is laid out differently on the two, and takes one per head.
+    The end of a page that the group does not use is never sent.
     """
     in_page: list[ByteRange] = []
     for layers in parts:

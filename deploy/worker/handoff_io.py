@@ -22,7 +22,6 @@ from ...transfer.checksum import Checksums
 from ...transfer.control import ControlClient, ControlServer
 from ...transfer.protocol import PROTOCOL_VERSIONS, Identity, Witness
 from ...transfer.rank_agent import RankAgent
-from ...transfer.reshard import PoolShape
 from ...transfer.transports.availability import default_backend
 from ...transfer.transports.interface import TransportOptions
 from ...transfer.transports.registry import check_backend, start_transport
@@ -74,7 +73,7 @@ class HandoffIo:
         """Starts the transport over the loaded KV cache. All ranks must call this together."""
         layout = loaded.fingerprint.layout
         transport = start_transport(self._backend, loaded.kv, self._options)
-        checksums = Checksums(loaded.kv, PoolShape.of(layout, loaded.place), reactor.post)
+        checksums = Checksums(loaded.kv, reactor.post)
         agent = RankAgent(layout, self._ranks, loaded.place.stages, transport, checksums, reactor.post)
         identity = Identity(PROTOCOL_VERSIONS, self._backend, loaded.fingerprint)
         return Handoff(self._settings, identity, agent, transport, self, reactor, time.monotonic)

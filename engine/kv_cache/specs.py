@@ -2,8 +2,8 @@
 
 Most models have one group. If full-attention and sliding-window layers alternate, the layers repeat in a
 pattern, and each place in the pattern is a group: five sliding-window layers followed by one full-attention
-layer make six groups. Every group then has pages of the same size, so one pool serves them all, and the
-transports and the storage back ends need to know nothing about windows.
+layer make six groups. Recurrent layers form groups in the same way. Every group has pages of the same size,
+so one pool serves them all, and the transports and the storage back ends need to know nothing about groups.
 
 The allocator, the prefix lookup, HiCache, the hand-off and the memory plan ask the specs, and never test what
 kind of attention a group has. A *position* is the index of a page within its sequence.
@@ -148,13 +148,15 @@ class KvCacheSpecs(tuple[KvCacheSpec, ...]):
 
     @classmethod
     def from_layout(cls, layout: KvLayout, windows: Iterable[int | None], is_mla: bool = False) -> Self:
-        """Makes a group for each of `windows`, which is the model's pattern. None means full attention.
+        """Makes a group for each of `windows`, in which None means full attention, then the state groups.
 
         The full-attention groups are numbered first. Group numbers are on the wire and in the names of stored
         pages, so this order must stay.
         """
         full = MlaSpec(layout) if is_mla else FullAttentionSpec(layout)
-        return cls(SlidingWindowSpec(layout, n) if n else full for n in sorted(windows, key=bool))
+        paged = [SlidingWindowSpec(layout, n) if n else full for n in sorted(windows, key=bool)]
+        states = [RecurrentStateSpec(layout, each.state_pages) for each in layout.groups if each.state_pages]
+        return cls([*paged, *states])
 
     @cached_property
     def groups_by_spec(self) -> dict[KvCacheSpec, list[int]]:

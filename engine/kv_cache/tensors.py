@@ -20,11 +20,20 @@ def allocate(layout: KvLayout, pages: int, device: torch.device) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(pages, -1)
 
 
-def layers_of(pool: Tensor, layout: KvLayout) -> list[Tensor]:
-    """Returns a view of the pool for each layer: [pages, KV heads, key or value, page size, head size]."""
+def layers_of(pool: Tensor, layout: KvLayout, group: int = 0) -> list[Tensor]:
+    """Returns a view of the pool for each layer of a group.
+
+    An attention layer's view is [pages, KV heads, key or value, page size, head size]. A recurrent layer's
+    view is float32 [pages, state heads, values], in which `values` is a power of two. The state of one head
+    is the concatenation of its values in each of the request's state pages.
+    """
+    shape = layout.shape_of(group)
+    of_head: tuple[int, ...] = (2, layout.page_size, -1)
+    if shape.state_pages:
+        pool, of_head = pool.view(torch.float32), (-1,)
     views: list[Tensor] = []
     for layer_slice in layout.layer_slices:
-        start, size = (n // pool.element_size() for n in layout.extent(layer_slice, range(layout.kv_heads)))
-        shape = layout.kv_heads, len(layer_slice), 2, layout.page_size, layout.head_size
-        views += torch.unflatten(pool[:, start : start + size], 1, shape).unbind(2)
+        start, size = (n // pool.itemsize for n in layout.extent(layer_slice, range(shape.heads), group))
+        sizes = shape.heads, len(layer_slice), *of_head
+        views += torch.unflatten(pool[:, start : start + size], 1, sizes).unbind(2)
     return views

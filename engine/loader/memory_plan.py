@@ -92,8 +92,13 @@ def _plan_with_pool(model: RankConfig, pages: int) -> MemoryPlan:
 
 
 def _position_bytes(model: RankConfig) -> int:
-    """Returns the bytes that one page of tokens takes on this rank, in all layer groups together."""
-    return sum(spec.rank_layout(model.place).page_bytes for spec in model.kv_specs)
+    """Returns the bytes that one page of tokens takes on this rank, in all attention groups together."""
+    return len(model.kv_specs.paged) * model.layout.page_bytes
+
+
+def _min_pages(model: RankConfig) -> int:
+    """Returns the size of the smallest pool in which a request can run, with its recurrent state if any."""
+    return model.kv_specs.max_pages(num_tokens=1, tokens_in_flight=1)
 
 
 def _scratch_bytes(model: RankConfig) -> int:
@@ -110,7 +115,7 @@ def _scratch_bytes(model: RankConfig) -> int:
 
 
 def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
-    """Returns what weights and scratch leave of this rank's memory. It must hold a page of each group."""
+    """Returns what weights and scratch leave of this rank's memory. It must hold the smallest pools."""
     settings, device, models = model.settings, model.device, [model, draft] if draft else [model]
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
     scratch_bytes = sum(map(_scratch_bytes, models))
@@ -118,7 +123,7 @@ def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
     default = 1 if settings.max_total_tokens else DEFAULT_MEM_FRACTION[device.type]
     share = int((settings.mem_fraction_static or default) * total)
     pool_bytes = min(free - scratch_bytes, share) - sum(each.weight_bytes for each in models)
-    if pool_bytes < sum(map(_position_bytes, models)):
+    if pool_bytes < sum(_min_pages(each) * each.layout.page_bytes for each in models):
         of_draft = f", the draft model's {_gib(draft.weight_bytes)}," if draft else ""
         raise SetupError(
             f"the model does not fit on {device}: its {model.layout.dtype} weights take "
@@ -131,11 +136,17 @@ def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
 
 def _count_pages(model: RankConfig, pool_bytes: int) -> int:
     """Returns the pages that `--max-total-tokens` asks for, or else as many as fit in `pool_bytes`."""
-    layout, asked_tokens, num_groups = model.layout, model.settings.max_total_tokens, len(model.kv_specs)
-    fitting = max(num_groups, pool_bytes // layout.page_bytes)
+    layout, asked_tokens = model.layout, model.settings.max_total_tokens
+    num_groups, min_pages = len(model.kv_specs.paged), _min_pages(model)
+    fitting = max(min_pages, pool_bytes // layout.page_bytes)
     pages = fitting if asked_tokens is None else asked_tokens // layout.page_size * num_groups
     if pages == 0:
         raise SetupError(f"--max-total-tokens {asked_tokens} is less than one page; raise it")
+    if pages < min_pages:
+        raise SetupError(
+            f"--max-total-tokens {asked_tokens} leaves no room for one request's recurrent state; "
+            f"raise it to at least {-(-min_pages // num_groups) * layout.page_size}"
+        )
     if pages > fitting:
         raise SetupError(
             f"--max-total-tokens {asked_tokens} needs {_gib(pages * layout.page_bytes)} on {model.device}, "

@@ -21,7 +21,7 @@ from ..layers.base import LayerContext
 from ..layers.parameter import WeightSource
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
-from ..models.config import ModelConfig
+from ..models.config import LINEAR, ModelConfig
 from ..models.decoder import Decoder
 from ..models.sharding import Sharding
 from ..models.source import ModelSource, read_model
@@ -119,9 +119,8 @@ def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -
     asked = settings.kv_cache_dtype
     if asked not in ("auto", "fp8_e4m3", dtype):
         raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
-    shape = config.layers_in_a_page, config.kv_heads, settings.page_size, config.head_size
-    layout = KvLayout(*shape, dtype, asked if asked == "fp8_e4m3" else "auto")
-    windows = map(config.window_at, range(len(config.pattern)))
+    layout = config.kv_layout(settings.page_size, dtype, asked if asked == "fp8_e4m3" else "auto")
+    windows = [config.window_at(layer) for layer, kind in enumerate(config.pattern) if kind != LINEAR]
     return KvCacheSpecs.from_layout(layout, windows, is_mla=config.arch.mla is not None)
 
 

@@ -5,19 +5,27 @@ hashes the encoded name and the value of every field of these structs, so no enc
 that has been renamed keeps its old one through `field(name=...)`.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ...common.errors import SetupError
+from ...common.kv_layout import GroupShape, KvLayout
 from ..kernels.interface import Routing
 
-FULL, SLIDING = "full_attention", "sliding_attention"  # the values of transformers' `layer_types`
+# The values of transformers' `layer_types`, in the order in which their KV cache groups are numbered.
+LAYER_TYPES = FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 GATED_MLP_MODULES = ("gate_proj", "up_proj", "down_proj")  # as most checkpoints name them
+
+_MIN_STATE_PIECE_BYTES = 64
+_MAX_PADDING = 1 / 8  # the share of unused layer slots in pages that is accepted in return for fewer groups
 
 
 class MoeConfig(Struct, frozen=True):
@@ -43,6 +51,14 @@ class MlaConfig(Struct, frozen=True):
     interleaved: bool  # whether RoPE pairs neighbouring features, instead of the two halves
 
 
+class StateConfig(Struct, frozen=True):
+    """The recurrent layers of a model, as the cache sees them."""
+
+    layers: tuple[int, ...]
+    heads: int  # the units that tensor parallelism divides, such as a key head with its value heads
+    head_values: int  # the float32 values of one head's state, including its convolution's inputs
+
+
 class ArchConfig(Struct, frozen=True, omit_defaults=True):
     """How a model differs from a plain Llama. Each family's `read_arch` fills it in.
 
@@ -64,6 +80,8 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     output_norms: bool = False  # a norm also follows each attention and MLP block
     embedding_scale: float = 1.0
     query_scale: float = 1.0  # multiplies the attention scores, in addition to 1 / sqrt(head size)
+    full_kv_shape: tuple[int, int] | None = None  # the KV heads and head size of full layers, if they differ
+    state: StateConfig | None = None
 
 
 class ModelConfig(Struct, frozen=True, dict=True):
@@ -89,37 +107,86 @@ class ModelConfig(Struct, frozen=True, dict=True):
         moe = self.arch.moe
         return moe if moe and layer in moe.layers else None
 
+    def layer_type_at(self, layer: int) -> str:
+        if self.arch.state and layer in self.arch.state.layers:
+            return LINEAR
+        return FULL if self.arch.window is None or layer in self.arch.full_layers else SLIDING
+
     def window_at(self, layer: int) -> int | None:
-        return None if layer in self.arch.full_layers else self.arch.window
+        return self.arch.window if self.layer_type_at(layer) == SLIDING else None
+
+    def kv_shape_at(self, layer: int) -> tuple[int, int]:
+        """Returns an attention layer's number of KV heads and its head size."""
+        own_shape = self.arch.full_kv_shape if self.layer_type_at(layer) == FULL else None
+        return own_shape or (self.kv_heads, self.head_size)
 
     @cached_property
-    def pattern(self) -> list[bool]:
-        """Whether each layer has a sliding window, over the shortest run of layers that repeats.
+    def pattern(self) -> list[str]:
+        """The type of each layer, over the shortest run of layers that repeats.
 
         Each position in the pattern is one KV cache group. Gemma 3 has five sliding layers and then a full
         one, and so has six groups. A model whose layers are all alike has one.
+
+        If the groups differ in shape, a repeat may also lack some of the pattern's layers. Kimi Linear has
+        three recurrent layers before each MLA layer, but only two before the last, and has four groups. Other
+        models do not get this freedom, because their groups are in the names of pages already stored.
         """
-        kinds = [self.window_at(layer) is not None for layer in range(self.layers)]
-        return next(kinds[:n] for n in range(1, self.layers + 1) if kinds[n:] == kinds[: self.layers - n])
+        types = [self.layer_type_at(layer) for layer in range(self.layers)]
+
+        def repeats(length: int) -> bool:
+            if types[length:] == types[: self.layers - length]:
+                return True
+            if not self._has_unequal_groups or set(types[:length]) != set(types):
+                return False
+            return length * len(_cut_into_repeats(types, types[:length])) <= (1 + _MAX_PADDING) * self.layers
+
+        return types[: next(filter(repeats, range(1, self.layers + 1)))]
+
+    @cached_property
+    def _repeats(self) -> list[range]:
+        return _cut_into_repeats([self.layer_type_at(layer) for layer in range(self.layers)], self.pattern)
 
     @property
-    def layers_in_a_page(self) -> int:
-        """A page has room for one layer from each repeat of the pattern, even if the last one is partial."""
-        return -(-self.layers // len(self.pattern))
+    def _has_unequal_groups(self) -> bool:
+        return bool(self.arch.state or self.arch.full_kv_shape)
+
+    def repeat_at(self, layer: int) -> int:
+        """Returns the repeat of the pattern that a layer is in, which is also its place within a page."""
+        return next(index for index, layers in enumerate(self._repeats) if layer in layers)
 
     def group_at(self, layer: int) -> int:
-        """Returns a layer's KV cache group. The groups with full attention are numbered first."""
-        pattern = self.pattern
-        return sorted(range(len(pattern)), key=pattern.__getitem__).index(layer % len(pattern))
+        """Returns a layer's KV cache group. Full attention is numbered first, and recurrent state last."""
+        own_type, earlier = (
+            self.layer_type_at(layer),
+            range(self._repeats[self.repeat_at(layer)].start, layer),
+        )
+        first = sorted(self.pattern, key=LAYER_TYPES.index).index(own_type)
+        return first + sum(self.layer_type_at(other) == own_type for other in earlier)
 
     def layers_of(self, repeats: range) -> range:
         """Returns the layers in these repeats of the pattern."""
-        return range(self.layers)[repeats.start * len(self.pattern) : repeats.stop * len(self.pattern)]
+        return range(self._repeats[repeats.start].start, self._repeats[repeats.stop - 1].stop)
+
+    def kv_layout(
+        self, page_size: int, dtype: str, kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
+    ) -> KvLayout:
+        """Returns the layout of a page, which has room for one layer from each repeat of the pattern."""
+        layout = KvLayout(len(self._repeats), self.kv_heads, page_size, self.head_size, dtype, kv_cache_dtype)
+        if not self._has_unequal_groups:
+            return layout
+        layers = sorted(range(len(self.pattern)), key=self.group_at)
+        groups = [layout.attention_shape(*self.kv_shape_at(n)) for n in layers if self.pattern[n] != LINEAR]
+        if not groups:
+            raise SetupError(f"layer_types needs an attention layer; all of this model's are {LINEAR!r}")
+        if state := self.arch.state:
+            groups += [_cut_into_pages(state, groups)] * self.pattern.count(LINEAR)
+        return replace(layout, groups=tuple(groups))
 
     @property
     def activations(self) -> int:
         """An upper bound on the number of activation values that one token needs at once inside a layer."""
-        count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * self.head_size
+        head_size = max(self.kv_shape_at(layer)[1] for layer in range(self.layers))
+        count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * head_size
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
@@ -131,6 +198,28 @@ class ModelConfig(Struct, frozen=True, dict=True):
             limit = self.max_positions
             raise SetupError(f"--context-length {requested} is beyond this model's limit of {limit}")
         return self.max_positions if requested is None else requested
+
+
+def _cut_into_repeats(types: list[str], pattern: list[str]) -> list[range]:
+    """Cuts the layers into the longest runs that have no more layers of any type than the pattern has."""
+    starts, free = [0], Counter(pattern)
+    for layer, layer_type in enumerate(types):
+        if not free[layer_type]:
+            starts.append(layer)
+            free = Counter(pattern)
+        free[layer_type] -= 1
+    return [range(*ends) for ends in pairwise([*starts, len(types)])]
+
+
+def _cut_into_pages(state: StateConfig, attention_groups: list[GroupShape]) -> GroupShape:
+    """Cuts each head's state into the largest pieces that fit the pages of the attention groups.
+
+    A piece's size is a power of two, so that kernels find a value's page with a shift. It does not depend on
+    tensor parallelism, so that workers of any `--tp-size` can exchange the pages.
+    """
+    room = max(shape.heads * shape.head_bytes for shape in attention_groups) // state.heads
+    piece_bytes = 1 << (max(room, _MIN_STATE_PIECE_BYTES).bit_length() - 1)
+    return GroupShape(state.heads, piece_bytes, state_pages=-(-4 * state.head_values // piece_bytes))
 
 
 def require(hf: Any, **allowed: tuple[object, ...]) -> None:

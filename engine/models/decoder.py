@@ -90,7 +90,7 @@ class Decoder(Layer, ABC):
         check_for_nan: Callable[[Tensor], None],
         capture: HiddenStates | None = None,
     ) -> Tensor:
-        """Runs this pipeline stage's layers, which write every token's KV.
+        """Runs this pipeline stage's layers, each of which writes to its own view of the pool in `kv`.
 
         `residual` holds the input embeddings, or the previous stage's output, and is overwritten. The last
         stage returns the normalised hidden states of the tokens in `logits_indices` (None selects all
@@ -102,11 +102,10 @@ class Decoder(Layer, ABC):
         tokens, before the tokens outside `logits_indices` are dropped. A NaN in a token's KV shows in that
         token's row.
         """
-        num_groups, last, update = len(self.config.pattern), len(self.layers) - 1, None
-        batches = batch.by_group(num_groups)
+        batches, last, update = batch.by_group(len(self.config.pattern)), len(self.layers) - 1, None
         for position, (index, layer) in enumerate(self.layers.items()):
             layer_batch = batches[self._kv_groups[position]]
-            attended = layer.attention.forward(update, residual, kv[position // num_groups], layer_batch)
+            attended = layer.attention.forward(update, residual, kv[position], layer_batch)
             # After the last attention no token affects another, so the output projection and the MLP run only
             # for the tokens that need logits.
             if logits_indices is not None and position == last and not capture:

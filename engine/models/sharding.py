@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...common.errors import SetupError
-from ...common.kv_layout import KvLayout
+from ...common.kv_layout import KvLayout, heads_of
 from ..layers.parameter import ShardRange
 from .config import ModelConfig
 
@@ -18,7 +18,6 @@ class Sharding:
 
     config: ModelConfig
     layers: range
-    kv_heads: ShardRange
     tp_rank: int
     tp_size: int
     ep_size: int
@@ -31,19 +30,27 @@ class Sharding:
         valid = [n for n in range(1, config.heads + 1) if config.heads % n == 0 and layout.divides_among(n)]
         if tp_size not in valid:
             raise SetupError(
-                f"--tp-size {tp_size} cannot divide this model's {config.heads} heads and {config.kv_heads} "
-                f"KV heads evenly; these sizes can: {', '.join(map(str, valid))}"
+                f"--tp-size {tp_size} cannot divide this model's {config.heads} heads and "
+                f"{layout.describe_heads()} evenly; these sizes can: {', '.join(map(str, valid))}"
             )
         experts = config.arch.moe.routing.num_experts if config.arch.moe else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
-        kv_heads = ShardRange(config.kv_heads, layout.heads_of(tp_rank, tp_size))
-        return cls(config, config.layers_of(layout.held_layers), kv_heads, tp_rank, tp_size, ep_size)
+        return cls(config, config.layers_of(layout.held_layers), tp_rank, tp_size, ep_size)
 
     @property
     def num_heads(self) -> int:
         """The number of query heads on this rank."""
         return self.config.heads // self.tp_size
+
+    @property
+    def kv_heads(self) -> ShardRange:
+        """This rank's KV heads, in the layers that have `config.kv_heads` of them."""
+        return self.split_heads(self.config.kv_heads)
+
+    def split_heads(self, heads: int) -> ShardRange:
+        """Returns this rank's share of a layer's KV heads or state heads, as the KV pool holds them."""
+        return ShardRange(heads, heads_of(heads, self.tp_rank, self.tp_size))
 
     @property
     def hidden(self) -> ShardRange:

@@ -120,7 +120,7 @@ def _check_windows(hf: Any, config: ModelConfig) -> None:
     """
     window = getattr(hf, "sliding_window", None) or 0
     if stated := getattr(hf, "layer_types", None):
-        actual = [FULL if config.window_at(layer) is None else SLIDING for layer in range(config.layers)]
+        actual = [config.layer_type_at(layer) for layer in range(config.layers)]
         if list(stated) != actual:
             raise SetupError(f"layer_types is not supported for model_type={hf.model_type!r}; remove it")
     elif not config.arch.window and 0 < window < config.max_positions:

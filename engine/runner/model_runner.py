@@ -60,7 +60,6 @@ class ModelRunner:
         self._model = model
         self._kernels = kernels
         self._kv = kv
-        self._layers_kv = layers_of(kv, layout)
         self._pipeline = pipeline
         self._has_logits = pipeline is None or pipeline.is_last
         self._is_sampler = self._has_logits and model.collectives.rank == 0
@@ -71,6 +70,12 @@ class ModelRunner:
             max(0, config.layers_of(layer_slice)[-1] - first)
             for layer_slice in layout.model_layer_slices[:-1]
         ]
+        views = [layers_of(kv, layout, group) for group in range(len(config.pattern))]
+        self._layers_kv = [
+            views[config.group_at(layer)][config.repeat_at(layer) - layout.held_layers.start]
+            for layer in config.layers_of(layout.held_layers)
+        ]
+        row_pages = max(row_pages, *(shape.state_pages for shape in layout.shapes))
         self._group_pages = -(-row_pages // 4) * 4  # Triton recompiles for an unaligned pointer
         table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)

@@ -143,7 +143,7 @@ def check_that_only_the_poisoned_fail(client, model):
     pool, config = client.engine.scheduler.pool, client.loaded.source.config
     cached = [*map(pool.find, pool.cached_hashes())]
     # Where the groups do not divide the layers, some pages have a last layer that nobody writes or reads.
-    for layer in client.runner._layers_kv[: config.layers // len(config.pattern)]:
+    for layer in client.runner._layers_kv[: config.layers - config.layers % len(config.pattern)]:
         assert layer[cached].isfinite().all()
 
 

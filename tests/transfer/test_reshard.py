@@ -35,7 +35,7 @@ def checksum(pool, shape, pages, position, parts, heads):
     results = queue.SimpleQueue()
     if pool.is_cuda:
         torch.cuda.synchronize()
-    Checksums(pool, shape, lambda call: call()).compute(pages, position, parts, heads, results.put)
+    Checksums(pool, lambda call: call()).compute(shape, pages, position, parts, heads, results.put)
     return results.get(timeout=30)
 
 

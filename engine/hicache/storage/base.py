@@ -4,14 +4,15 @@
 only moves whole records between that buffer and its files or its server.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, product
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ....common.kv_layout import Fingerprint, KvLayout
+from ....common.kv_layout import Fingerprint, KvLayout, heads_of
+from ....common.page_hashes import hash_and_group
 from ..commands import CopyResult
 from .format import RecordFormat, is_intact, key_of, pack, unpack
 
@@ -46,29 +47,79 @@ OpenBackend = Callable[[ByteRows], StorageBackend]
 
 def pages_in_a_batch(layout: KvLayout) -> int:
     """Returns how many pages one storage command moves, given one rank's layout."""
-    return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // layout.kv_heads))
+    heads = max(shape.heads for shape in layout.shapes)
+    return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // heads))
 
 
 class StorageIo:
-    """Reads, writes and removes pages through one back end. Only one thread may use it at a time."""
+    """Reads, writes and removes pages. Only one thread may use it at a time.
+
+    A back end is opened for records of one size, so each distinct shape of a KV cache group gets its own.
+    """
 
     def __init__(
         self, host: ByteRows, fingerprint: Fingerprint, rank: int, ranks: int, open_backend: OpenBackend
     ) -> None:
         """`rank` and `ranks` count within a pipeline stage, and `fingerprint` has that stage's layout."""
-        layout = fingerprint.layout.per_rank(ranks)
-        self._host = host
-        self._format = RecordFormat(fingerprint)
-        self._heads = fingerprint.layout.heads_of(rank, ranks)
-        self._extents = [
-            [layout.extent(layer_slice, range(head, head + 1)) for layer_slice in layout.layer_slices]
-            for head in range(layout.kv_heads)
-        ]
-        self._rows = np.empty((pages_in_a_batch(layout) * layout.kv_heads, self._format.size_bytes), np.uint8)
-        self._backend = open_backend(self._rows)
+        self._layout, shapes = fingerprint.layout, fingerprint.layout.shapes
+        self._ios = {
+            shape: _RecordIo(host, fingerprint, shapes.index(shape), rank, ranks, open_backend)
+            for shape in dict.fromkeys(shapes)
+        }
 
     def read(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
         """Reads the named pages into the slots, up to the first page that is missing or damaged."""
+        num_read, is_damaged = len(hashes), False
+        for io, indices in self._by_shape(hashes):
+            result = io.read([hashes[n] for n in indices], [slots[n] for n in indices])
+            is_damaged |= result.is_damaged
+            if result.num_pages < len(indices):
+                num_read = min(num_read, indices[result.num_pages])
+        return CopyResult(num_read, is_damaged=is_damaged)
+
+    def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
+        for io, indices in self._by_shape(hashes):
+            io.write([hashes[n] for n in indices], [slots[n] for n in indices])
+        return CopyResult(len(hashes))
+
+    def remove(self, hashes: Sequence[bytes]) -> CopyResult:
+        for io, indices in self._by_shape(hashes):
+            io.remove([hashes[n] for n in indices])
+        return CopyResult(len(hashes))
+
+    def _by_shape(self, hashes: Sequence[bytes]) -> Iterable[tuple["_RecordIo", list[int]]]:
+        """Sorts the indices of `hashes` by the shape of their groups."""
+        indices: dict[_RecordIo, list[int]] = {}
+        for index, name in enumerate(hashes):
+            indices.setdefault(self._ios[self._layout.shape_of(hash_and_group(name)[1])], []).append(index)
+        return indices.items()
+
+
+class _RecordIo:
+    """Moves the pages of the groups that have the same shape as `group`, through one back end."""
+
+    def __init__(
+        self,
+        host: ByteRows,
+        fingerprint: Fingerprint,
+        group: int,
+        rank: int,
+        ranks: int,
+        open_backend: OpenBackend,
+    ) -> None:
+        layout, shape = fingerprint.layout.per_rank(ranks), fingerprint.layout.shape_of(group)
+        self._host = host
+        self._format = RecordFormat(fingerprint, shape)
+        self._heads = heads_of(shape.heads, rank, ranks)
+        self._extents = [
+            [layout.extent(layer_slice, range(head, head + 1), group) for layer_slice in layout.layer_slices]
+            for head in range(len(self._heads))
+        ]
+        num_rows = pages_in_a_batch(layout) * len(self._heads)
+        self._rows = np.empty((num_rows, self._format.size_bytes), np.uint8)
+        self._backend = open_backend(self._rows)
+
+    def read(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
         records = self._records(hashes, slots)
         sizes = self._backend.read([key_of(header) for header, _ in records])
         for index, (size, row, (header, pieces)) in enumerate(zip(sizes, self._rows, records, strict=False)):
@@ -77,7 +128,7 @@ class StorageIo:
                 return CopyResult(index // len(self._heads), is_damaged=True)
         return CopyResult(len(sizes) // len(self._heads))
 
-    def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
+    def write(self, hashes: Sequence[bytes], slots: Sequence[int]) -> None:
         """Writes each record that storage lacks or has in damaged form.
 
         A read stops at a prompt's first bad page, and the rest of the prompt is computed. Checking the
@@ -89,12 +140,10 @@ class StorageIo:
             for row, (header, pieces) in zip(self._rows, missing, strict=False):
                 pack(row.data, header, pieces)
             self._backend.write([key_of(header) for header, _ in missing])
-        return CopyResult(len(hashes))
 
-    def remove(self, hashes: Sequence[bytes]) -> CopyResult:
+    def remove(self, hashes: Sequence[bytes]) -> None:
         for page_hash, head in product(hashes, self._heads):
             self._backend.remove(key_of(self._format.header(page_hash, head)))
-        return CopyResult(len(hashes))
 
     def _find_intact(self, headers: Sequence[bytes]) -> set[bytes]:
         """Returns the headers of those records that storage has and that pass their checksums."""

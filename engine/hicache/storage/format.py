@@ -11,7 +11,7 @@ from hashlib import sha256
 import msgspec
 from xxhash import xxh3_128
 
-from ....common.kv_layout import Fingerprint
+from ....common.kv_layout import Fingerprint, GroupShape
 from ....common.page_hashes import hash_and_group
 
 VERSION = 1
@@ -21,11 +21,11 @@ _KV_START = _HEADER.size + 16  # after the checksum
 
 
 class RecordFormat:
-    """The size and the headers of one model's records."""
+    """The size and the headers of one model's records, for the groups with one shape."""
 
-    def __init__(self, fingerprint: Fingerprint) -> None:
+    def __init__(self, fingerprint: Fingerprint, shape: GroupShape) -> None:
         self._model = sha256(msgspec.json.encode(fingerprint)).digest()
-        self._kv_bytes = fingerprint.layout.page_bytes // fingerprint.layout.kv_heads
+        self._kv_bytes = len(fingerprint.layout.held_layers) * shape.head_bytes
         self.size_bytes = _KV_START + self._kv_bytes
 
     def header(self, name: bytes, head: int) -> bytes:

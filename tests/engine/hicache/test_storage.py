@@ -23,7 +23,7 @@ from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.config.hicache import parse_redis_path
 from twostroke.common.errors import SetupError
-from twostroke.common.kv_layout import Fingerprint, KvLayout
+from twostroke.common.kv_layout import Fingerprint, KvLayout, heads_of
 from twostroke.engine.hicache.commands import CopyResult
 from twostroke.engine.hicache.storage.base import StorageIo
 from twostroke.engine.hicache.storage.file import DiskQuota, FileBackend, PlainIo
@@ -43,7 +43,8 @@ def pages_of(count):
 
 def part_of(pages, rank, ranks):
     extents = [
-        LAYOUT.extent(layer_slice, LAYOUT.heads_of(rank, ranks)) for layer_slice in LAYOUT.layer_slices
+        LAYOUT.extent(layer_slice, heads_of(LAYOUT.kv_heads, rank, ranks))
+        for layer_slice in LAYOUT.layer_slices
     ]
     return np.hstack([pages[:, start : start + size] for start, size in extents])
 

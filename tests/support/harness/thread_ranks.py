@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import torch
 
 from twostroke.common.distributed.ranks import RankPosition
-from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.distributed.pipeline import Pipeline
 from twostroke.engine.kernels.reference.backend import TorchKernels
@@ -74,9 +73,7 @@ class ThreadGroup:
 def rank_of(folder, rank, ranks, ep_size=1, kv_cache_dtype="auto", stage=0, stages=1):
     source = read_model(Path(folder))
     config = source.config
-    whole = KvLayout(
-        config.layers_in_a_page, config.kv_heads, 16, config.head_size, "float32", kv_cache_dtype
-    )
+    whole = config.kv_layout(16, "float32", kv_cache_dtype)
     layout = whole.of_stage(stage, stages)
     return source, Sharding.of(config, layout, rank, ranks, ep_size), layout.per_rank(ranks)
 

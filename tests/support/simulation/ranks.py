@@ -124,5 +124,5 @@ class _Checksums:
         self._pools = pools
         self._post = post
 
-    def compute(self, pages, place, parts, heads, done) -> None:
+    def compute(self, shape, pages, place, parts, heads, done) -> None:
         self._post(partial(done, self._pools.checksum(pages, place, parts, heads)))
