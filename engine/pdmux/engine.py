@@ -45,7 +45,9 @@ class SmPartitioner:
         self._num_sms = num_sms
         self._whole = len(num_sms) - 1
         self._prefill_partitions: deque[int] = deque()  # of the prefill steps in flight, oldest first
-        self._weight_tokens = scheduler.config.weight_tokens
+        config = scheduler.config
+        self._weight_tokens = config.weight_tokens
+        self._state_tokens = 2 * config.tokens_in(config.kv_specs.num_state_pages)  # it is read and written
         # A decode step's cost is its SM-seconds for each token's worth of bytes that it reads. The cost is
         # lower on fewer SMs, so the latest steps are a safe estimate for a smaller partition. That
         # partition's own history may give a lower one.
@@ -80,10 +82,9 @@ class SmPartitioner:
         return cost * self._tokens_read() <= self._target_s * self._num_sms[partition]
 
     def _tokens_read(self) -> int:
-        """Returns the bytes of weights and KV that a decode step reads, in units of the KV of one token."""
-        return self._weight_tokens + sum(
-            request.num_scheduled_tokens for request in self._running if request.will_decode_next
-        )
+        """Returns the bytes of weights, KV and state that a decode step moves, in units of one token's KV."""
+        lengths = [request.num_scheduled_tokens for request in self._running if request.will_decode_next]
+        return self._weight_tokens + sum(lengths) + len(lengths) * self._state_tokens
 
     def _has_other_decodes(self, batch: SchedulerOutput) -> bool:
         rows = {span.row for span in batch.spans}
