@@ -81,6 +81,8 @@ class Checkpoints:
             state.planned.remove(end)
         elif span.sampling is None or end - state.last_checkpoint < self._max_gap:
             return None
+        if state.kept and not is_planned:  # The prompt's checkpoint must not age out during a long answer.
+            self._pool.touch(self._names(request, state.kept[-1]))
         if self._pool.available < len(state.pages):
             return None
         pages, state.last_checkpoint = self._pool.allocate(len(state.pages)), end

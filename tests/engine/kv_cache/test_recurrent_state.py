@@ -98,6 +98,19 @@ def test_a_checkpoint_is_evicted_whole_after_the_pages_behind_it_and_before_thos
     assert num_checkpoints(pool) == 0 and len(pool.cached_hashes()) == 256 // PAGE_SIZE
 
 
+def test_the_checkpoint_of_a_prompt_outlasts_other_requests_while_its_answer_is_generated():
+    engine, prompt = engine_with_state(pages=100, kv_specs=SMALL_SPECS), text(43)
+    engine.scheduler.add(request := Request("r", list(prompt), Sampling(120)))
+    for seed in range(1, 1000):
+        if request.finished:
+            break
+        if seed % 16 == 0:
+            engine.scheduler.add(Request("other", text(40, seed), Sampling(1)))
+        engine.advance()
+    engine.scheduler.outbox.clear()
+    assert answer(engine, prompt).cached_tokens == 40
+
+
 def test_a_late_grammar_mask_repeats_the_sampling_and_not_the_position():
     engine, jobs, prompt = engine_with_state(), [], text(9)
     request = Request("r", list(prompt), Sampling(12, grammar="stand-in"), constraint=ManualConstraint(jobs))
