@@ -5,6 +5,7 @@ The engine builds its cache specs (`engine/kv_cache/specs.py`) on the layout, an
 byte ranges of a hand-off from it.
 """
 
+import math
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import pairwise
@@ -99,7 +100,11 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def page_bytes(self) -> int:
-        return len(self.held_layers) * max(shape.heads * shape.head_bytes for shape in self.shapes)
+        """The size of a page. It is a whole number of each attention group's heads, as the kernels assume."""
+        shapes = self.shapes
+        unit = math.lcm(*(shape.head_bytes for shape in shapes if not shape.state_pages))
+        size = len(self.held_layers) * max(shape.heads * shape.head_bytes for shape in shapes)
+        return -(-size // unit) * unit
 
     @property
     def shapes(self) -> tuple[GroupShape, ...]:

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redis
+from msgspec.structs import replace
 
 from support.servers.certificates import write_certificate
 from support.system import namespaces
@@ -23,7 +24,8 @@ from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.config.hicache import parse_redis_path
 from twostroke.common.errors import SetupError
-from twostroke.common.kv_layout import Fingerprint, KvLayout, heads_of
+from twostroke.common.kv_layout import Fingerprint, GroupShape, KvLayout, heads_of
+from twostroke.common.page_hashes import page_name
 from twostroke.engine.hicache.commands import CopyResult
 from twostroke.engine.hicache.storage.base import StorageIo
 from twostroke.engine.hicache.storage.file import DiskQuota, FileBackend, PlainIo
@@ -99,6 +101,32 @@ def store(request, tmp_path):
             client.get,
             client.set,
         )
+
+
+def test_groups_of_different_shapes_are_shared_between_tp_sizes(store):
+    open_backend, records, get, put = store
+    layout = replace(LAYOUT, groups=(LAYOUT.attention_shape(2, 4), GroupShape(8, 12, state_pages=3)))
+    model, groups = Fingerprint("config", "weights", layout), [0, 1, 1, 0, 1]
+    names, whole = list(map(page_name, HASHES, groups)), pages_of(len(groups))
+
+    def read_on(rank, ranks):
+        host = np.zeros((len(groups), layout.per_rank(ranks).page_bytes), np.uint8)
+        result = StorageIo(host, model, rank, ranks, open_backend).read(names, range(len(groups)))
+        for page, original, group in zip(host[: result.num_pages], whole, groups, strict=False):
+            heads = heads_of(layout.shape_of(group).heads, rank, ranks)
+            extents = [layout.extent(layer_slice, heads, group) for layer_slice in layout.layer_slices]
+            expected = b"".join(original[start : start + size].tobytes() for start, size in extents)
+            assert page.tobytes() == expected.ljust(len(page), b"\0")
+        return result
+
+    StorageIo(whole, model, 0, 1, open_backend).write(names, range(len(groups)))
+    assert sorted(len(get(record)) - 104 for record in records()) == [5 * 12] * 24 + [5 * 64] * 4
+    assert [read_on(*place) for place in ((0, 1), (1, 2), (5, 8))] == [CopyResult(5)] * 3
+    StorageIo(whole, model, 0, 1, open_backend).remove(names[2:3])
+    assert read_on(0, 1) == CopyResult(2)
+    for record in list(records()):
+        put(record, get(record)[: 104 + 5 * 12])  # This cuts short only the records of group 0.
+    assert read_on(0, 1) == CopyResult(0, is_damaged=True)
 
 
 def test_pages_are_shared_between_tp_sizes_but_not_between_models(store):

@@ -75,8 +75,8 @@ def create_rank_agents(
     pools: RankPools, transports: Sequence[Transport], carry: Carry, post_checksum: Post, post: Post
 ) -> list[RankAgent]:
     """Returns an agent for each rank. `carry` links them, and `post` delivers their write results."""
-    group: list[_InProcessRanks] = []
-    group += (_InProcessRanks(rank, pools.size, group, carry) for rank in range(pools.size))
+    group: list[InProcessRanks] = []
+    group += (InProcessRanks(rank, pools.size, group, carry) for rank in range(pools.size))
     checksums = _Checksums(pools, post_checksum)
     return [
         RankAgent(LAYOUT, ranks, pools.stages, transport, checksums, post)
@@ -94,10 +94,10 @@ def create_coordinator(pools: RankPools, transports: Sequence[Transport], queue:
     return RankCoordinator(leader, None)
 
 
-class _InProcessRanks(Ranks):
+class InProcessRanks(Ranks):
     """The link between rank 0 and the other ranks. It encodes each message, as the real one does."""
 
-    def __init__(self, rank: int, size: int, group: list["_InProcessRanks"], carry: Carry) -> None:
+    def __init__(self, rank: int, size: int, group: list["InProcessRanks"], carry: Carry) -> None:
         super().__init__(rank, size)
         self._group = group
         self._carry = carry
@@ -114,7 +114,7 @@ class _InProcessRanks(Ranks):
         return [decode(ranks._gathered[index], type=kind) for ranks in self._group[self.rank :]]
 
 
-def _deliver(receivers: list[_InProcessRanks], topic: bytes, payload: bytes) -> None:
+def _deliver(receivers: list[InProcessRanks], topic: bytes, payload: bytes) -> None:
     for ranks in receivers:
         ranks._readers[topic](payload)
 
