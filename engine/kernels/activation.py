@@ -9,6 +9,13 @@ _BLOCK = 1024
 
 
 @kernel
+def gelu_logit(x: tl.tensor) -> tl.tensor:
+    """Returns the `y` for which GELU's tanh approximation is `x * sigmoid(y)`."""
+    # (1 + tanh(x)) / 2 is sigmoid(2x), and the factor is 2 * sqrt(2 / pi).
+    return 1.5957691216057308 * (x + 0.044715 * x * x * x)
+
+
+@kernel
 def _act_and_mul(
     gate_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -25,8 +32,7 @@ def _act_and_mul(
     pdl_launch_and_wait(PDL)
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + columns, mask).to(tl.float32)
     up = tl.load(gate_up_ptr + token * 2 * WIDTH + WIDTH + columns, mask).to(tl.float32)
-    # (1 + tanh(x)) / 2 is sigmoid(2x), and the factor is 2 * sqrt(2 / pi).
-    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    logit = gelu_logit(gate) if GELU else gate
     tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(logit) * up, mask)
 
 

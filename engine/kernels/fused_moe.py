@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .activation import gelu_logit
 from .interface import ExpertWeights
 from .launch import Tiling, kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
@@ -55,6 +56,7 @@ def _keep_top_groups(
 def _route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
@@ -104,16 +106,35 @@ def _route(
     chosen, pairs, own = choices >= 0, token * TOP_K + choices, experts - FIRST
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    if scales_ptr is not None:
+        scores *= tl.load(scales_ptr + experts, mask, other=0.0)
     is_local = chosen & (own >= 0) & (own < LOCAL)
     tl.store(weights_ptr + pairs, tl.where(is_local, scores * SCALE, 0.0), chosen)
     slots = tl.atomic_add(counts_ptr + own, 1, is_local, sem="relaxed")
     tl.store(lists_ptr + own * rows + slots, pairs, is_local)
 
 
+@kernel
+def _activate(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """Applies an `ExpertActivation`. The clamps use `tl.where`, which lets a NaN through."""
+    if KIND == "clamped_swiglu":
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        logit = ALPHA * gate
+    elif KIND == "gelu":
+        logit = gelu_logit(gate)
+    else:
+        logit = gate
+    return gate * (tl.sigmoid(logit) * up)
+
+
 @kernel_for_any_rows
 def _grouped_gemm(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
@@ -127,12 +148,15 @@ def _grouped_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Computes `BLOCK_N` columns of `out`, [pairs, N], for one tile of one expert's pairs.
 
-    If `GATED`, `x` is [tokens, K], the weights are [LOCAL, 2 * N, K], and the epilogue is SiLU-and-multiply.
-    Otherwise `x` is [pairs, K] and the weights are [LOCAL, N, K].
+    If `GATED`, `x` is [tokens, K], the weights are [LOCAL, 2 * N, K], and the epilogue is the activation.
+    Otherwise `x` is [pairs, K] and the weights are [LOCAL, N, K]. `bias` has one entry for each weight row.
     """
     blocks = (N + BLOCK_N - 1) // BLOCK_N
     tile, experts = tl.program_id(0) // blocks, tl.arange(0, LOCAL_BLOCK)
@@ -157,8 +181,12 @@ def _grouped_gemm(
         if GATED:
             ups = tl.load(weights + N * K + start, inside[:, None], other=0.0)
             up = tl.dot(x, ups, up, input_precision="ieee")
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + first_row + outputs % N)[None, :]
+        if GATED:
+            up += tl.load(bias_ptr + first_row + N + outputs % N)[None, :]
     if GATED:
-        acc *= tl.sigmoid(acc) * up
+        acc = _activate(acc, up, ACTIVATION, ALPHA, LIMIT)
     tl.store(out_ptr + pairs[:, None] * N + outputs[None, :], acc, mask[:, None] & (outputs < N)[None, :])
 
 
@@ -197,20 +225,24 @@ def forward(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | 
     weights, counts = logits.new_empty(pairs), logits.new_zeros(local, dtype=torch.int32)
     lists = counts, counts.new_empty(local, tokens), tokens
     shape = experts.first, local, *routing, max(32, power_of_two(routing.num_experts))
-    _route[(tokens,)](logits, experts.bias, weights, *lists, *shape, num_warps=1, **pdl)
+    _route[(tokens,)](logits, experts.bias, experts.scales, weights, *lists, *shape, num_warps=1, **pdl)
 
     block_m, weight_rows, block_k, warps, stages = tiling_for(pairs / routing.num_experts, tuned)
     max_tiles = min(local, pairs) + pairs // block_m
 
-    def gemm(source: Tensor, matrices: Tensor, n: int, gated: bool) -> Tensor:
+    def gemm(source: Tensor, matrices: Tensor, bias: Tensor | None, n: int, gated: bool) -> Tensor:
         out, block_n = x.new_empty(pairs, n), weight_rows // (1 + gated)
         sizes = local, power_of_two(local), n, source.shape[1], top_k, gated, block_m, block_n, block_k
         _grouped_gemm[(max_tiles * -(-n // block_n),)](
-            source, matrices, out, *lists, *sizes, num_warps=warps, num_stages=stages, **pdl
+            *(source, matrices, bias, out, *lists, *sizes, *experts.activation),
+            num_warps=warps,
+            num_stages=stages,
+            **pdl,
         )
         return out
 
-    results = gemm(gemm(x, experts.gate_up, width, True), experts.down, hidden, False)
+    activated = gemm(x, experts.gate_up, experts.gate_up_bias, width, True)
+    results = gemm(activated, experts.down, experts.down_bias, hidden, False)
     out, grid = torch.empty_like(x), (tokens, -(-hidden // _SUM_BLOCK))
     _moe_sum[grid](results, weights, shared, out, hidden, top_k, _SUM_BLOCK, **pdl)
     return out

@@ -5,7 +5,7 @@ interface of its own, in `attention/interface.py`.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -30,6 +30,21 @@ class Routing(NamedTuple):
     top_k_groups: int = 1  # a token picks its experts only from this many best groups
 
 
+class ExpertActivation(NamedTuple):
+    """The gated activation between an expert's two GEMMs.
+
+    "gelu" is the tanh approximation. "clamped_swiglu" is gpt-oss's: it clamps the gate from above and `up`
+    from both sides at `limit`, and returns `gate * sigmoid(alpha * gate) * (up + 1)`.
+    """
+
+    kind: Literal["silu", "gelu", "clamped_swiglu"]
+    alpha: float | None = None
+    limit: float | None = None
+
+
+SILU = ExpertActivation("silu")
+
+
 class ExpertWeights(NamedTuple):
     """The routed experts of one MoE layer that one rank holds."""
 
@@ -38,6 +53,10 @@ class ExpertWeights(NamedTuple):
     first: int  # the global index of this rank's first expert
     gate_up: Tensor  # [local experts, 2 * intermediate, hidden]
     down: Tensor  # [local experts, hidden, intermediate]
+    activation: ExpertActivation = SILU
+    scales: Tensor | None = None  # multiplies each expert's routing weight: [all experts], float32
+    gate_up_bias: Tensor | None = None  # [local experts, 2 * intermediate]
+    down_bias: Tensor | None = None  # [local experts, hidden]; of the ranks that split an expert, one has it
 
 
 class AdapterStack(NamedTuple):

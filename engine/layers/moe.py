@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..kernels.interface import SILU, ExpertActivation
 from ..models.config import MoeConfig
 from .base import Layer, LayerContext
 from .linear import Linear
@@ -28,13 +29,19 @@ class FusedMoe(Layer):
     experts_module: str
     router_bias_name: str | None = None  # the name of the correction bias tensor, if the router has one
     shared_experts: tuple[Linear, Linear] | None = None  # the gate-up and down of an MLP for every token
+    activation: ExpertActivation = SILU
+    has_logit_bias: bool = False  # whether the router's GEMM has a bias, which also changes the weights
+    is_interleaved: bool = False  # whether the experts are stored with biases, in gpt-oss's layout
+    router_norm: RmsNorm | None = None  # normalises the router's input in place of `norm`, as in Gemma 4
+    expert_scales_name: str | None = None  # the name of a tensor that scales each expert's routing weight
 
     def __post_init__(self) -> None:
         sharding, num_experts = self.ctx.sharding, self.moe.routing.num_experts
         local, intermediate = sharding.split_experts(num_experts, self.moe.intermediate_size)
-        shard = ExpertShard(self.experts_module, self.moe.names, local, intermediate, sharding.hidden)
+        shard = ExpertShard(
+            self.experts_module, self.moe.names, local, intermediate, sharding.hidden, self.is_interleaved
+        )
         self.method = self.ctx.quant.moe_method(self.ctx, shard)
-        self.router_bias: Tensor | None = None
         self._router = MatrixShard({self.router_module: ShardRange.whole(num_experts)}, sharding.hidden)
 
     def create(self) -> Parameters:
@@ -44,13 +51,21 @@ class FusedMoe(Layer):
         """
         self.router_weight = self.ctx.empty(*self._router.shape, dtype=torch.float32)
         parameters = self._router.weight_parameters(self.router_weight, self.ctx.quant.load_dequantized)
-        if self.router_bias_name:
-            self.router_bias = bias = self.ctx.empty(len(self.router_weight), dtype=torch.float32)
-            parameters[self.router_bias_name] = Parameter(bias, (ShardRange.whole(len(bias)),))
+
+        def for_each_expert(name: str | None) -> Tensor | None:
+            if name is None:
+                return None
+            values = self.ctx.empty(len(self.router_weight), dtype=torch.float32)
+            parameters[name] = Parameter(values, (ShardRange.whole(len(values)),))
+            return values
+
+        self.router_bias = for_each_expert(self.router_bias_name)
+        self.logit_bias = for_each_expert(f"{self.router_module}.bias" if self.has_logit_bias else None)
+        self.expert_scales = for_each_expert(self.expert_scales_name)
         return parameters | self.method.create()
 
     def finish(self) -> None:
-        self.method.finish(self.moe.routing, self.router_bias)
+        self.method.finish(self.moe.routing, self.router_bias, self.activation, self.expert_scales)
 
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()
@@ -61,4 +76,6 @@ class FusedMoe(Layer):
         if self.shared_experts:
             gate_up_proj, down_proj = self.shared_experts
             shared = down_proj.act_forward(gate_up_proj.forward(x))
-        return self.method.apply(x, functional.linear(x.float(), self.router_weight), shared)
+        routed = self.router_norm.forward(None, residual) if self.router_norm else x
+        logits = functional.linear(routed.float(), self.router_weight, self.logit_bias)
+        return self.method.apply(x, logits, shared)

@@ -116,3 +116,4 @@ class ExpertShard(NamedTuple):
     experts: ShardRange
     intermediate: ShardRange
     hidden: ShardRange
+    is_interleaved: bool = False  # whether the checkpoint has gpt-oss's layout; see `InterleavedMoeMethod`

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..kernels.interface import ExpertWeights, Kernels, LinearKernel, Routing
+from ..kernels.interface import ExpertActivation, ExpertWeights, Kernels, LinearKernel, Routing
 from ..layers.parameter import (
     ExpertShard,
     MatrixShard,
@@ -51,7 +51,7 @@ class QuantConfig:
         return UnquantizedLinearMethod(ctx, matrix)
 
     def moe_method(self, ctx: WeightContext, shard: ExpertShard) -> "MoeMethod":
-        return UnquantizedMoeMethod(ctx, shard)
+        return (InterleavedMoeMethod if shard.is_interleaved else UnquantizedMoeMethod)(ctx, shard)
 
     def load_dequantized(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
         """The weight loader of a matrix that stays unquantised, even if the checkpoint has quantised it."""
@@ -101,8 +101,14 @@ class MoeMethod(QuantMethod[ExpertShard]):
     """The quantisation method of the routed experts of one MoE layer."""
 
     @abstractmethod
-    def finish(self, routing: Routing, router_bias: Tensor | None) -> None:
-        """Prepares the kernel's arguments."""
+    def finish(
+        self,
+        routing: Routing,
+        router_bias: Tensor | None,
+        activation: ExpertActivation,
+        scales: Tensor | None,
+    ) -> None:
+        """Prepares the kernel's arguments, which `ExpertWeights` describes."""
 
     @abstractmethod
     def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
@@ -128,10 +134,17 @@ class UnquantizedLinearMethod(LinearMethod):
 class UnquantizedMoeMethod(MoeMethod):
     """Keeps the experts in the model's dtype, stacked into one gate-up tensor and one down tensor."""
 
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
     def create(self) -> Parameters:
-        prefix, names, experts, intermediate, hidden = self._shard
+        _, _, experts, intermediate, hidden, _ = self._shard
         self.gate_up = self._ctx.empty(len(experts.kept), 2 * len(intermediate.kept), hidden.length)
         self.down = self._ctx.empty(len(experts.kept), hidden.length, len(intermediate.kept))
+        return self._name_parameters()
+
+    def _name_parameters(self) -> Parameters:
+        prefix, names, experts, intermediate, hidden, _ = self._shard
         parameters: Parameters = {}
         for local, expert in enumerate(experts.kept):
             gate, up, down = (f"{prefix}.{expert}.{name}" for name in names)
@@ -159,13 +172,49 @@ class UnquantizedMoeMethod(MoeMethod):
         one_expert = ShardRange(self._shard.experts.length, range(int(expert), int(expert) + 1))
         checkpoint.fill(stacked, parameter.data[None], (one_expert, rows, columns))
 
-    def finish(self, routing: Routing, router_bias: Tensor | None) -> None:
-        first = self._shard.experts.kept.start
-        self._experts = ExpertWeights(routing, router_bias, first, self.gate_up, self.down)
+    def finish(
+        self,
+        routing: Routing,
+        router_bias: Tensor | None,
+        activation: ExpertActivation,
+        scales: Tensor | None,
+    ) -> None:
+        first, biases = self._shard.experts.kept.start, (self.gate_up_bias, self.down_bias)
+        self._experts = ExpertWeights(
+            routing, router_bias, first, self.gate_up, self.down, activation, scales, *biases
+        )
 
     def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
         return self._ctx.kernels.fused_moe(x, router_logits, self._experts, shared)
 
     def size_bytes(self) -> int:
-        _, _, experts, intermediate, hidden = self._shard
+        _, _, experts, intermediate, hidden, _ = self._shard
         return 3 * len(experts.kept) * len(intermediate.kept) * hidden.length * self._ctx.dtype.itemsize
+
+
+class InterleavedMoeMethod(UnquantizedMoeMethod):
+    """Loads experts that have biases and are stored as gpt-oss stores them, into the kernels' usual layout.
+
+    `gate_up_proj` is [experts, hidden, 2 * intermediate], and its gate and up columns alternate. `down_proj`
+    is [experts, intermediate, hidden]. Each parameter's `data` is a view in the checkpoint's order.
+    """
+
+    def _name_parameters(self) -> Parameters:
+        prefix, _, experts, (length, kept), hidden, _ = self._shard
+        count, columns = len(experts.kept), ShardRange(2 * length, range(2 * kept.start, 2 * kept.stop))
+        self.gate_up_bias = self._ctx.empty(count, 2 * len(kept))
+        gate_up = self.gate_up.view(count, 2, len(kept), hidden.length).permute(0, 3, 2, 1)
+        tensors = {
+            "gate_up_proj": (gate_up, (experts, hidden, columns)),
+            "gate_up_proj_bias": (self.gate_up_bias.view(count, 2, len(kept)).mT, (experts, columns)),
+            "down_proj": (self.down.mT, (experts, self._shard.intermediate, hidden)),
+        }
+        if kept.start == 0:  # the outputs of the ranks that split an expert are summed, so only one adds it
+            self.down_bias = self._ctx.empty(count, hidden.length)
+            tensors["down_proj_bias"] = self.down_bias, (experts, hidden)
+        return {f"{prefix}.{name}": Parameter(*each, self.load) for name, each in tensors.items()}
+
+    def load(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+        stored = parameter.data.new_empty([len(shard.kept) for shard in parameter.shards])
+        checkpoint.fill(name, stored, parameter.shards)
+        parameter.data.copy_(stored.view(parameter.data.shape))

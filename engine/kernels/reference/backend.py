@@ -12,7 +12,15 @@ from torch.nn import functional
 from ...sampling import seeding as columns
 from ..attention.interface import AttentionBackends
 from ..gemm.cpu import cpu_linear
-from ..interface import AdapterStack, AdapterWork, ExpertWeights, Fp8Matrix, LinearKernel, Norm
+from ..interface import (
+    AdapterStack,
+    AdapterWork,
+    ExpertActivation,
+    ExpertWeights,
+    Fp8Matrix,
+    LinearKernel,
+    Norm,
+)
 from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
 from .fp8 import EmulatedFp8Linear
 
@@ -82,7 +90,19 @@ def route(logits: Tensor, experts: ExpertWeights) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
+    if experts.scales is not None:
+        weights *= experts.scales[chosen]
     return chosen, weights * routing.scale
+
+
+def _activate(gate_up: Tensor, activation: ExpertActivation) -> Tensor:
+    """Maps an expert's [tokens, 2 * intermediate] to [tokens, intermediate]."""
+    (gate, up), (kind, alpha, limit) = gate_up.chunk(2, dim=-1), activation
+    if kind == "clamped_swiglu":
+        assert alpha is not None and limit is not None
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+    return (functional.gelu(gate, approximate="tanh") if kind == "gelu" else functional.silu(gate)) * up
 
 
 def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
@@ -94,8 +114,12 @@ def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor 
     for local, pairs in enumerate(lists[: len(experts.down)]):
         if len(pairs):
             tokens = pairs // experts.routing.top_k
-            gate, up = functional.linear(x[tokens], experts.gate_up[local]).chunk(2, dim=-1)
-            results = functional.linear(functional.silu(gate) * up, experts.down[local])
+            gate_up_bias = None if experts.gate_up_bias is None else experts.gate_up_bias[local]
+            down_bias = None if experts.down_bias is None else experts.down_bias[local]
+            gate_up = functional.linear(x[tokens], experts.gate_up[local], gate_up_bias)
+            results = functional.linear(
+                _activate(gate_up, experts.activation), experts.down[local], down_bias
+            )
             total.index_add_(0, tokens, results * weights.flatten()[pairs, None])
     return total.to(x.dtype)
 

@@ -7,7 +7,7 @@ from support.gpu.kernel_cases import DEVICE, DTYPES, RAGGED, assert_close, paged
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fused_moe
 from twostroke.engine.kernels.attention.interface import MlaHeadShape, MlaRope
-from twostroke.engine.kernels.interface import ExpertWeights, Routing
+from twostroke.engine.kernels.interface import ExpertActivation, ExpertWeights, Routing
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
@@ -50,6 +50,16 @@ def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens,
     shared = random(*x.shape, dtype=dtype)
     expected = TorchKernels.fused_moe(*widened(x, logits, layer, shared))
     assert_close(fused_moe.forward(x, logits, layer, shared, tuned), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", [("gelu",), ("clamped_swiglu", 1.702, 0.7)], ids=lambda each: each[0])
+def test_experts_with_biases_scales_and_another_activation(dtype, activation):
+    x, logits, layer = expert_case(Routing(6, 2, renormalize=True), 5, dtype, own=range(2, 5))
+    biases = {"gate_up_bias": random(3, 80, dtype=dtype), "down_bias": random(3, 72, dtype=dtype)}
+    layer = layer._replace(activation=ExpertActivation(*activation), scales=random(6), **biases)
+    expected = TorchKernels.fused_moe(*widened(x, logits, layer, None))
+    assert_close(fused_moe.forward(x, logits, layer, None, True), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
