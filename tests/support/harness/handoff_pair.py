@@ -40,9 +40,9 @@ PIPELINED = [((2, 2), (2, 1)), ((1, 3), (1, 3)), ((4, 3), (2, 3)), ((3, 8), (3, 
 class Worker:
     """One worker's engine and ranks. Messages between its ranks wait until `deliver_rank_messages`."""
 
-    def __init__(self, name, engine, size, stages, create_transport, clock):
+    def __init__(self, name, engine, pools, create_transport, clock):
         self.engine, self.scheduler, self.executor = engine, engine.scheduler, engine.executor
-        self.pools = RankPools(self.executor, size, stages)
+        self.pools, size = pools, pools.size
         self.witnesses = [Witness(Address("::1", 2), f"{name} {rank}") for rank in range(size)]
         self.other_connectors = []  # those of other pairs that share this engine
         self._queued = deque()
@@ -63,6 +63,8 @@ class Pair:
     flags. `revocable` makes the transport able to revoke a ticket, as tcp can. A test injects faults through
     the public attributes, and then calls `run`.
     """
+
+    identity, vocab_size = IDENTITY, VOCAB_SIZE
 
     def __init__(
         self,
@@ -89,18 +91,21 @@ class Pair:
         self._to_decode = None
         clock = lambda: self.now  # noqa: E731
         specs = decode_config.get("kv_specs", stand_in_specs())
-        engine = simulated_engine(64, clock, kv_specs=specs)
-        self.prefill = Worker("prefill", engine, sizes[0], stages[0], self._transport, clock)
-        engine = simulated_engine(decode_pages, clock, **decode_config)
-        self.decode = Worker("decode", engine, sizes[1], stages[1], self._transport, clock)
-        self.route = Route("prefill 0", IDENTITY, "::1", 1, witnesses=self.prefill.witnesses[1:])
-        peers = DecodePeers(IDENTITY, self.prefill.coordinator, self, self._send_to_decode, clock, TIMEOUT_S)
+        self.prefill = self._create_worker("prefill", 64, sizes[0], stages[0], clock, {"kv_specs": specs})
+        self.decode = self._create_worker("decode", decode_pages, sizes[1], stages[1], clock, decode_config)
+        identity = self.identity
+        self.route = Route("prefill 0", identity, "::1", 1, witnesses=self.prefill.witnesses[1:])
+        peers = DecodePeers(identity, self.prefill.coordinator, self, self._send_to_decode, clock, TIMEOUT_S)
         self.exporter = Exporter(*self.prefill.connector_args, peers, clock, TIMEOUT_S, checksums[0])
         pool_bytes = [decode_pages * page_bytes for page_bytes in self.decode.pools.page_bytes]
         endpoints = [Endpoint(size, details=bytes([rank])) for rank, size in enumerate(pool_bytes)]
         targets = list(map(Target, endpoints, self.decode.witnesses))
         local = LocalWorker(decode_identity, targets, stages[1], self, clock)
-        self.importer = Importer(*self.decode.connector_args, local, VOCAB_SIZE, TIMEOUT_S, checksums[1])
+        self.importer = Importer(*self.decode.connector_args, local, self.vocab_size, TIMEOUT_S, checksums[1])
+
+    def _create_worker(self, name, pages, size, stages, clock, config):
+        engine = simulated_engine(pages, clock, **config)
+        return Worker(name, engine, RankPools(engine.executor, size, stages), self._transport, clock)
 
     def submit_decode(self, prompt, count=5, room=None, boot_id=None, **params):
         request = self._request(room or next(self._rooms), prompt, Sampling(count, **params))

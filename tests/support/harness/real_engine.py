@@ -55,14 +55,19 @@ class LocalEngine:
         requests = [Request("r", list(p), s) for p, s in zip(prompts, samplings, strict=True)]
         for request in requests:
             self.scheduler.add(request)
-        engine = self.engine
         while not self.scheduler.idle:
-            self._woken.clear()
-            if not engine.advance() and not engine.executor.needs_polling:
-                assert self._woken.wait(60), "the engine is stuck"
+            assert self.advance(), "the engine is stuck"
         self.scheduler.outbox.clear()
         self.scheduler.pool.audit([])
         return [request.tokens[request.prompt_length :] for request in requests]
+
+    def advance(self):
+        """Advances the engine, or waits for a step in flight. Returns False if it has nothing to do."""
+        engine = self.engine
+        self._woken.clear()
+        if not (advanced := engine.advance()) and not engine.executor.needs_polling and engine.busy:
+            assert self._woken.wait(60), "the engine is stuck"
+        return advanced or engine.busy
 
 
 class TokenClient(contextlib.AbstractContextManager):

@@ -35,6 +35,7 @@ class RankPools:
 
     def __init__(self, executor: StandInExecutor, size: int, stages: int = 1) -> None:
         shapes = pool_shapes(LAYOUT, size, stages)
+        self.layout = LAYOUT
         self.size = size
         self.stages = stages
         self.page_bytes = [shape.layout.page_bytes for shape in shapes]  # by rank
@@ -79,7 +80,7 @@ def create_rank_agents(
     group += (InProcessRanks(rank, pools.size, group, carry) for rank in range(pools.size))
     checksums = _Checksums(pools, post_checksum)
     return [
-        RankAgent(LAYOUT, ranks, pools.stages, transport, checksums, post)
+        RankAgent(pools.layout, ranks, pools.stages, transport, checksums, post)
         for ranks, transport in zip(group, transports, strict=True)
     ]
 
