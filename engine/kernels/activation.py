@@ -1,4 +1,4 @@
-"""The MLP's gated activations, SiLU-and-multiply and GELU-and-multiply, in one Triton kernel."""
+"""The Triton kernels of gated activations: the MLP's SiLU or GELU, and the sigmoid of an output gate."""
 
 import triton.language as tl
 from torch import Tensor
@@ -44,3 +44,34 @@ def act_and_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
         gate_up, out, gelu, width, _BLOCK, **pdl_options(out.device)
     )
     return out
+
+
+@kernel
+def _sigmoid_mul(
+    x_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    FEATURE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Gates one block of `x`, [tokens, WIDTH], in place. `gate` is [tokens, WIDTH // SIZE, SIZE]."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    gates = gate_ptr + token * TOKEN_STRIDE + columns // SIZE * HEAD_STRIDE + columns % SIZE * FEATURE_STRIDE
+    pdl_launch_and_wait(PDL)
+    x = tl.load(x_ptr + token * WIDTH + columns, mask).to(tl.float32)
+    tl.store(x_ptr + token * WIDTH + columns, x * tl.sigmoid(tl.load(gates, mask).to(tl.float32)), mask)
+
+
+def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
+    """Implements `Kernels.sigmoid_mul`."""
+    tokens, width = x.shape
+    _sigmoid_mul[(tokens, -(-width // _BLOCK))](
+        x, gate, width, gate.shape[2], *gate.stride(), _BLOCK, **pdl_options(x.device)
+    )
+    return x

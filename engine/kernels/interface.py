@@ -191,6 +191,12 @@ class Kernels(Protocol):
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         """Like `silu_mul`, with the tanh approximation of GELU."""
 
+    def sigmoid_mul(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Multiplies contiguous `x`, [tokens, heads * size], by sigmoid(gate) in place, and returns it.
+
+        `gate` is [tokens, heads, size], with any strides.
+        """
+
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""
 

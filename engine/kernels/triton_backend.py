@@ -22,6 +22,7 @@ class TritonKernels:
     add_norm = staticmethod(norm.add_norm)
     silu_mul = staticmethod(activation.act_and_mul)
     gelu_mul = staticmethod(partial(activation.act_and_mul, gelu=True))
+    sigmoid_mul = staticmethod(activation.sigmoid_mul)
     sample = staticmethod(sampling.sample)
     group_by_adapter = staticmethod(lora.group_by_adapter)
     add_adapters = staticmethod(lora.add_adapters)

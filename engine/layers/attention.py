@@ -50,8 +50,20 @@ class Attention(Layer):
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
+        return self._attend(qkv, kv, batch)
+
+    def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
         return self._backend.attend(qkv, kv, batch, self.kv_scales, self.window)
+
+
+class GatedAttention(Attention):
+    """Attention whose output is multiplied by the sigmoid of a gate. `q_proj` puts one after each query."""
+
+    def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        end = 2 * self.ctx.sharding.num_heads
+        attended = super()._attend(torch.cat((qkv[:, :end:2], qkv[:, end:]), 1), kv, batch)
+        return self.ctx.kernels.sigmoid_mul(attended, qkv[:, 1:end:2])
 
 
 @dataclass(eq=False)

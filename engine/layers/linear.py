@@ -86,5 +86,6 @@ class QkvParallelLinear(Linear):
         sharding, size = ctx.sharding, ctx.sharding.config.head_size
         kv_heads, local = sharding.kv_heads
         kv_rows = ShardRange(kv_heads * size, range(local.start * size, local.stop * size))
-        rows = {query: sharding.split(sharding.config.heads * size), key: kv_rows, value: kv_rows}
+        per_query = 2 * size if sharding.config.arch.attention_gate else size
+        rows = {query: sharding.split(sharding.config.heads * per_query), key: kv_rows, value: kv_rows}
         super().__init__(ctx, MatrixShard(rows, sharding.hidden), has_bias)

@@ -82,6 +82,8 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     query_scale: float = 1.0  # multiplies the attention scores, in addition to 1 / sqrt(head size)
     full_kv_shape: tuple[int, int] | None = None  # the KV heads and head size of full layers, if they differ
     state: StateConfig | None = None
+    partial_rope: bool = False  # RoPE turns only the first `partial_rotary_factor` of each head
+    attention_gate: bool = False  # attention's output is multiplied by the sigmoid of a gate from `q_proj`
 
 
 class ModelConfig(Struct, frozen=True, dict=True):
@@ -187,6 +189,7 @@ class ModelConfig(Struct, frozen=True, dict=True):
         """An upper bound on the number of activation values that one token needs at once inside a layer."""
         head_size = max(self.kv_shape_at(layer)[1] for layer in range(self.layers))
         count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * head_size
+        count += 3 * self.heads * head_size if self.arch.attention_gate else 0
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size

@@ -6,7 +6,7 @@ A relative subclasses `LlamaForCausalLM`, reads its own configuration in `read_a
 
 from typing import Any, ClassVar
 
-from ..layers.attention import Attention, MlaAttention
+from ..layers.attention import Attention, GatedAttention, MlaAttention
 from ..layers.decoder_layer import DecoderLayer
 from ..layers.linear import ColumnParallelLinear, Linear, QkvParallelLinear, RowParallelLinear
 from ..layers.mlp import Mlp
@@ -41,7 +41,8 @@ class LlamaForCausalLM(Decoder):
         qkv_proj = QkvParallelLinear(ctx, query, key, value, arch.qkv_bias)
         rope = self.build_rope(index, prefix)
         o_proj = RowParallelLinear(ctx, output, config.heads * config.head_size, arch.output_bias)
-        return Attention(ctx, prefix, norm, qkv_proj, rope, o_proj, config.window_at(index))
+        attention = GatedAttention if arch.attention_gate else Attention
+        return attention(ctx, prefix, norm, qkv_proj, rope, o_proj, config.window_at(index))
 
     def build_rope(self, index: int, prefix: str) -> RotaryEmbedding:
         return RotaryEmbedding(self.ctx, index)

@@ -37,7 +37,7 @@ class ModelSource:
     ropes: list[tuple[torch.Tensor, float]]
 
     def cos_sin(self, positions: int) -> torch.Tensor:
-        """Returns [RoPEs, positions, head size]. It is computed on the CPU, so that all devices agree."""
+        """Returns [RoPEs, positions, rotary size]. It is computed on the CPU, so that all devices agree."""
         tables = []
         for frequencies, scale in self.ropes:
             angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
@@ -78,7 +78,8 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
         raise SetupError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
     head_size = getattr(hf, "head_dim", None) or hf.hidden_size // heads
     rope, max_positions = dict(hf.rope_parameters), hf.max_position_embeddings
-    ropes = [_read_rope(hf, head_size, kind) for kind in ((FULL, SLIDING) if FULL in rope else (None,))]
+    layer_types = (FULL, SLIDING) if FULL in rope else (None,)
+    ropes = [_read_rope(hf, head_size, kind, arch.partial_rope) for kind in layer_types]
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in place
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     if mla := arch.mla:  # a page stores the latent as one KV head, with its halves in place of key and value
@@ -130,15 +131,20 @@ def _check_windows(hf: Any, config: ModelConfig) -> None:
         )
 
 
-def _read_rope(hf: Any, head_size: int, layer_type: str | None) -> tuple[torch.Tensor, float]:
+def _read_rope(
+    hf: Any, head_size: int, layer_type: str | None, is_partial: bool
+) -> tuple[torch.Tensor, float]:
     """Returns the inverse frequencies, and the factor by which the cosines and sines are scaled."""
     rope = hf.rope_parameters[layer_type] if layer_type else hf.rope_parameters
     if (kind := rope["rope_type"]) not in _ROPE_TYPES:
         raise SetupError(f"rope scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None) or 1.0) != 1.0:
-        raise SetupError("a partial_rotary_factor is not supported")
+    factor = rope.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None) or 1.0)
+    if factor != 1.0 and not is_partial:
+        raise SetupError(f"a partial_rotary_factor is not supported for model_type={hf.model_type!r}")
+    if not 0 < (size := int(head_size * factor)) <= head_size or (factor != 1.0 and size % 2):
+        raise SetupError(f"partial_rotary_factor={factor} must select an even number of {head_size} features")
     if kind == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     return ROPE_INIT_FUNCTIONS[kind](hf, layer_type=layer_type)
 
 

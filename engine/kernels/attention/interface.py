@@ -83,7 +83,9 @@ class MlaHeadShape:
 class Rope(NamedTuple):
     """One layer's rotary embedding, and the optional RMSNorm of each query and key head that precedes it."""
 
-    cos_sin: Tensor  # [positions, head size], float32: the cosines, then the sines
+    # [positions, rotary size], float32: the cosines, then the sines. With partial RoPE the rotary size is
+    # less than the head size, and only that many leading features of a head rotate.
+    cos_sin: Tensor
     query_norm: Tensor | None  # [head size]; a layer has both norms or neither
     key_norm: Tensor | None
     eps: float

@@ -48,13 +48,15 @@ def _rope_and_store(
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Processes `BLOCK` of one token's query, key and value heads. Values are neither normalised nor rotated.
 
     `qkv` is [tokens, HEADS + 2 * KV_HEADS, HEAD_DIM], and `kv` is [pages, KV_HEADS, key or value, PAGE_SIZE,
-    HEAD_DIM].
+    HEAD_DIM]. Only the first `ROTARY_DIM` features of a head rotate. The kernel pairs up the others too, and
+    turns them by an angle of zero.
     """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
@@ -62,22 +64,31 @@ def _rope_and_store(
     mask = heads < HEADS + 2 * KV_HEADS
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
-    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + half
+    lower, gap = half, HEAD_DIM // 2  # each pair's first feature, and the distance to its second
+    if ROTARY_DIM < HEAD_DIM:
+        rotates = half < ROTARY_DIM // 2
+        lower = half + tl.where(rotates, 0, ROTARY_DIM // 2)
+        gap = tl.where(rotates, ROTARY_DIM // 2, (HEAD_DIM - ROTARY_DIM) // 2)
+    source = qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + lower
 
     pdl_launch_dependents(PDL)
     position = tl.load(positions_ptr + token)
     row = tl.load(rows_ptr + token)
     page = tl.load(table_ptr + row * table_stride + position // PAGE_SIZE).to(tl.int64)
-    cos = tl.load(cos_sin_ptr + position * HEAD_DIM + half)
-    sin = tl.load(cos_sin_ptr + position * HEAD_DIM + HEAD_DIM // 2 + half)
+    if ROTARY_DIM < HEAD_DIM:
+        cos = tl.load(cos_sin_ptr + position * ROTARY_DIM + half, rotates, other=1.0)
+        sin = tl.load(cos_sin_ptr + position * ROTARY_DIM + ROTARY_DIM // 2 + half, rotates, other=0.0)
+    else:
+        cos = tl.load(cos_sin_ptr + position * HEAD_DIM + half)
+        sin = tl.load(cos_sin_ptr + position * HEAD_DIM + HEAD_DIM // 2 + half)
     if query_norm_ptr is not None:
-        upper = HEAD_DIM // 2 + half
-        low_norm = tl.where(is_query, tl.load(query_norm_ptr + half), tl.load(key_norm_ptr + half))
+        upper = gap + lower
+        low_norm = tl.where(is_query, tl.load(query_norm_ptr + lower), tl.load(key_norm_ptr + lower))
         high_norm = tl.where(is_query, tl.load(query_norm_ptr + upper), tl.load(key_norm_ptr + upper))
     pdl_wait(PDL)
 
     raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + HEAD_DIM // 2, mask, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + gap, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
@@ -87,19 +98,17 @@ def _rope_and_store(
 
     if kv_scales_ptr is None:
         tl.store(source, new_low, ~is_value)
-        tl.store(source + HEAD_DIM // 2, new_high, ~is_value)
+        tl.store(source + gap, new_high, ~is_value)
     else:
         kv_scale = tl.load(kv_scales_ptr + heads - HEADS, mask & ~is_query, other=1.0)
         new_low = _quantise_kv(new_low, kv_scale, source, is_query, mask, kv_ptr.dtype.element_ty)
-        new_high = _quantise_kv(
-            new_high, kv_scale, source + HEAD_DIM // 2, is_query, mask, kv_ptr.dtype.element_ty
-        )
+        new_high = _quantise_kv(new_high, kv_scale, source + gap, is_query, mask, kv_ptr.dtype.element_ty)
     plane = (heads - HEADS) * HEAD_STRIDE + tl.where(
         is_value, PAGE_SIZE * HEAD_DIM - KV_HEADS * HEAD_STRIDE, 0
     )
-    target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE_SIZE * HEAD_DIM + half
+    target = kv_ptr + page * PAGE_STRIDE + plane + position % PAGE_SIZE * HEAD_DIM + lower
     tl.store(target, new_low, mask & ~is_query)
-    tl.store(target + HEAD_DIM // 2, new_high, mask & ~is_query)
+    tl.store(target + gap, new_high, mask & ~is_query)
 
 
 def rope_and_store(
@@ -110,7 +119,7 @@ def rope_and_store(
     _, kv_heads, _, page_size, _ = kv.shape
     pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
     tables = batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)
-    shape = all_heads - 2 * kv_heads, kv_heads, head, page_size, kv.stride(0), kv.stride(1)
+    shape = all_heads - 2 * kv_heads, kv_heads, head, page_size, *kv.stride()[:2], rope.cos_sin.shape[1]
     _rope_and_store[(tokens, -(-all_heads // _HEADS_PER_PROGRAM))](
         qkv, pages, kv_scales, *tables, *rope, *shape, _HEADS_PER_PROGRAM, **pdl_options(qkv.device)
     )

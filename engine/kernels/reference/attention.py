@@ -33,7 +33,7 @@ class ReferenceMhaBackend(MhaBackend):
             queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
             queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
             keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
-        _rotate(queries_keys, rope.cos_sin, batch.positions)
+        _rotate(queries_keys[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         if kv_scales is not None:

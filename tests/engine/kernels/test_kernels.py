@@ -60,17 +60,26 @@ def test_activation(dtype, width, name):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 32, 1)])
 @pytest.mark.parametrize("head_norm", [False, True])
-def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm):
+@pytest.mark.parametrize("rotary_share", [1, 0.25])
+def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm, rotary_share):
     kernels, backend = triton_mha(dtype, heads, kv_heads, head)
     batch, pool = paged_batch(kernels, [(0, 1), (70, 1), (13, 9)], kv_heads, head, page_size, dtype)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
-    rope = Rope(random(128, head).sin(), *norms, 1e-6)
+    rope = Rope(random(128, int(head * rotary_share)).sin(), *norms, 1e-6)
     reference_qkv, reference_pool = qkv.clone(), pool.clone()
     REFERENCE_MHA.rope_and_store(reference_qkv, reference_pool[:, :, 1], batch, rope, None)
     backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, None)
     assert_close(qkv, reference_qkv)
     assert_close(pool.nan_to_num(99), reference_pool.nan_to_num(99))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sigmoid_gates_for_each_feature_and_for_each_token(dtype):
+    kernels, x = TritonKernels(DEVICE, dtype), random(3, 5 * 256, dtype=dtype)
+    by_feature, by_token = random(3, 12, 256, dtype=dtype), random(3, 1, 1, dtype=dtype)
+    for gate in (by_feature[:, 1:10:2], by_token.expand(3, 1, 5 * 256)):
+        assert_close(kernels.sigmoid_mul(x.clone(), gate), x.float() * gate.float().sigmoid().flatten(1))
 
 
 def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None):

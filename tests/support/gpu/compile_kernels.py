@@ -69,6 +69,9 @@ def main():
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.silu_mul(floats(3, 4096))
     kernels.gelu_mul(floats(3, 4096))
+    kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
+    partial_rope = Rope(torch.zeros(9, 64), torch.zeros(256), torch.zeros(256), 1e-6)
+    mha.rope_and_store(floats(51, 32, 256), floats(4, 4, 9, 2, 16, 256)[:, :, 1], batch, partial_rope, None)
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
 
