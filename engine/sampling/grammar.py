@@ -11,12 +11,12 @@ import threading
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from ...common.api.text.tokenizer_files import load_pretrained
 from ...common.config.engine import EngineSettings
 from ...common.net.reactor import Post
 from ...common.protocol.engine import Failure
@@ -96,7 +96,6 @@ class Grammars:
 
     def _load_tokenizer(self) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
 
         if not self.eos_token_ids:
             raise GrammarError("the model's config names no EOS token, with which the output would end")
@@ -104,7 +103,7 @@ class Grammars:
             for name, content in self._files_at_start.items():
                 Path(copy, name).write_bytes(content)
             source = copy if self._files_at_start else self._path
-            pretrained: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            pretrained = load_pretrained(source)
         size = max(self._vocab_size, len(pretrained))  # some add a padding token that has no embedding
         return from_tokenizer(pretrained, size, sorted(self.eos_token_ids))
 

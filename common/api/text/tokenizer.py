@@ -24,6 +24,7 @@ from ..errors import ApiError
 from .long_text import MAX_WHOLE_BYTES, encode_in_windows, special_tokens_around
 from .template_budget import template_cpu_budget
 from .token_ids import shared_token_id
+from .tokenizer_files import load_pretrained
 from .tokenizer_path import refuse_absent_folder, tokenizer_load_error
 
 _JSON_FILES = ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens", "config")
@@ -211,18 +212,20 @@ class Tokenizer:
 
 def load_tokenizer(path: str) -> Tokenizer:
     """Loads a tokenizer from a folder or a Hugging Face model name. It blocks for seconds."""
-    from transformers import AutoTokenizer, __version__
+    from transformers import __version__
 
     if tuple(map(int, __version__.split(".")[:2])) < (5, 22):  # they drop the spaces of some tokenizers
         raise SetupError(f"transformers {__version__} misreads some tokenizers; install 5.22 or later")
     refuse_absent_folder(path)
     failure = functools.partial(tokenizer_load_error, path)
     try:
-        pretrained: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        pretrained = load_pretrained(path)
     except Exception as error:  # the hub, JSON and the tokenizers library each raise their own kinds
-        if os.path.isdir(path) and not os.path.exists(os.path.join(path, "tokenizer.json")):
-            raise failure("it has no tokenizer.json") from None
         cause = _unreadable_file(Path(path)) or str(error).strip().partition("\n")[0]
+        if os.path.isdir(path) and not os.path.exists(os.path.join(path, "tokenizer.json")):
+            if not os.path.exists(os.path.join(path, "tiktoken.model")):
+                raise failure("it has no tokenizer.json") from None
+            cause += "; give --tokenizer-path a copy of this tokenizer that has a tokenizer.json"
         raise failure(cause or type(error).__name__) from None
     if not hasattr(pretrained, "backend_tokenizer"):
         raise failure("it has no tokenizer.json")
@@ -256,7 +259,7 @@ def restore_tokenizer(snapshot: bytes, digest: str) -> Tokenizer:
 
 def _unreadable_file(folder: Path) -> str | None:
     """Returns which tokenizer file is damaged and how, which transformers' errors do not say."""
-    for name in (*(f"{stem}.json" for stem in _JSON_FILES), "chat_template.jinja"):
+    for name in (*(f"{stem}.json" for stem in _JSON_FILES), "chat_template.jinja", "tiktoken.model"):
         if not os.path.isfile(folder / name):
             continue
         try:
