@@ -9,6 +9,7 @@ from . import activation, fused_moe, lora, norm, sampling
 from .attention import cudnn
 from .attention.backend import TritonMhaBackend, TritonMlaBackend
 from .attention.interface import AttentionBackends
+from .attention.sparse_mla import TritonSparseMlaBackend
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
@@ -34,7 +35,9 @@ class TritonKernels:
         self._tuned = has_tuned_kernels(device, dtype)
         self._matrices: set[Matrix] = set()  # the shapes of the 16-bit GEMMs on Hopper
         self.attention = AttentionBackends(
-            partial(TritonMhaBackend, self, self._tuned), partial(TritonMlaBackend, self, self._tuned)
+            partial(TritonMhaBackend, self, self._tuned),
+            partial(TritonMlaBackend, self, self._tuned),
+            partial(TritonSparseMlaBackend, self, self._tuned),
         )
 
     def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from ..kernels.attention.interface import ForwardBatch, MhaHeadShape, MlaHeadSha
 from ..models.config import MlaConfig
 from ..quantization.fp8 import kv_scale_parameters
 from .base import Layer, LayerContext
+from .indexer import Indexer
 from .linear import Linear
 from .norm import RmsNorm
 from .parameter import MatrixShard, Parameters
@@ -82,11 +83,13 @@ class MlaAttention(Layer):
     rope: MlaRotaryEmbedding
     kv_b_proj: MatrixShard
     o_proj: Linear
+    indexer: Indexer | None = None  # in a sparse model, a layer without one reuses the latest selection
 
     def __post_init__(self) -> None:
         mla, heads = self.mla, self.ctx.sharding.num_heads
-        spec = MlaHeadShape(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale)
-        self._backend = self.ctx.kernels.attention.for_mla(spec)
+        indexer = mla.indexer.shape if mla.indexer else None
+        self.head_shape = MlaHeadShape(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale, indexer)
+        self._backend = self.ctx.kernels.attention.for_mla(self.head_shape)
 
     def create(self) -> Parameters:
         """Allocates `kv_b_proj` as its two halves.
@@ -108,12 +111,16 @@ class MlaAttention(Layer):
         projected = self.qkv_a_proj.norm_forward(update, residual, self.norm)
         queries, latent = projected[:, :-latent_size], projected[:, -latent_size:]
         if self.q_up:
-            q_norm, q_b_proj = self.q_up
-            queries = q_b_proj.norm_forward(None, queries.contiguous(), q_norm)
+            (q_norm, q_b_proj), q_latent = self.q_up, queries.contiguous()
+            queries = q_b_proj.norm_forward(None, q_latent, q_norm)
+            if self.indexer:
+                self.indexer.forward(residual, self.norm, q_latent, q_norm, kv, batch)
         heads = torch.unflatten(queries, 1, (len(self.key_up), -1))
         q_nope, q_rope = torch.split(heads, [mla.qk_nope_head_dim, mla.qk_rope_head_dim], 2)
         queries = torch.cat((_bmm_by_head(q_nope, self.key_up), q_rope), 2)
-        cache, q_rope = kv.view(len(kv), -1, latent_size), queries[:, :, mla.kv_lora_rank :]
+        # The latents come first in a layer's part of a page, and an indexer's keys may follow them.
+        cache = kv.as_strided((len(kv), kv.shape[3], latent_size), (kv.stride(0), latent_size, 1))
+        q_rope = queries[:, :, mla.kv_lora_rank :]
         self._backend.rope_and_store(latent, q_rope, cache, batch, self.rope.kernel_args)
         return _bmm_by_head(self._backend.attend(queries, cache, batch), self.value_up.mT).flatten(1)
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from ...common.errors import SetupError
 from ...common.kv_layout import GroupShape, KvLayout
+from ..kernels.attention.interface import IndexerShape
 from ..kernels.interface import Routing
 
 # The values of transformers' `layer_types`, in the order in which their KV cache groups are numbered.
@@ -39,7 +40,15 @@ class MoeConfig(Struct, frozen=True):
     names: tuple[str, str, str] = GATED_MLP_MODULES  # of an expert's gate, up and down projections
 
 
-class MlaConfig(Struct, frozen=True):
+class IndexerConfig(Struct, frozen=True):
+    """The indexers of a model with sparse MLA."""
+
+    layers: tuple[int, ...]  # each other layer reuses the selection of the last of these before it
+    shape: IndexerShape
+    interleaved: bool  # whether an indexer's RoPE pairs neighbouring features, instead of the two halves
+
+
+class MlaConfig(Struct, frozen=True, omit_defaults=True):
     """The sizes of multi-head latent attention (MLA), named as in DeepSeek's config.json."""
 
     kv_lora_rank: int = field(name="rank")
@@ -49,6 +58,14 @@ class MlaConfig(Struct, frozen=True):
     v_head_dim: int = field(name="value_size")
     scale: float  # multiplies the attention scores
     interleaved: bool  # whether RoPE pairs neighbouring features, instead of the two halves
+    indexer: IndexerConfig | None = None
+
+    @property
+    def cached_values(self) -> int:
+        """The values that a layer caches for a token: the latent, the rotary key and any indexer's key."""
+        return (
+            self.kv_lora_rank + self.qk_rope_head_dim + (self.indexer.shape.head_size if self.indexer else 0)
+        )
 
 
 class StateConfig(Struct, frozen=True):
@@ -193,6 +210,9 @@ class ModelConfig(Struct, frozen=True, dict=True):
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
+        if (mla := self.arch.mla) and mla.indexer:  # the selection is int64, and partial results are float32
+            index_heads, index_size, top_k = mla.indexer.shape
+            count += index_heads * index_size + 8 * top_k + 2 * self.heads * mla.kv_lora_rank
         return count + (2 * self.heads * self.head_size if self.arch.mla else 0)
 
     def context_length(self, requested: int | None) -> int:

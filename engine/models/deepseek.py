@@ -1,6 +1,7 @@
 """DeepSeek V2 and V3: MLA, and after the first few layers MoE with grouped routing and shared experts."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ..kernels.interface import Routing
@@ -28,7 +29,11 @@ class DeepseekV2ForCausalLM(LlamaForCausalLM):
         routing = Routing(hf.n_routed_experts, hf.num_experts_per_tok, scale=hf.routed_scaling_factor)
         if hf.topk_method != "greedy":
             routing = routing._replace(num_groups=hf.n_group, top_k_groups=hf.topk_group)
-        return _read_arch(hf, routing, interleaved=True)
+        return _read_arch(hf, routing, cls.read_moe_layers(hf), interleaved=True)
+
+    @classmethod
+    def read_moe_layers(cls, hf: Any) -> Sequence[int]:
+        return range(hf.first_k_dense_replace, hf.num_hidden_layers)
 
     def build_attention(self, index: int, prefix: str, norm: RmsNorm) -> MlaAttention:
         ctx, mla, heads, whole = self.ctx, self.config.arch.mla, self.config.heads, ShardRange.whole
@@ -75,16 +80,16 @@ class DeepseekV3ForCausalLM(DeepseekV2ForCausalLM):
             num_groups=hf.n_group,
             top_k_groups=hf.topk_group,
         )
-        return _read_arch(hf, routing, bool(hf.rope_interleave))
+        return _read_arch(hf, routing, cls.read_moe_layers(hf), bool(getattr(hf, "rope_interleave", True)))
 
 
-def _read_arch(hf: Any, routing: Routing, interleaved: bool) -> ArchConfig:
+def _read_arch(hf: Any, routing: Routing, layers: Sequence[int], interleaved: bool) -> ArchConfig:
     """Reads the fields that V2 and V3 share."""
     require(hf, attention_bias=(False,), mlp_bias=(False,), moe_layer_freq=(1,))
     scale, rope = (hf.qk_nope_head_dim + hf.qk_rope_head_dim) ** -0.5, hf.rope_parameters
     if rope["rope_type"] != "default" and rope["factor"] > 1:  # YaRN's correction of the attention scale
         scale *= (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
     sizes = hf.kv_lora_rank, hf.q_lora_rank, hf.qk_nope_head_dim, hf.qk_rope_head_dim, hf.v_head_dim
-    layers, size = range(hf.first_k_dense_replace, hf.num_hidden_layers), hf.moe_intermediate_size
+    size = hf.moe_intermediate_size
     moe = make_moe_config(layers, routing, size, shared_intermediate_size=size * (hf.n_shared_experts or 0))
     return ArchConfig(moe=moe, mla=MlaConfig(*sizes, scale, interleaved))

@@ -83,7 +83,7 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in place
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     if mla := arch.mla:  # a page stores the latent as one KV head, with its halves in place of key and value
-        kv_heads, head_size = 1, (mla.kv_lora_rank + mla.qk_rope_head_dim) // 2
+        kv_heads, head_size = 1, mla.cached_values // 2
     config = ModelConfig(
         layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
@@ -119,8 +119,9 @@ def _check_windows(hf: Any, config: ModelConfig) -> None:
 
     transformers ignores such a window in a forward pass, but its KV cache applies it while generating.
     """
-    window = getattr(hf, "sliding_window", None) or 0
-    if stated := getattr(hf, "layer_types", None):
+    window, mla = getattr(hf, "sliding_window", None) or 0, config.arch.mla
+    # Sparse attention has a layer type of its own, which its family checks.
+    if not (mla and mla.indexer) and (stated := getattr(hf, "layer_types", None)):
         actual = [config.layer_type_at(layer) for layer in range(config.layers)]
         if list(stated) != actual:
             raise SetupError(f"layer_types is not supported for model_type={hf.model_type!r}; remove it")

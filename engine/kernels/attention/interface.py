@@ -8,6 +8,7 @@ attention, and a new back end changes neither the runner nor the CUDA graphs.
 
 `TritonMhaBackend` and `TritonMlaBackend` in `backend.py` implement the interface for GPUs.
 `ReferenceMhaBackend` and `ReferenceMlaBackend` in `reference/attention.py` implement it for the CPU.
+The two files named `sparse_mla.py` have the back ends of sparse MLA.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -70,6 +71,14 @@ class MhaHeadShape:
     min_window: int | None = None
 
 
+class IndexerShape(NamedTuple):
+    """The sizes of sparse MLA's indexer. Each token attends to the `top_k` tokens that it scores best."""
+
+    num_heads: int
+    head_size: int
+    top_k: int
+
+
 @dataclass(frozen=True)
 class MlaHeadShape:
     """The head shape of DeepSeek's multi-head latent attention (MLA) on one rank."""
@@ -78,6 +87,7 @@ class MlaHeadShape:
     kv_lora_rank: int
     rope_size: int  # `qk_rope_head_dim` in the model's configuration
     scale: float  # multiplies the attention scores
+    indexer: IndexerShape | None = None  # set if the attention is sparse
 
 
 class Rope(NamedTuple):
@@ -98,6 +108,16 @@ class MlaRope(NamedTuple):
     norm: Tensor  # [kv_lora_rank]
     eps: float
     interleaved: bool  # whether neighbouring features rotate as a pair, instead of the two halves
+
+
+class IndexerRope(NamedTuple):
+    """The rotary embedding of an indexer's leading features, and the LayerNorm of its key."""
+
+    cos_sin: Tensor  # [positions, rope size], float32
+    weight: Tensor  # [head size]
+    bias: Tensor
+    eps: float
+    interleaved: bool
 
 
 class AttentionBackend(Protocol):
@@ -164,6 +184,27 @@ class MlaBackend(AttentionBackend, Protocol):
         """Maps contiguous [tokens, heads, kv_lora_rank + rope size] to [tokens, heads, kv_lora_rank]."""
 
 
+class SparseMlaBackend(MlaBackend, Protocol):
+    """MLA whose `attend` reads only the tokens that the last `select_tokens` on the same batch chose."""
+
+    def select_tokens(
+        self,
+        queries: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        batch: ForwardBatch,
+        rope: IndexerRope,
+    ) -> None:
+        """Runs an indexer, and keeps its selection in `batch.memo`.
+
+        It normalises and rotates `key`, [tokens, head size], writes it to `cache`, [pages, page size, head
+        size], and rotates `queries`, [tokens, heads, head size], in place. A key's score is the sum over the
+        heads of `weights`, [tokens, heads], times ReLU(query . key). Of equal scores the earlier token wins,
+        so the selection does not depend on how a prompt is chunked.
+        """
+
+
 _Spec = TypeVar("_Spec", MhaHeadShape, MlaHeadShape)
 _Backend = TypeVar("_Backend", bound=AttentionBackend)
 
@@ -174,13 +215,17 @@ class AttentionBackends:
 
     create_mha: Callable[[MhaHeadShape], MhaBackend]
     create_mla: Callable[[MlaHeadShape], MlaBackend]
+    create_sparse_mla: Callable[[MlaHeadShape], SparseMlaBackend]
     in_use: dict[MhaHeadShape | MlaHeadShape, AttentionBackend] = field(default_factory=dict)
 
     def for_mha(self, spec: MhaHeadShape) -> MhaBackend:
         return self._get(spec, self.create_mha)
 
     def for_mla(self, spec: MlaHeadShape) -> MlaBackend:
-        return self._get(spec, self.create_mla)
+        return self.for_sparse_mla(spec) if spec.indexer else self._get(spec, self.create_mla)
+
+    def for_sparse_mla(self, spec: MlaHeadShape) -> SparseMlaBackend:
+        return self._get(spec, self.create_sparse_mla)
 
     def _get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:
         if spec not in self.in_use:

@@ -33,7 +33,7 @@ class ReferenceMhaBackend(MhaBackend):
             queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
             queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
             keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
-        _rotate(queries_keys[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
+        rotate(queries_keys[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         if kv_scales is not None:
@@ -63,7 +63,7 @@ class ReferenceMlaBackend(MlaBackend):
         rank, page_size, positions = self._rank, cache.shape[1], batch.positions
         stored = torch.cat((rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
         for rotary in (queries, stored[:, None, rank:]):
-            _rotate(rotary, rope.cos_sin, positions, rope.interleaved)
+            rotate(rotary, rope.cos_sin, positions, rope.interleaved)
         cache[batch.page_table[batch.rows, positions // page_size], positions % page_size] = stored
 
     def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
@@ -76,7 +76,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
-def _rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
+def rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
     """Applies the rotary embedding to [tokens, heads, features] in place."""
     cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
     low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)

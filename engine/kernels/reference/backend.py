@@ -23,6 +23,7 @@ from ..interface import (
 )
 from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
 from .fp8 import EmulatedFp8Linear
+from .sparse_mla import ReferenceSparseMlaBackend
 
 _ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
 _LOW_32 = 0xFFFFFFFF
@@ -149,7 +150,9 @@ class TorchKernels:
 
     def __init__(self) -> None:
         self.num_sms = 1
-        self.attention = AttentionBackends(lambda _: ReferenceMhaBackend(), ReferenceMlaBackend)
+        self.attention = AttentionBackends(
+            lambda _: ReferenceMhaBackend(), ReferenceMlaBackend, ReferenceSparseMlaBackend
+        )
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         return cpu_linear(self, weight, bias, shared)

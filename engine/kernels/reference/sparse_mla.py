@@ -1,0 +1,66 @@
+"""The reference back end for sparse MLA, in plain PyTorch. `TorchKernels` creates it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, scaled_dot_product_attention
+
+from ..attention.interface import ForwardBatch, IndexerRope, MlaHeadShape, SparseMlaBackend
+from .attention import ReferenceMlaBackend, rotate
+
+_SCRATCH_VALUES = 2**22  # bounds the scores, and the gathered latents, of one call
+
+
+class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
+    """The `SparseMlaBackend` of the CPU.
+
+    Its selection is [tokens, top_k] positions. A token with a shorter context repeats its own position.
+    """
+
+    def __init__(self, spec: MlaHeadShape) -> None:
+        super().__init__(spec)
+        assert spec.indexer
+        self._top_k = spec.indexer.top_k
+
+    def select_tokens(
+        self,
+        queries: Tensor,
+        key: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        batch: ForwardBatch,
+        rope: IndexerRope,
+    ) -> None:
+        page_size, positions = cache.shape[1], batch.positions
+        key = layer_norm(key.float(), key.shape[1:], rope.weight.float(), rope.bias.float(), rope.eps)
+        for heads in (queries, key[:, None]):
+            rotate(heads[:, :, : rope.cos_sin.shape[1]], rope.cos_sin, positions, rope.interleaved)
+        cache[batch.page_table[batch.rows, positions // page_size], positions % page_size] = key.to(
+            cache.dtype
+        )
+
+        width = min(self._top_k, int(positions.max()) + 1)
+        selected = positions[:, None].long().repeat(1, width)
+        for first, row, start, count in zip(*(column.tolist() for column in batch.sequences), strict=True):
+            context = torch.arange(start + count, device=cache.device)
+            keys = cache[batch.page_table[row, context // page_size], context % page_size].float()
+            step = max(1, _SCRATCH_VALUES // (queries.shape[1] * len(context)))
+            for begin in range(first, first + count, step):
+                own = slice(begin, min(begin + step, first + count))
+                scores = (weights[own, None].float() @ (queries[own].float() @ keys.T).relu())[:, 0]
+                scores.masked_fill_(context > positions[own, None], -torch.inf)
+                best = scores.argsort(dim=1, descending=True, stable=True)[:, :width]
+                selected[own, : best.shape[1]] = best.minimum(positions[own, None])
+        batch.memo[self] = selected
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
+        selected, (_, page_size, latent_size) = batch.memo[self], cache.shape
+        pages = batch.page_table[batch.rows[:, None], selected // page_size]
+        visible = torch.arange(selected.shape[1], device=cache.device) <= batch.positions[:, None]
+        output, step = torch.empty_like(queries), max(1, _SCRATCH_VALUES // (selected.shape[1] * latent_size))
+        for begin in range(0, len(queries), step):
+            own = slice(begin, begin + step)
+            latents = cache[pages[own], selected[own] % page_size]
+            output[own] = scaled_dot_product_attention(
+                queries[own], latents, latents, visible[own, None], scale=self._scale
+            )
+        return output[:, :, : self._rank]
