@@ -18,36 +18,46 @@ from .base import Layer, LayerContext
 from .indexer import Indexer
 from .linear import Linear
 from .norm import RmsNorm
-from .parameter import MatrixShard, Parameters
+from .parameter import MatrixShard, Parameter, Parameters
 from .rope import MlaRotaryEmbedding, RotaryEmbedding
 
 
 @dataclass(eq=False)
 class Attention(Layer):
-    """Pre-norm multi-head or grouped-query attention, with an optional sliding window."""
+    """Pre-norm multi-head or grouped-query attention, with an optional sliding window and optional sinks."""
 
     ctx: LayerContext
-    module: str  # the prefix under which a checkpoint stores the scales of an FP8 KV cache
+    module: str  # the prefix under which a checkpoint stores the sinks, and the scales of an FP8 KV cache
     norm: RmsNorm
     qkv_proj: Linear
     rope: RotaryEmbedding
     o_proj: Linear
-    window: int | None
+    index: int  # of the decoder layer, which decides the window and the shape of the KV heads
 
     def __post_init__(self) -> None:
         sharding, config = self.ctx.sharding, self.ctx.sharding.config
-        spec = MhaHeadShape(
-            sharding.num_heads, len(sharding.kv_heads.kept), config.head_size, config.arch.window
+        (kv_heads, self._head_size), self.window = (
+            config.kv_shape_at(self.index),
+            config.window_at(self.index),
         )
-        self._backend, self._head_size = self.ctx.kernels.attention.for_mha(spec), config.head_size
+        self._kv_heads = sharding.split_heads(kv_heads)
+        shape = sharding.num_heads, len(self._kv_heads.kept), self._head_size
+        spec = MhaHeadShape(*shape, config.arch.window, config.arch.attention_sinks)
+        self._backend = self.ctx.kernels.attention.for_mha(spec)
+        self.sinks: Tensor | None = None  # [heads]
         self.kv_scales: Tensor | None = None  # [key or value, KV heads]
 
     def create(self) -> Parameters:
-        if not self.ctx.has_kv_scales:
-            return {}
-        kv_heads = self.ctx.sharding.kv_heads
-        self.kv_scales = self.ctx.empty(2, len(kv_heads.kept), dtype=torch.float32)
-        return kv_scale_parameters(self.module, self.kv_scales, kv_heads)
+        sharding, parameters = self.ctx.sharding, {}
+        if sharding.config.arch.attention_sinks:
+            self.sinks = self.ctx.empty(sharding.num_heads, dtype=torch.float32)
+            parameters[f"{self.module}.sinks"] = Parameter(
+                self.sinks, (sharding.split(sharding.config.heads),)
+            )
+        if self.ctx.has_kv_scales:
+            self.kv_scales = self.ctx.empty(2, len(self._kv_heads.kept), dtype=torch.float32)
+            parameters |= kv_scale_parameters(self.module, self.kv_scales, self._kv_heads)
+        return parameters
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
@@ -55,7 +65,7 @@ class Attention(Layer):
 
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
-        return self._backend.attend(qkv, kv, batch, self.kv_scales, self.window)
+        return self._backend.attend(qkv, kv, batch, self.kv_scales, self.window, self.sinks)
 
 
 class GatedAttention(Attention):

@@ -4,11 +4,10 @@ A layer is built in two steps. Its constructor only records names and shapes, so
 a model before any weight is downloaded. `load_weights` then allocates and fills the tensors.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-import torch
 from torch import Tensor
 
 from ..distributed.collectives import Collectives
@@ -23,7 +22,7 @@ class LayerContext(WeightContext):
 
     sharding: Sharding
     collectives: Collectives = field(default_factory=Collectives)
-    cos_sin: Tensor = field(default_factory=lambda: torch.empty(0))  # from `ModelSource.cos_sin`
+    cos_sin: Sequence[Tensor] = ()  # from `ModelSource.cos_sin`
     has_kv_scales: bool = False  # whether the KV cache is quantised
 
 

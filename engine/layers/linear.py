@@ -5,6 +5,7 @@ A linear layer knows its modules' names and shapes. Its quantisation method owns
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..kernels.interface import LinearKernel
@@ -80,12 +81,22 @@ class RowParallelLinear(Linear):
 
 
 class QkvParallelLinear(Linear):
-    """Fuses the query, key and value projections. With more ranks than KV heads, KV heads are replicated."""
+    """Fuses the query, key and value projections. With more ranks than KV heads, KV heads are replicated.
 
-    def __init__(self, ctx: LayerContext, query: str, key: str, value: str, has_bias: bool = False) -> None:
-        sharding, size = ctx.sharding, ctx.sharding.config.head_size
-        kv_heads, local = sharding.kv_heads
+    If `value` names the same module as `key`, its matrix is kept once and `norm_forward` repeats its output.
+    """
+
+    def __init__(
+        self, ctx: LayerContext, index: int, query: str, key: str, value: str, has_bias: bool = False
+    ) -> None:
+        sharding, (kv_heads, size) = ctx.sharding, ctx.sharding.config.kv_shape_at(index)
+        local = sharding.split_heads(kv_heads).kept
+        self._repeated_columns = len(local) * size if value == key else 0
         kv_rows = ShardRange(kv_heads * size, range(local.start * size, local.stop * size))
         per_query = 2 * size if sharding.config.arch.attention_gate else size
         rows = {query: sharding.split(sharding.config.heads * per_query), key: kv_rows, value: kv_rows}
         super().__init__(ctx, MatrixShard(rows, sharding.hidden), has_bias)
+
+    def norm_forward(self, x: Tensor | None, residual: Tensor, norm: RmsNorm) -> Tensor:
+        out = self.kernel.norm_forward(x, residual, norm.kernel_args)
+        return torch.cat((out, out[:, -self._repeated_columns :]), 1) if self._repeated_columns else out

@@ -31,16 +31,33 @@ class RmsNorm(Layer):
         return Parameter(self.ctx.empty(self._shard.length), (self._shard,))
 
 
-class OffsetRmsNorm(RmsNorm):
-    """An RMSNorm that multiplies by `(1 + weight) * scale`, as Gemma's does.
+class ScaledRmsNorm(RmsNorm):
+    """An RMSNorm that multiplies by `weight * scale`. The checkpoint has the weight as `module.tensor`.
 
-    That factor is computed once while loading, and is kept in float32 because 16 bits would round the sum.
+    That factor is computed once while loading, and is kept in float32 because 16 bits would round it.
     """
 
-    def __init__(self, ctx: LayerContext, module: str, size: int | None = None, scale: float = 1.0) -> None:
+    _offset = 0
+
+    def __init__(
+        self,
+        ctx: LayerContext,
+        module: str,
+        size: int | None = None,
+        scale: float = 1.0,
+        tensor: str = "weight",
+    ) -> None:
         super().__init__(ctx, module, size)
-        self._scale = scale
+        self._name, self._scale = f"{module}.{tensor}", scale
 
     def _create_weight(self) -> Parameter:
         weight = self.ctx.empty(self._shard.length, dtype=torch.float32)
-        return Parameter(weight, (self._shard,), transform=lambda data: data.add_(1).mul_(self._scale))
+        return Parameter(
+            weight, (self._shard,), transform=lambda data: data.add_(self._offset).mul_(self._scale)
+        )
+
+
+class OffsetRmsNorm(ScaledRmsNorm):
+    """An RMSNorm that multiplies by `(1 + weight) * scale`, as Gemma 3's does."""
+
+    _offset = 1

@@ -19,7 +19,7 @@ class RotaryEmbedding(Layer):
         config = self.ctx.sharding.config
         cos_sin = self.ctx.cos_sin[-1 if config.window_at(self._index) else 0]
         query_norm, key_norm = [norm.kernel_args.weight for norm in self._qk_norms] or (None, None)
-        self.kernel_args = Rope(cos_sin, query_norm, key_norm, config.eps)
+        self.kernel_args = Rope(cos_sin, query_norm, key_norm, config.eps, config.arch.value_norm)
 
 
 class MlaRotaryEmbedding(Layer):

@@ -111,7 +111,8 @@ def _scratch_bytes(model: RankConfig) -> int:
     partitions, streams = (SPLITS, 2 * SPLITS) if model.settings.enable_pdmux and kind == "cuda" else (1, 1)
     activations = (plan.step_tokens + plan.rows) * config.activations + 2 * plan.rows * config.vocab_size
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
-    return partitions * step_bytes + sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
+    rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
+    return partitions * step_bytes + rope_bytes + sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
 
 
 def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:

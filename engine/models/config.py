@@ -98,6 +98,11 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     embedding_scale: float = 1.0
     query_scale: float = 1.0  # multiplies the attention scores, in addition to 1 / sqrt(head size)
     full_kv_shape: tuple[int, int] | None = None  # the KV heads and head size of full layers, if they differ
+    full_values_from_keys: bool = False  # full-attention layers have no `v_proj`, and use `k_proj` for both
+    value_norm: bool = False  # an RMSNorm without a weight on each value head
+    attention_sinks: bool = False  # each head has a learned score that joins its softmax and has no value
+    clamped_swiglu: tuple[float, float] | None = None  # the alpha and the limit of gpt-oss's activation
+    logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     state: StateConfig | None = None
     partial_rope: bool = False  # RoPE turns only the first `partial_rotary_factor` of each head
     attention_gate: bool = False  # attention's output is multiplied by the sigmoid of a gate from `q_proj`
@@ -250,6 +255,19 @@ def require(hf: Any, **allowed: tuple[object, ...]) -> None:
     for name, values in allowed.items():
         if (value := getattr(hf, name, None)) is not None and value not in values:
             raise SetupError(f"{name}={value!r} is not supported; these are: {', '.join(map(repr, values))}")
+
+
+def config_of_layers(hf: Any, layer_type: str | None) -> Any:
+    """Returns transformers' configuration as the layers of one type see it, with their `per_layer_config`.
+
+    If the model has no such layer, the first layer's configuration stands in.
+    """
+    if not getattr(hf, "is_heterogeneous", False):
+        return hf
+    try:
+        return hf.per_layer_config[layer_type if layer_type in getattr(hf, "layer_types", ()) else 0]
+    except ValueError:
+        raise SetupError(f"per_layer_config must give all {layer_type} layers the same values") from None
 
 
 def read_window(hf: Any, layer_types: list[str] | None = None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Decoder(Layer, ABC):
 
     model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that select the family
     activation: ClassVar[tuple[str, str]]  # its field in config.json, and the supported value
+    per_layer_fields: ClassVar[frozenset[str]] = frozenset()  # those that `per_layer_config` may set
     embedding_module: ClassVar[str]
     layers_module: ClassVar[str]
     final_norm_module: ClassVar[str]
@@ -136,4 +137,5 @@ class Decoder(Layer, ABC):
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         assert self.lm_head, "only the last pipeline stage has the LM head"
-        return self.lm_head.forward(hidden)
+        logits, cap = self.lm_head.forward(hidden), self.config.arch.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits

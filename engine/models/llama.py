@@ -13,7 +13,7 @@ from ..layers.mlp import Mlp
 from ..layers.moe import FusedMoe
 from ..layers.norm import RmsNorm
 from ..layers.rope import RotaryEmbedding
-from .config import GATED_MLP_MODULES, ArchConfig
+from .config import FULL, GATED_MLP_MODULES, ArchConfig
 from .decoder import Decoder
 
 
@@ -38,11 +38,14 @@ class LlamaForCausalLM(Decoder):
     def build_attention(self, index: int, prefix: str, norm: RmsNorm) -> Attention | MlaAttention:
         ctx, config, arch = self.ctx, self.config, self.config.arch
         query, key, value, output = (f"{prefix}.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj"))
-        qkv_proj = QkvParallelLinear(ctx, query, key, value, arch.qkv_bias)
+        if arch.full_values_from_keys and config.layer_type_at(index) == FULL:
+            value = key
+        _, head_size = config.kv_shape_at(index)
+        qkv_proj = QkvParallelLinear(ctx, index, query, key, value, arch.qkv_bias)
         rope = self.build_rope(index, prefix)
-        o_proj = RowParallelLinear(ctx, output, config.heads * config.head_size, arch.output_bias)
+        o_proj = RowParallelLinear(ctx, output, config.heads * head_size, arch.output_bias)
         attention = GatedAttention if arch.attention_gate else Attention
-        return attention(ctx, prefix, norm, qkv_proj, rope, o_proj, config.window_at(index))
+        return attention(ctx, prefix, norm, qkv_proj, rope, o_proj, index)
 
     def build_rope(self, index: int, prefix: str) -> RotaryEmbedding:
         return RotaryEmbedding(self.ctx, index)

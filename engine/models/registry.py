@@ -17,6 +17,9 @@ ARCHITECTURES = {
     "DeepseekV3ForCausalLM": "deepseek",
     "Gemma3ForCausalLM": "gemma3",
     "Gemma3ForConditionalGeneration": "gemma3",
+    "Gemma4ForCausalLM": "gemma4",
+    "Gemma4ForConditionalGeneration": "gemma4",
+    "GptOssForCausalLM": "gpt_oss",
 }
 
 

@@ -16,12 +16,12 @@ from ...common.errors import SetupError
 from ..loader.hub import read_json
 from ..quantization.base import QuantConfig
 from ..quantization.config import read_quant_config
-from .config import FULL, SLIDING, ModelConfig, require
+from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
 from .registry import check_architecture, find_family
 
 # The other types change their frequencies with a sequence's length, so cached keys would go stale.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,16 @@ class ModelSource:
     # Each RoPE's inverse frequencies and scale. Full-attention layers use the first, sliding ones the last.
     ropes: list[tuple[torch.Tensor, float]]
 
-    def cos_sin(self, positions: int) -> torch.Tensor:
-        """Returns [RoPEs, positions, rotary size]. It is computed on the CPU, so that all devices agree."""
+    def cos_sin(self, positions: int) -> list[torch.Tensor]:
+        """Returns [positions, rotary size] for each RoPE. The CPU computes it, so that all devices agree."""
         tables = []
         for frequencies, scale in self.ropes:
             angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
             tables.append(torch.cat((angles.cos(), angles.sin()), dim=-1) * scale)
-        return torch.stack(tables)
+        return tables
+
+    def cos_sin_bytes(self, positions: int) -> int:
+        return positions * sum(2 * frequencies.nbytes for frequencies, _ in self.ropes)
 
 
 def read_model(folder: Path) -> ModelSource:
@@ -68,18 +71,21 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
     """
     hf = whole.get_text_config()
     family = find_family(hf.model_type)
-    _check_common_fields(whole)
-    _check_common_fields(hf)
-    arch, heads, kv_heads = family.read_arch(hf), hf.num_attention_heads, hf.num_key_value_heads
+    for each in (whole, hf):
+        _check_per_layer_fields(each, family)
+        _check_common_fields(each)
+    sliding = config_of_layers(hf, SLIDING)  # if full layers have another shape, `arch` holds it
+    arch, heads, kv_heads = family.read_arch(hf), hf.num_attention_heads, sliding.num_key_value_heads
     field, supported = family.activation
     if (activation := getattr(hf, field)) != supported:
         raise SetupError(f"the activation {activation!r} is not supported; only {supported!r} is")
-    if heads % kv_heads:
-        raise SetupError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
-    head_size = getattr(hf, "head_dim", None) or hf.hidden_size // heads
+    for count in (kv_heads, config_of_layers(hf, FULL).num_key_value_heads):
+        if heads % count:
+            raise SetupError(f"{heads} heads cannot share {count} KV heads evenly")
+    head_size = _read_head_size(sliding)
     rope, max_positions = dict(hf.rope_parameters), hf.max_position_embeddings
     layer_types = (FULL, SLIDING) if FULL in rope else (None,)
-    ropes = [_read_rope(hf, head_size, kind, arch.partial_rope) for kind in layer_types]
+    ropes = [_read_rope(config_of_layers(hf, kind), kind, arch.partial_rope) for kind in layer_types]
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in place
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     if mla := arch.mla:  # a page stores the latent as one KV head, with its halves in place of key and value
@@ -107,11 +113,26 @@ def _check_common_fields(hf: Any) -> None:
     """Refuses the fields with which transformers changes the output of any family."""
     if not (is_causal := getattr(hf, "is_causal", True)):  # transformers takes null for false here
         raise SetupError(f"is_causal={is_causal!r} is not supported; only causal attention is")
-    if getattr(hf, "is_heterogeneous", False):
-        raise SetupError("per_layer_config is not supported; all layers must have the same configuration")
-    require(hf, is_encoder_decoder=(False,), attention_chunk_size=(None,), kv_sharing_modes=(None,))
-    require(hf, num_kv_shared_layers=(0,))
+    require(hf, is_encoder_decoder=(False,), attention_chunk_size=(None,), num_kv_shared_layers=(0,))
+    if "reuse" in (modes := getattr(hf, "kv_sharing_modes", None) or ()):
+        raise SetupError(f"kv_sharing_modes={modes!r} is not supported; no layer can reuse another's KV")
     require(hf, transformers_weights=("model.safetensors", "model.safetensors.index.json"))
+
+
+def _check_per_layer_fields(hf: Any, family: type[Decoder]) -> None:
+    """Refuses a `per_layer_config` that sets a field which the family reads only once for all layers."""
+    if not getattr(hf, "is_heterogeneous", False):
+        return
+    stated = {name for fields in hf.to_dict()["per_layer_config"].values() for name in fields}
+    if unsupported := stated - family.per_layer_fields:
+        raise SetupError(
+            f"per_layer_config is not supported for {min(unsupported)}; it must not vary by layer"
+        )
+
+
+def _read_head_size(hf: Any) -> int:
+    size: int = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    return size
 
 
 def _check_windows(hf: Any, config: ModelConfig) -> None:
@@ -132,13 +153,14 @@ def _check_windows(hf: Any, config: ModelConfig) -> None:
         )
 
 
-def _read_rope(
-    hf: Any, head_size: int, layer_type: str | None, is_partial: bool
-) -> tuple[torch.Tensor, float]:
+def _read_rope(hf: Any, layer_type: str | None, is_partial: bool) -> tuple[torch.Tensor, float]:
     """Returns the inverse frequencies, and the factor by which the cosines and sines are scaled."""
     rope = hf.rope_parameters[layer_type] if layer_type else hf.rope_parameters
     if (kind := rope["rope_type"]) not in _ROPE_TYPES:
         raise SetupError(f"rope scaling {kind!r} is not supported; these are: {', '.join(_ROPE_TYPES)}")
+    if kind == "proportional":  # it applies `partial_rotary_factor` itself, as frequencies of zero
+        return ROPE_INIT_FUNCTIONS[kind](hf, layer_type=layer_type)
+    head_size = _read_head_size(hf)
     factor = rope.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None) or 1.0)
     if factor != 1.0 and not is_partial:
         raise SetupError(f"a partial_rotary_factor is not supported for model_type={hf.model_type!r}")

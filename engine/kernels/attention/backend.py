@@ -80,9 +80,10 @@ class TritonMhaBackend(_TritonBackend):
     rope_and_store = staticmethod(rope.rope_and_store)
 
     def __init__(self, kernels: Kernels, is_tuned: bool, spec: MhaHeadShape) -> None:
-        if spec.head_size not in (16, 32, 64, 128, 256):
+        if spec.head_size not in (16, 32, 64, 128, 256, 512):
             raise SetupError(
-                f"on a GPU head_dim must be 16, 32, 64, 128 or 256, not {spec.head_size}; use --device cpu"
+                "on a GPU head_dim must be 16, 32, 64, 128, 256 or 512, "
+                f"not {spec.head_size}; use --device cpu"
             )
         self._kernels, self._spec, self._total_sms = kernels, spec, kernels.num_sms
         self._group_size = spec.num_heads // spec.num_kv_heads
@@ -93,8 +94,12 @@ class TritonMhaBackend(_TritonBackend):
         if self._is_benchmarked:
             self._decode, self._prefill = KernelConfig(64, 4, 2), KernelConfig(128, 8, 3, max(128, min_rows))
             self._short_prefill = KernelConfig(64, 4, 2, max(64, min_rows))
-        elif is_tuned:  # a head size of 256 gets the largest tile that fits the registers
+        elif is_tuned and spec.head_size == 256:  # each large head gets the largest tile that fits
             self._decode, self._prefill = KernelConfig(32, 4, 3), KernelConfig(32, 8, 3, max(128, min_rows))
+        elif is_tuned:  # with 64 rows Triton would choose WGMMA, whose accumulator of 512 columns spills
+            self._decode, self._prefill = KernelConfig(16, 4, 3), KernelConfig(32, 8, 3, max(32, min_rows))
+        elif spec.head_size == 512:
+            self._decode, self._prefill = KernelConfig(16, 4, 2), KernelConfig(16, 4, 2, max(16, min_rows))
         else:
             self._decode, self._prefill = KernelConfig(32, 4, 2), KernelConfig(32, 4, 2, max(32, min_rows))
 
@@ -105,7 +110,13 @@ class TritonMhaBackend(_TritonBackend):
         return [span for span in spans if self._cudnn_share(*span)[1]][:1]
 
     def attend(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        kv_scales: Tensor | None,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         num_tokens, heads, lse = len(qkv), self._spec.num_heads, None
         out, sequences = new_rows(qkv, num_tokens, heads * qkv.shape[2]), batch.sequences
@@ -123,22 +134,23 @@ class TritonMhaBackend(_TritonBackend):
         splits, reductions, tiles = batch.attention_metadata[self]
         if len(splits):
             config = self._decode_config(num_tokens)
-            decode.attend(qkv, kv, kv_scales, out, batch, splits, reductions, config, window)
+            decode.attend(qkv, kv, kv_scales, out, batch, splits, reductions, config, window, sinks)
         if len(tiles):
             config = self._prefill_config(num_tokens, sequences)
-            prefill.attend(qkv, kv, kv_scales, out, lse, batch.page_table, tiles, config, window)
+            prefill.attend(qkv, kv, kv_scales, out, lse, batch.page_table, tiles, config, window, sinks)
         return out
 
     def _cudnn_share(self, start: int, count: int) -> tuple[int, int]:
         """Returns how many of the span's first tokens, and of its context's first keys, cuDNN takes.
 
-        cuDNN is called without a sliding window, so it gets only tokens that no window affects.
+        cuDNN is called without a sliding window, so it gets only tokens that no window affects. Its result
+        for a prompt's first tokens is final, so it does not get those if there are sinks to add.
         """
         if not self._is_benchmarked:
             return 0, 0
         window = self._spec.min_window
         if start == 0:
-            return cudnn.num_leading_tokens(min(count, window or count)), 0
+            return (0 if self._spec.has_sinks else cudnn.num_leading_tokens(min(count, window or count))), 0
         return 0, (0 if window else cudnn.num_context_keys(start, count, self._spec.num_heads))
 
     def _decode_config(self, num_tokens: int) -> KernelConfig:

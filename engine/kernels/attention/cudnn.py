@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..interface import FP8
 from ..launch import power_of_two
+from .metadata import LOG2_E
 
 MIN_TOKENS = 2048  # cuDNN gets no part of a shorter span
 LEADING_LENGTHS = (0, *range(MIN_TOKENS, 16_385, 1024))
@@ -80,7 +81,7 @@ def _merge_block(
     slots, mask = token * HEADS + heads, heads < HEADS
     target = out_ptr + slots[:, None] * HEAD_DIM + features
     result = tl.load(new_ptr + token * TOKEN_STRIDE + heads[:, None] * HEAD_STRIDE + features, mask[:, None])
-    lse = tl.load(new_lse_ptr + heads * TOKENS + token, mask, other=0.0) * 1.4426950408889634
+    lse = tl.load(new_lse_ptr + heads * TOKENS + token, mask, other=0.0) * LOG2_E
     if not FIRST:
         earlier = tl.load(lse_ptr + slots, mask, other=0.0)
         max_lse = tl.maximum(earlier, lse)

@@ -26,7 +26,7 @@ from ..launch import (
     without_wgmma,
 )
 from .interface import ForwardBatch
-from .metadata import MAX_KV_SPLITS, KernelConfig
+from .metadata import LOG2_E, MAX_KV_SPLITS, KernelConfig
 
 _FEW_SPLITS = 4  # in a large batch few contexts have more splits than this
 _MAX_REGISTERS = 128  # for each thread, so that an SM holds 16 warps
@@ -77,6 +77,7 @@ def _decode_attention(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -100,7 +101,8 @@ def _decode_attention(
     """Attends one decode token's query heads, for one KV head, to one split of its context.
 
     A context with one split is written to `out`, [tokens, heads * head size]. Otherwise the result goes to
-    `partial`, float32 [splits, heads, head size], and to `lse`, [splits, heads].
+    `partial`, float32 [splits, heads, head size], and to `lse`, [splits, heads]. Only a context's first split
+    adds the `sinks`, so the reduction counts them once.
 
     With FP8, `kv` is viewed as int16, and the variables named `even` and `odd` hold every second feature.
     """
@@ -115,6 +117,10 @@ def _decode_attention(
     if end == 0:
         pdl_wait_if_first(PDL)
         return
+    if sinks_ptr is not None:
+        members = tl.arange(0, COLUMNS)
+        has_sink = members < tl.where(start == 0, GROUP, 0)
+        sinks = tl.load(sinks_ptr + kv_head * GROUP + members, has_sink, other=float("-inf")) * LOG2_E
     if WINDOW is not None:  # the split takes the same share of the window as it had of the context
         length = tl.load(positions_ptr + token) + 1
         oldest = tl.maximum(length - WINDOW, 0)
@@ -185,6 +191,11 @@ def _decode_attention(
     total, result = tl.maximum(tl.sum(sums, 0), 1e-30), tl.trans(acc)
     if fp8:
         result = tl.reshape(tl.join(result, tl.trans(odd_acc)), (COLUMNS, 2 * read))
+    if sinks_ptr is not None:
+        max_with_sink = tl.maximum(row_max, sinks)
+        rescale = tl.exp2(row_max - max_with_sink)
+        result *= rescale[:, None]
+        total, row_max = total * rescale + tl.exp2(sinks - max_with_sink), max_with_sink
     result *= (value_scale / total)[:, None]
     if needs_reduction != 0:
         slots = split * GROUP * KV_HEADS + heads
@@ -265,6 +276,7 @@ def attend(
     reductions: Tensor,
     config: KernelConfig,
     window: int | None,
+    sinks: Tensor | None,
 ) -> None:
     """Writes the attention of the step's decode tokens to their rows of `out`."""
     _, kv_heads, _, page_size, head = kv.shape
@@ -276,7 +288,7 @@ def attend(
     # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for 3 programs on an SM instead of 4.
     with without_wgmma():
         _decode_attention[(num_splits * kv_heads,)](
-            *(qkv, pages, kv_scales, out, batch.page_table, batch.page_table.stride(0), splits),
+            *(qkv, pages, kv_scales, sinks, out, batch.page_table, batch.page_table.stride(0), splits),
             *(None if window is None else batch.positions, partials, lse),
             *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
             *(max(8, power_of_two(group)), config.block_keys, window, storage_type(kv.device) == FP8),

@@ -69,6 +69,7 @@ class MhaHeadShape:
     num_kv_heads: int
     head_size: int
     min_window: int | None = None
+    has_sinks: bool = False  # whether the layers pass `sinks` to `attend`
 
 
 class IndexerShape(NamedTuple):
@@ -99,6 +100,7 @@ class Rope(NamedTuple):
     query_norm: Tensor | None  # [head size]; a layer has both norms or neither
     key_norm: Tensor | None
     eps: float
+    value_norm: bool = False  # whether value heads get an RMSNorm too, without a weight; needs the other two
 
 
 class MlaRope(NamedTuple):
@@ -160,9 +162,18 @@ class MhaBackend(AttentionBackend, Protocol):
         """
 
     def attend(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        kv_scales: Tensor | None,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Returns causal attention as [tokens, heads * head size]. A `window` counts the token itself."""
+        """Returns causal attention as [tokens, heads * head size]. A `window` counts the token itself.
+
+        `sinks` is float32 [heads]. Each is one more score in its head's softmax, which has no value.
+        """
 
 
 class MlaBackend(AttentionBackend, Protocol):

@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton.language as tl
 
 from ..launch import pdl_options
 from .interface import Ints, Sequences
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # converts a score to base 2, in which the kernels work
 MAX_KV_SPLITS = 32  # of one context
 SPLIT_COLUMNS, REDUCTION_COLUMNS, TILE_COLUMNS = 5, 3, 5  # the kernels' sources repeat these numbers
 NO_DECODES = np.zeros((0, SPLIT_COLUMNS), np.int32), np.zeros((0, REDUCTION_COLUMNS), np.int32)

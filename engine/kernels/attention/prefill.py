@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..fp8_quant import fp8_to_fp16, storage_type
 from ..launch import kernel, pdl_launch_dependents, pdl_wait, pdl_wait_if_first
-from .metadata import KernelConfig
+from .metadata import LOG2_E, KernelConfig
 
 
 @kernel
@@ -104,6 +104,7 @@ def _prefill_attention(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -124,7 +125,7 @@ def _prefill_attention(
     """Attends a tile of consecutive prefill tokens, for one KV head, to all the keys that they see.
 
     It writes to `out`, [tokens, heads * head size]. With `lse`, [tokens, heads], a tile whose first keys
-    cuDNN has already attended to resumes the softmax from `out` and `lse`.
+    cuDNN has already attended to resumes the softmax from `out` and `lse`. The `sinks` are added last.
     """
     entry, kv_head = tiles_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
     pdl_launch_dependents(PDL)
@@ -164,10 +165,12 @@ def _prefill_attention(
         state, queries, start + offsets, head_ptr, pages_ptr, first_key, seen_by_all, oldest,
         scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, False,
     )  # fmt: skip
-    acc, _, row_sum = _accumulate(
+    acc, final_max, row_sum = _accumulate(
         state, queries, start + offsets, head_ptr, pages_ptr, seen_by_all, start + count, oldest,
         scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, True,
     )  # fmt: skip
+    if sinks_ptr is not None:  # if this overflows, the result is 0, as it should be
+        row_sum += tl.exp2(tl.load(sinks_ptr + heads) * LOG2_E - final_max)
     tl.store(out_ptr + slots[:, None] * HEAD_DIM + features, acc * (value_scale / row_sum)[:, None], mask)
 
 
@@ -181,13 +184,14 @@ def attend(
     tiles: Tensor,
     config: KernelConfig,
     window: int | None,
+    sinks: Tensor | None,
 ) -> None:
     """Writes the attention of the step's prefill tiles to their rows of `out`."""
     _, kv_heads, _, page_size, head = kv.shape
     group = qkv.shape[1] // kv_heads - 2
     pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
     _prefill_attention[(len(tiles) * kv_heads,)](
-        *(qkv, pages, kv_scales, out, lse, page_table, page_table.stride(0), tiles),
+        *(qkv, pages, kv_scales, sinks, out, lse, page_table, page_table.stride(0), tiles),
         *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]),
         *(config.block_rows, config.block_keys, window),
         **config.launch_options(qkv.device),

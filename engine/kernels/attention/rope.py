@@ -42,6 +42,7 @@ def _rope_and_store(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     EPS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -52,7 +53,7 @@ def _rope_and_store(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Processes `BLOCK` of one token's query, key and value heads. Values are neither normalised nor rotated.
+    """Processes `BLOCK` of one token's query, key and value heads. Values are never rotated.
 
     `qkv` is [tokens, HEADS + 2 * KV_HEADS, HEAD_DIM], and `kv` is [pages, KV_HEADS, key or value, PAGE_SIZE,
     HEAD_DIM]. Only the first `ROTARY_DIM` features of a head rotate. The kernel pairs up the others too, and
@@ -92,13 +93,16 @@ def _rope_and_store(
     low, high = raw_low, raw_high
     if query_norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
+        if VALUE_NORM:
+            raw_low, raw_high = low * scale, high * scale
         low, high = low * (scale * low_norm), high * (scale * high_norm)
     new_low = tl.where(is_value, raw_low, low * cos - high * sin)
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
     if kv_scales_ptr is None:
-        tl.store(source, new_low, ~is_value)
-        tl.store(source + gap, new_high, ~is_value)
+        has_changed = mask if VALUE_NORM else ~is_value
+        tl.store(source, new_low, has_changed)
+        tl.store(source + gap, new_high, has_changed)
     else:
         kv_scale = tl.load(kv_scales_ptr + heads - HEADS, mask & ~is_query, other=1.0)
         new_low = _quantise_kv(new_low, kv_scale, source, is_query, mask, kv_ptr.dtype.element_ty)

@@ -5,12 +5,13 @@ on the device: the first layer of each KV cache group works out the gather indic
 the later layers reuse them.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaHeadShape, MlaRope, Rope
 from .fp8 import to_fp8
@@ -33,6 +34,8 @@ class ReferenceMhaBackend(MhaBackend):
             queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
             queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
             keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
+        if rope.value_norm:
+            qkv[:, -kv_heads:] = rms_norm(qkv[:, -kv_heads:], 1.0, rope.eps)
         rotate(queries_keys[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
@@ -43,9 +46,17 @@ class ReferenceMhaBackend(MhaBackend):
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
     def attend(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, kv_scales: Tensor | None, window: int | None
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        kv_scales: Tensor | None,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return _attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window).flatten(1)
+        return _attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window, sinks=sinks).flatten(
+            1
+        )
 
 
 class ReferenceMlaBackend(MlaBackend):
@@ -70,7 +81,7 @@ class ReferenceMlaBackend(MlaBackend):
         return _attend(queries, cache[:, None, None], batch, None, self._scale)[:, :, : self._rank]
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     """Computes RMSNorm over the last dimension in float32, and returns it in the dtype of `x`."""
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
@@ -102,6 +113,7 @@ def _attend(
     kv_scales: Tensor | None,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too."""
     pages, kv_heads, planes, page_size, head = kv.shape
@@ -110,7 +122,8 @@ def _attend(
         batch.memo[key] = [_build_bucket(batch, kv, spans, window) for spans in members]
     items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
     block = page_size * head
-    blocks = kv.as_strided((items // block, block), (block, 1))
+    step = _block_step(kv)
+    blocks = kv.as_strided(((items - block) // step + 1, block), (step, 1))
     blocks = blocks if kv_scales is None else blocks.view(torch.uint8)
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for bucket in batch.memo[key]:
@@ -131,7 +144,7 @@ def _attend(
                 edges.append(slice(page_size))
             for edge in edges:
                 gathered[:, :, :, edge].masked_fill_(~visible[:, :, 0, edge, None], 0)
-            result = scaled_dot_product_attention(own, keys, values, visible, scale=scale)
+            result = _softmax_attention(own, keys, values, visible, scale, sinks)
             output[bucket.tokens] = result.reshape(spans, 1, -1, head)
             continue
         for first in range(0, count, _QUERIES_PER_CALL):
@@ -142,11 +155,27 @@ def _attend(
             own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= positions[:, None]
             if window:
                 visible &= context[seen] > positions[:, None] - window
-            result = scaled_dot_product_attention(
-                own, keys[:, :, seen], values[:, :, seen], visible, scale=scale, enable_gqa=True
-            )
+            result = _softmax_attention(own, keys[:, :, seen], values[:, :, seen], visible, scale, sinks)
             output[tokens] = result[0].transpose(0, 1)
     return output
+
+
+def _softmax_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Attends [spans, heads, rows, head size]. A sink is a zero key and value whose score is in the mask."""
+    if sinks is not None:
+        keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
+        visible, mask = mask, queries.new_zeros(*queries.shape[:-1], keys.shape[2])
+        mask[..., :-1].masked_fill_(~visible, -torch.inf)
+        mask[..., -1] = sinks.view(queries.shape[1], -1)
+    is_gqa = queries.shape[1] != keys.shape[1]
+    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=is_gqa)
+
+
+def _block_step(kv: Tensor) -> int:
+    """Returns the unit of `_Bucket.blocks`: one block, unless another group has set the page's size."""
+    return math.gcd(kv.shape[3] * kv.shape[4], kv.stride(0), kv.stride(1))
 
 
 def _bucket_spans(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
@@ -178,8 +207,8 @@ def _build_bucket(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | 
     min_length, length = int(lengths.min()), int(lengths.max())
     # A shorter context is padded by repeating its last page.
     columns = torch.arange(-(-length // page_size), device=kv.device).minimum((lengths - 1) // page_size)
-    pages = batch.page_table[rows, first_pages + columns].long() * (kv.stride(0) // (page_size * head))
-    heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // (page_size * head))
-    planes = torch.stack((heads, heads + 1)[:count])
+    pages = batch.page_table[rows, first_pages + columns].long() * (kv.stride(0) // (step := _block_step(kv)))
+    heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // step)
+    planes = torch.stack((heads, heads + page_size * head // step)[:count])
     blocks = pages[None, :, None, :] + planes[:, None, :, None]
     return _Bucket(query_starts + queries, blocks.flatten(), starts + queries, min_length, length)

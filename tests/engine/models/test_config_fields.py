@@ -50,6 +50,17 @@ HARMLESS_FIELDS = {
     # Only images use these.
     *("image_token_id", "mm_tokens_per_image", "vision_aspect_ratio", "vision_config"),
     *("vision_feature_layer", "vision_feature_select_strategy"),
+    # Only the vision and audio towers of Gemma 4 use these.
+    *(
+        "audio_config",
+        "audio_token_id",
+        "video_token_id",
+        "output_proj_dims",
+        "standardize",
+        "use_clipped_linears",
+    ),
+    # These apply only with `num_kv_shared_layers` or `hidden_size_per_layer_input`, which we refuse.
+    *("use_double_wide_mlp", "vocab_size_per_layer_input"),
 }
 # We read these from the JSON itself, or through `get_text_config` and `is_heterogeneous`.
 READ_INDIRECTLY = {"quantization_config", "text_config", "sub_configs", "per_layer_config"}
@@ -57,6 +68,9 @@ READ_INDIRECTLY = {"quantization_config", "text_config", "sub_configs", "per_lay
 
 def fields_named_in(source):
     pattern = r"""config\.([a-z]\w*+)(?!\()|(?:get|has)attr\([\w.]*config, "([a-z]\w*)\""""
+    source = re.sub(
+        r"(?ms)^class \w+(Audio|Vision)\w*\(.*?(?=^class |^def )", "", source
+    )  # towers are not served
     return {direct or by_name for direct, by_name in re.findall(pattern, source)}
 
 

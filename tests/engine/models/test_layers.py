@@ -1,6 +1,7 @@
 """Named parameters and the forward pass's interface, which every model family gets from `engine/layers/`."""
 
 import gc
+import re
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,13 @@ def addresses(model):
 def test_the_parameter_tables_name_every_tensor_of_the_checkpoint(tiny_model, unpacked_gemms, family):
     stored = {name for path in Path(tiny_model(family)).glob("*.safetensors") for name in load_file(path)}
     (runner,) = runners_on_ranks(tiny_model(family), 1)
-    assert addresses(runner._model).keys() == stored
+    names = set(addresses(runner._model))
+    if any(name.endswith("experts.down_proj") for name in stored):  # the checkpoint stacks its experts
+        names = {
+            re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name) for name in names
+        }
+        names = {re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", name) for name in names}
+    assert names == stored
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "deepseek_v3"])

@@ -47,6 +47,32 @@ GEMMA = {
     "tie_word_embeddings": False,  # or its scaled embeddings would have it repeat the last token
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+    "tie_word_embeddings": False,
+}
+GPT_OSS = {
+    "num_hidden_layers": 4,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "intermediate_size": 24,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 2.0,  # low enough for the clamps to act
+    "rope_parameters": YARN_ROPE | {"truncate": False},
+}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False, "attention_bias": True},
     "mistral": {"sliding_window": None, "tie_word_embeddings": False},
@@ -57,6 +83,8 @@ FAMILIES = {
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24},
     "gemma3_text": GEMMA,
+    "gemma4_text": GEMMA4,
+    "gpt_oss": GPT_OSS,
 }
 
 
@@ -103,6 +131,8 @@ def write_model(folder, family, seed=0, spread=0.2, **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.2, generator=generator)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.0, generator=generator)
     model.save_pretrained(folder, max_shard_size="150KB")
     return write_tokenizer(folder)
 
