@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .attention.interface import AttentionBackends
+from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
@@ -178,6 +179,9 @@ class Kernels(Protocol):
 
     def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         """Picks the GEMM for an FP8 matrix. Its output has the type `dtype`."""
+
+    def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
+        """Returns the back end of the Gated DeltaNet layers with this shape. `attention` lists it."""
 
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMSNorm of the sum.

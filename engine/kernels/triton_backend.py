@@ -10,6 +10,8 @@ from .attention import cudnn
 from .attention.backend import TritonMhaBackend, TritonMlaBackend
 from .attention.interface import AttentionBackends
 from .attention.sparse_mla import TritonSparseMlaBackend
+from .delta_net.backend import TritonDeltaNetBackend
+from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
@@ -67,6 +69,9 @@ class TritonKernels:
             return fallback
         weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
         return HopperLinear(self, fallback, weights, dtype)
+
+    def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
+        return self.attention.get(shape, partial(TritonDeltaNetBackend, self._tuned))
 
     def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
         return fused_moe.forward(x, logits, experts, shared, self._tuned)

@@ -18,6 +18,7 @@ class Linear(Layer):
     """One GEMM on this rank's slice of a matrix. `LinearKernel` documents the fused variants of `forward`."""
 
     is_lm_head = False
+    takes_adapters = True  # whether a LoRA adapter may target it
 
     def __init__(self, ctx: LayerContext, matrix: MatrixShard, has_bias: bool = False) -> None:
         self.ctx, self.matrix = ctx, matrix

@@ -34,6 +34,9 @@ class FusedMoe(Layer):
     is_interleaved: bool = False  # whether the experts are stored with biases, in gpt-oss's layout
     router_norm: RmsNorm | None = None  # normalises the router's input in place of `norm`, as in Gemma 4
     expert_scales_name: str | None = None  # the name of a tensor that scales each expert's routing weight
+    shared_gate_module: str | None = (
+        None  # a projection to one number, whose sigmoid scales the shared experts
+    )
 
     def __post_init__(self) -> None:
         sharding, num_experts = self.ctx.sharding, self.moe.routing.num_experts
@@ -62,6 +65,10 @@ class FusedMoe(Layer):
         self.router_bias = for_each_expert(self.router_bias_name)
         self.logit_bias = for_each_expert(f"{self.router_module}.bias" if self.has_logit_bias else None)
         self.expert_scales = for_each_expert(self.expert_scales_name)
+        if self.shared_gate_module:
+            gate = MatrixShard({self.shared_gate_module: ShardRange.whole(1)}, self.ctx.sharding.hidden)
+            self.shared_gate_weight = self.ctx.empty(*gate.shape)
+            parameters |= gate.weight_parameters(self.shared_gate_weight, self.ctx.quant.load_dequantized)
         return parameters | self.method.create()
 
     def finish(self) -> None:
@@ -76,6 +83,9 @@ class FusedMoe(Layer):
         if self.shared_experts:
             gate_up_proj, down_proj = self.shared_experts
             shared = down_proj.act_forward(gate_up_proj.forward(x))
+            if self.shared_gate_module:
+                gate = functional.linear(x, self.shared_gate_weight)
+                shared = self.ctx.kernels.sigmoid_mul(shared, gate.expand_as(shared)[:, None])
         routed = self.router_norm.forward(None, residual) if self.router_norm else x
         logits = functional.linear(routed.float(), self.router_weight, self.logit_bias)
         return self.method.apply(x, logits, shared)

@@ -5,7 +5,8 @@ Every layer has a table of these, keyed by the tensor's name in the checkpoint. 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -29,6 +30,23 @@ class ShardRange(NamedTuple):
     @property
     def slice(self) -> slice:
         return slice(self.kept.start, self.kept.stop)
+
+
+class ScatteredRange(ShardRange):
+    """A selection of several ranges of a dimension, in any order. `kept` gives only their total length."""
+
+    _indices: list[int]
+
+    @classmethod
+    def of(cls, length: int, ranges: Sequence[range]) -> Self:
+        selection = cls(length, range(sum(map(len, ranges))))
+        selection._indices = list(chain(*ranges))
+        return selection
+
+    @property
+    def slice(self) -> Any:
+        """The list of the selected indices, which indexes a tensor as a slice does."""
+        return self._indices
 
 
 class WeightSource(Protocol):

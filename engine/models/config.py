@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from ...common.errors import SetupError
 from ...common.kv_layout import GroupShape, KvLayout
 from ..kernels.attention.interface import IndexerShape
+from ..kernels.delta_net.interface import DeltaNetShape
 from ..kernels.interface import Routing
 
 # The values of transformers' `layer_types`, in the order in which their KV cache groups are numbered.
@@ -104,6 +105,7 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     clamped_swiglu: tuple[float, float] | None = None  # the alpha and the limit of gpt-oss's activation
     logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     state: StateConfig | None = None
+    delta_net: DeltaNetShape | None = None  # of the layers in `state`
     partial_rope: bool = False  # RoPE turns only the first `partial_rotary_factor` of each head
     attention_gate: bool = False  # attention's output is multiplied by the sigmoid of a gate from `q_proj`
 
@@ -212,6 +214,10 @@ class ModelConfig(Struct, frozen=True, dict=True):
         head_size = max(self.kv_shape_at(layer)[1] for layer in range(self.layers))
         count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * head_size
         count += 3 * self.heads * head_size if self.arch.attention_gate else 0
+        if (
+            net := self.arch.delta_net
+        ):  # Each value head also has two rows of 64 factors in the prefill kernels.
+            count += 2 * net.num_heads * net.channels + net.value_heads * (2 * net.value_size + 132)
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size

@@ -74,8 +74,9 @@ class Decoder(Layer, ABC):
         return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
 
     def linears(self) -> list[Linear]:
-        """Returns the linear layers inside the decoder layers. LoRA adapters can target exactly these."""
-        return [layer for layer in self.walk() if isinstance(layer, Linear) and not layer.is_lm_head]
+        """Returns the linear layers inside the decoder layers that LoRA adapters can target."""
+        linears = (layer for layer in self.walk() if isinstance(layer, Linear))
+        return [layer for layer in linears if layer.takes_adapters and not layer.is_lm_head]
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding, "only the first pipeline stage has the embedding"

@@ -28,6 +28,8 @@ class Sharding:
     ) -> "Sharding":
         """Checks that the sizes divide the model. `layout` is that of the rank's whole pipeline stage."""
         valid = [n for n in range(1, config.heads + 1) if config.heads % n == 0 and layout.divides_among(n)]
+        if state := config.arch.state:  # a replicated state head would count twice in the all-reduce
+            valid = [n for n in valid if state.heads % n == 0]
         if tp_size not in valid:
             raise SetupError(
                 f"--tp-size {tp_size} cannot divide this model's {config.heads} heads and "

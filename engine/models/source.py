@@ -93,7 +93,7 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
     config = ModelConfig(
         layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
-        mlp_size=hf.intermediate_size,
+        mlp_size=getattr(hf, "intermediate_size", 0),  # a model with only MoE layers may lack it
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,

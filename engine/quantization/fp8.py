@@ -74,7 +74,7 @@ class Fp8Config(QuantConfig):
         for height, width in filter(None, (self.block, (rows.length, columns.length), (1, columns.length))):
             grid = -(-rows.length // height), -(-columns.length // width)
             if [n for n in stored.shape if n != 1] == [n for n in grid if n != 1]:
-                grid_rows = torch.arange(rows.kept.start, rows.kept.stop) // height
+                grid_rows = torch.arange(rows.length)[rows.slice] // height
                 groups = torch.arange(columns.kept.start, columns.kept.stop, self.group_size(columns))
                 return stored.reshape(grid)[grid_rows[None, :], (groups // width)[:, None]]
         raise SetupError(

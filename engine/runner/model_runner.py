@@ -33,6 +33,7 @@ from ..speculation.draft_model import passes_of
 from .async_output import AsyncRunnerOutput
 from .cuda_graphs import CudaGraphs
 from .input_batch import BatchShape, HostBatch, download, upload
+from .page_copies import copy_pages, warm_up_page_copies
 from .resampling import KeptHiddenStates
 
 
@@ -127,8 +128,8 @@ class ModelRunner:
             self._sampling_metadata = self._sampler.prepare(step)
         if step.page_updates:
             self._update_page_table(step.page_updates)
-        for source, target in step.page_copies:
-            self._kv[target].copy_(self._kv[source])
+        if step.page_copies:
+            copy_pages(self._kv, step.page_copies)
         if self._model.adapters:
             self._model.adapters.update_rows(step)
         computed = self._kept_hidden.mask_resampled(step) if step.resampled_spans else step
@@ -150,6 +151,8 @@ class ModelRunner:
         elif logits_indices is not None:
             check_for_nan(hidden)
             hidden = hidden.index_select(0, logits_indices)
+        if step.checkpoint_copies:  # They precede the step's last collective, which shows that it has ended.
+            copy_pages(self._kv, step.checkpoint_copies)
         if self._pipeline and not self._has_logits:
             self._pipeline.send_hidden_states(hidden)
             return
@@ -198,6 +201,8 @@ class ModelRunner:
         updates = [PageUpdate(row, 0, [len(self._kv) - 1])] * 2
         self.forward(SchedulerOutput([TokenSpan(row, decode_position, [0], Sampling(1))], updates))
         self._warm_up_sampler()
+        if self._model.config.arch.state:
+            warm_up_page_copies(self._kv)
         if self._has_logits:  # The LM head runs outside the graphs, and a GEMM's first use stalls.
             for rows in (*range(max(self.max_running, MAX_CHUNK_ROWS), 0, -8), 2, 1):
                 self._model.compute_logits(self._empty_hidden(rows).zero_())

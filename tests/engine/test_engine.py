@@ -1,6 +1,7 @@
 """A whole engine against transformers, in float32."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from support.models.tiny_models import (
     write_model,
 )
 from twostroke.common.protocol.engine import Sampling
+from twostroke.engine.models.source import read_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -21,8 +23,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_equal_transformers(tiny_model, family, device):
     path, prompts = tiny_model(family), random_prompts(1, 15, 16, 17, 130, 333)
+    # A hybrid's pool also holds a state and a checkpoint.
+    pool = 560 if read_model(Path(path)).config.arch.state else 400
     engine = LocalEngine(
-        path, device=device, max_total_tokens=400, chunked_prefill_size=50, num_reserved_decode_tokens=0
+        path, device=device, max_total_tokens=pool, chunked_prefill_size=50, num_reserved_decode_tokens=0
     )
 
     def check(prompts):

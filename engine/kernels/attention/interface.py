@@ -216,7 +216,7 @@ class SparseMlaBackend(MlaBackend, Protocol):
         """
 
 
-_Spec = TypeVar("_Spec", MhaHeadShape, MlaHeadShape)
+_Spec = TypeVar("_Spec", bound=Hashable)
 _Backend = TypeVar("_Backend", bound=AttentionBackend)
 
 
@@ -227,18 +227,19 @@ class AttentionBackends:
     create_mha: Callable[[MhaHeadShape], MhaBackend]
     create_mla: Callable[[MlaHeadShape], MlaBackend]
     create_sparse_mla: Callable[[MlaHeadShape], SparseMlaBackend]
-    in_use: dict[MhaHeadShape | MlaHeadShape, AttentionBackend] = field(default_factory=dict)
+    in_use: dict[Hashable, AttentionBackend] = field(default_factory=dict)
 
     def for_mha(self, spec: MhaHeadShape) -> MhaBackend:
-        return self._get(spec, self.create_mha)
+        return self.get(spec, self.create_mha)
 
     def for_mla(self, spec: MlaHeadShape) -> MlaBackend:
-        return self.for_sparse_mla(spec) if spec.indexer else self._get(spec, self.create_mla)
+        return self.for_sparse_mla(spec) if spec.indexer else self.get(spec, self.create_mla)
 
     def for_sparse_mla(self, spec: MlaHeadShape) -> SparseMlaBackend:
-        return self._get(spec, self.create_sparse_mla)
+        return self.get(spec, self.create_sparse_mla)
 
-    def _get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:
+    def get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:
+        """Returns the back end for a spec of any kind, and creates it if it is the first."""
         if spec not in self.in_use:
             self.in_use[spec] = create(spec)
         return cast(_Backend, self.in_use[spec])

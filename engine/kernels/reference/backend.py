@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ...sampling import seeding as columns
 from ..attention.interface import AttentionBackends
+from ..delta_net.interface import DeltaNetBackend, DeltaNetShape
 from ..gemm.cpu import cpu_linear
 from ..interface import (
     AdapterStack,
@@ -22,6 +23,7 @@ from ..interface import (
     Norm,
 )
 from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
+from .delta_net import ReferenceDeltaNetBackend
 from .fp8 import EmulatedFp8Linear
 from .sparse_mla import ReferenceSparseMlaBackend
 
@@ -159,6 +161,9 @@ class TorchKernels:
 
     def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         return EmulatedFp8Linear(self, matrix, bias, dtype)
+
+    def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
+        return self.attention.get(shape, ReferenceDeltaNetBackend)
 
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if x is not None:

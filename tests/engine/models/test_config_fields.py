@@ -44,11 +44,12 @@ HARMLESS_FIELDS = {
     # These choose what a call returns, or how the same result is computed.
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "use_cache"),
     *("base_model_ep_plan", "base_model_fsdp_plan", "base_model_pp_plan", "base_model_tp_plan"),
-    *("fusion_config", "gradient_checkpointing"),
+    *("fusion_config", "gradient_checkpointing", "number_of_conv_states"),
     # These say where the model came from. Neither we nor transformers' default runs a model's own code.
     *("auto_map", "name_or_path"),
     # Only images use these.
     *("image_token_id", "mm_tokens_per_image", "vision_aspect_ratio", "vision_config"),
+    *("video_token_id", "vision_end_token_id", "vision_start_token_id"),
     *("vision_feature_layer", "vision_feature_select_strategy"),
     # Only the vision and audio towers of Gemma 4 use these.
     *(
@@ -97,9 +98,8 @@ def test_we_read_every_config_field_that_transformers_reads(tiny_model, monkeypa
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         model.generate(torch.tensor([[1, 2, 3]]), do_sample=False, max_new_tokens=2)
     for module in (inspect.getmodule(model), masking_utils):  # for the branches that this run did not take
-        theirs |= {
-            model.config.attribute_map.get(name, name) for name in fields_named_in(inspect.getsource(module))
-        }
+        source = re.sub(r"(?ms)^class \w*Vision.*?(?=^class )", "", inspect.getsource(module))
+        theirs |= {model.config.attribute_map.get(name, name) for name in fields_named_in(source)}
 
     def is_ours(file):  # we call transformers' own functions for scaled RoPE
         return file.parent == Path(inspect.getfile(read_model)).parent or file == Path(
@@ -118,7 +118,12 @@ def test_the_models_read_no_rope_parameter_that_we_do_not(family):
     modeling = sys.modules[AutoModelForCausalLM._model_mapping[type(AutoConfig.for_model(family))].__module__]
     source = inspect.getsource(modeling) + inspect.getsource(getattr(modeling, "yarn_apply_mscale", modeling))
     keys = set(re.findall(r"""rope_param\w*(?:\[\w+\])?(?:\[|\.get\()"(\w+)\"""", source))
-    assert {"rope_theta"} <= keys <= {"rope_type", "rope_theta", "factor", "mscale_all_dim"}
+    keys.discard("mrope_section")  # it divides the features among three axes, on which text has one position
+    assert (
+        {"rope_theta"}
+        <= keys
+        <= {"rope_type", "rope_theta", "factor", "mscale_all_dim", "partial_rotary_factor"}
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,12 +32,16 @@ _CPU = torch.device("cpu")
 def last_logits(runner):
     """Returns each prompt's last logits, after two prefill chunks and one decode step."""
     rows = range(len(PROMPTS))
+    config, pages = runner._model.config, itertools.count()
+    layout = config.kv_layout(16, "float32", "fp8_e4m3" if runner._kv.itemsize == 1 else "auto")
+    updates = [
+        PageUpdate(row, 0, list(itertools.islice(pages, layout.shape_of(group).state_pages or 1)), group)
+        for row in rows
+        for group in range(len(config.pattern))
+    ]
     for start, end in ((0, 3), (3, 5), (5, 6)):
         spans = [TokenSpan(row, start, PROMPTS[row][start:end], Sampling(1)) for row in rows]
-        groups = range(len(runner._model.config.pattern))
-        runner.forward(
-            SchedulerOutput(spans, [PageUpdate(row, 0, [row + 16 * n], n) for row in rows for n in groups])
-        )
+        runner.forward(SchedulerOutput(spans, updates))
     return runner.logits.float().cpu()
 
 
@@ -107,7 +111,7 @@ def runners_on_ranks(folder, ranks, quant=None, stages=1, **options):
         decoder.load_weights(decoder.ctx.checkpoint)
         pipeline = Pipeline(place, ThreadGroup(place.worker_rank, links)) if stages > 1 else None
         return ModelRunner(
-            decoder, decoder.ctx.kernels, kv_pool.allocate(layout, 32, _CPU), layout, 16, 1, pipeline
+            decoder, decoder.ctx.kernels, kv_pool.allocate(layout, 256, _CPU), layout, 16, 1, pipeline
         )
 
     return [load(RankPosition.of(rank, ranks * stages, stages)) for rank in range(ranks * stages)]

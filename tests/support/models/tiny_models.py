@@ -73,12 +73,29 @@ GPT_OSS = {
     "swiglu_limit": 2.0,  # low enough for the clamps to act
     "rope_parameters": YARN_ROPE | {"truncate": False},
 }
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+QWEN3_5 = DELTA_NET | {
+    "num_hidden_layers": 6,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+}
+HYBRID_MOE = DELTA_NET | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False, "attention_bias": True},
     "mistral": {"sliding_window": None, "tie_word_embeddings": False},
     "qwen2": {"rope_parameters": YARN_ROPE, "tie_word_embeddings": False},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": HYBRID_MOE,
+    "qwen3_next": HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False},
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24},
@@ -128,6 +145,8 @@ def write_model(folder, family, seed=0, spread=0.2, **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
+            if name.endswith("A_log"):  # Some heads remember hundreds of tokens, and others only a few.
+                parameter.copy_(torch.linspace(-6, 0, parameter.numel()).view_as(parameter))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.2, generator=generator)

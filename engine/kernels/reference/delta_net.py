@@ -1,0 +1,132 @@
+"""The reference back end of Gated DeltaNet, in plain PyTorch and float32.
+
+It gathers each span's state from its pages, advances it a chunk of tokens at a time, and scatters it back.
+`delta_net/interface.py` defines the computation and the state's layout.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..attention.interface import ForwardBatch, Ints
+from ..delta_net.interface import (
+    L2_NORM_EPS,
+    DeltaNetBackend,
+    DeltaNetInputs,
+    DeltaNetShape,
+    DeltaNetWeights,
+)
+from .attention import rms_norm
+
+_CHUNK_TOKENS = 64
+_KDA_CHUNK_TOKENS = 16  # KDA has a decay for each feature of each pair of tokens in a chunk
+_GATHER_BYTES = 8 * 2**20  # bounds the state that one bucket of decode spans gathers
+
+
+class ReferenceDeltaNetBackend(DeltaNetBackend):
+    """The `DeltaNetBackend` of the CPU."""
+
+    def __init__(self, shape: DeltaNetShape) -> None:
+        self._shape = shape
+
+    def attend(
+        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, batch: ForwardBatch
+    ) -> Tensor:
+        shape, piece = self._shape, state.shape[2]
+        output = inputs.z.new_zeros(inputs.z.shape)
+        for spans in self._bucket_spans(batch):
+            firsts, rows, starts, counts = (
+                torch.from_numpy(column[spans]).to(state.device, torch.int64) for column in batch.sequences
+            )
+            tokens = firsts[:, None] + torch.arange(int(counts[0]), device=state.device)
+            pages = batch.page_table[rows, : -(-shape.state_values // piece)]
+            values = state[pages].transpose(1, 2).flatten(2)
+            values[starts == 0] = 0
+            own = DeltaNetInputs(*(each[tokens].float() for each in inputs))
+            output[tokens] = self._advance(own, weights, values, starts).to(output.dtype)
+            state[pages] = torch.unflatten(values, 2, (-1, piece)).transpose(1, 2)
+        return output
+
+    def _bucket_spans(self, batch: ForwardBatch) -> Iterator[Ints]:
+        """Yields the spans that advance in one call: one prefill span, or several decode spans."""
+        _, rows, _, counts = batch.sequences
+        has_state = rows != len(batch.page_table) - 1
+        yield from np.flatnonzero(has_state & (counts > 1)).astype(np.int32)[:, None]
+        decoding = np.flatnonzero(has_state & (counts == 1)).astype(np.int32)
+        size = max(1, _GATHER_BYTES // (4 * self._shape.num_heads * self._shape.state_values))
+        yield from (decoding[first : first + size] for first in range(0, len(decoding), size))
+
+    def _advance(
+        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, starts: Tensor
+    ) -> Tensor:
+        """Updates `state`, [spans, state heads, values]. The inputs and the result are [spans, tokens, *]."""
+        shape, (spans, count, _) = self._shape, inputs.qkv.shape
+        heads = shape.num_heads, shape.group_size
+        matrices = torch.unflatten(state[..., : shape.matrix_values], 2, (heads[1], shape.value_size, -1))
+        ring = torch.unflatten(state[..., shape.matrix_values : shape.state_values], 2, (-1, shape.channels))
+        qkv = _convolve(
+            inputs.qkv.view(spans, count, heads[0], -1), weights.conv, ring.transpose(1, 2), starts
+        )
+
+        def by_head(x: Tensor) -> Tensor:
+            """Returns [spans, state heads, value heads of each or 1, tokens, features]."""
+            return x.permute(0, 2, 3, 1, 4)
+
+        queries_keys = by_head(torch.unflatten(qkv[..., : 2 * shape.key_size], 3, (2, -1)))
+        unit = queries_keys * torch.rsqrt(queries_keys.square().sum(-1, keepdim=True) + L2_NORM_EPS)
+        steps = functional.softplus(inputs.a + weights.dt_bias).view(spans, count, *heads, -1)
+        operands = (
+            unit[:, :, :1] * shape.key_size**-0.5,
+            unit[:, :, 1:],
+            by_head(torch.unflatten(qkv[..., 2 * shape.key_size :], 3, (heads[1], -1))),
+            by_head(-weights.rate.view(*heads, 1) * steps),
+            by_head(inputs.b.sigmoid().view(spans, count, *heads, 1)),
+        )
+        size = _KDA_CHUNK_TOKENS if shape.is_kda else _CHUNK_TOKENS
+        chunks = zip(*(torch.split(each, size, 3) for each in operands), strict=True)
+        outputs = torch.cat([_delta_rule(matrices, *chunk) for chunk in chunks], 3).permute(0, 3, 1, 2, 4)
+        gate = inputs.z.sigmoid() if shape.is_kda else functional.silu(inputs.z)
+        return rms_norm(outputs, weights.norm, weights.eps).flatten(2) * gate
+
+
+def _convolve(x: Tensor, weight: Tensor, ring: Tensor, starts: Tensor) -> Tensor:
+    """Returns the SiLU of the causal convolution of `x`, [spans, tokens, state heads, channels].
+
+    `ring`, [spans, width - 1, state heads, channels], supplies the earlier inputs and receives the last ones.
+    """
+    (spans, count), kept = x.shape[:2], ring.shape[1]
+    owners = torch.arange(spans, device=x.device)[:, None]
+    positions = starts[:, None] + torch.arange(-kept, 0, device=x.device)
+    x = torch.cat((ring[owners, positions % kept], x), 1)
+    ring[owners, (positions + count) % kept] = x[:, count:]
+    taps = weight.view(-1, *x.shape[2:])
+    total = x[:, kept:] * taps[kept]
+    for tap in range(kept):
+        total.addcmul_(x[:, tap : tap + count], taps[tap])
+    return functional.silu(total)
+
+
+def _delta_rule(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """Advances `matrices` in place by one chunk, and returns the outputs. The others are [*, tokens, size].
+
+    What a token writes to the state depends linearly on what the chunk's earlier tokens write. So one
+    triangular solve finds all of the writes, and everything else is a GEMM.
+    """
+    total = log_decay.cumsum(-2)
+    between = (total.unsqueeze(-2) - total.unsqueeze(-3)).clamp(max=0).exp()  # from a token to a later one
+
+    def times_decayed_keys(x: Tensor) -> Tensor:
+        if total.shape[-1] == 1:
+            return (x @ k.mT) * between[..., 0]
+        return ((k.unsqueeze(-3) * between) @ x.unsqueeze(-1))[..., 0]
+
+    errors = beta * (v - (k * total.exp()) @ matrices.mT)
+    system = beta * times_decayed_keys(k)
+    writes = torch.linalg.solve_triangular(system, errors, upper=False, unitriangular=True)
+    outputs: Tensor = (q * total.exp()) @ matrices.mT + times_decayed_keys(q).tril() @ writes
+    last = total[..., -1:, :]
+    matrices.mul_(last.exp()).add_(writes.mT @ (k * (last - total).exp()))
+    return outputs
