@@ -29,7 +29,7 @@ from twostroke.engine.request import Request
 
 from .engine import measure_rates
 
-BATCH, PROMPT_TOKENS, STEPS, TARGET = 32, 1024, 64, 0.7
+BATCH, PROMPT_TOKENS, STEPS, TARGET = 32, 1024, 64, 0.8
 CONFIGS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": {
         "model_type": "qwen3_moe",
@@ -56,6 +56,39 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 6,
         "moe_intermediate_size": 1408,
         "vocab_size": 102_400,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "hidden_size": 2880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "intermediate_size": 2880,
+        "vocab_size": 201_088,
+    },
+    "Gemma-4-26B-A4B": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 30,
+        "hidden_size": 2816,
+        "hidden_size_per_layer_input": 0,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+        "vocab_size": 262_144,
     },
 }
 
@@ -114,7 +147,12 @@ def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
     routers_bytes = 4 * len(moe.layers) * moe.routing.num_experts * config.hidden_size
     layers_bytes = sum(layer.total_bytes() for layer in model.layers.values()) - routers_bytes
     read_bytes = layers_bytes - (1 - touched) * experts_bytes + model.lm_head.method.size_bytes()
-    return read_bytes + BATCH * (PROMPT_TOKENS + STEPS / 2) * layout.page_bytes / layout.page_size
+    context = PROMPT_TOKENS + STEPS / 2
+    for layer in range(config.layers):
+        shape = layout.shape_of(config.group_at(layer))
+        tokens = min(context, config.window_at(layer) or context)
+        read_bytes += BATCH * tokens * shape.heads * shape.head_bytes / layout.page_size
+    return read_bytes
 
 
 def measure(config: dict[str, Any], device: str) -> tuple[float, float, float]:

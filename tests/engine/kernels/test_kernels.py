@@ -59,14 +59,15 @@ def test_activation(dtype, width, name):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 32, 1)])
-@pytest.mark.parametrize("head_norm", [False, True])
-@pytest.mark.parametrize("rotary_share", [1, 0.25])
+@pytest.mark.parametrize(
+    ("head_norm", "rotary_share"), [("", 1), ("qk", 1), ("qkv", 1), ("", 0.25), ("qk", 0.25)]
+)
 def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm, rotary_share):
     kernels, backend = triton_mha(dtype, heads, kv_heads, head)
     batch, pool = paged_batch(kernels, [(0, 1), (70, 1), (13, 9)], kv_heads, head, page_size, dtype)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     norms = [1 + random(head, dtype=dtype) / 8 if head_norm else None for _ in "qk"]
-    rope = Rope(random(128, int(head * rotary_share)).sin(), *norms, 1e-6)
+    rope = Rope(random(128, int(head * rotary_share)).sin(), *norms, 1e-6, "v" in head_norm)
     reference_qkv, reference_pool = qkv.clone(), pool.clone()
     REFERENCE_MHA.rope_and_store(reference_qkv, reference_pool[:, :, 1], batch, rope, None)
     backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, None)
@@ -82,8 +83,11 @@ def test_sigmoid_gates_for_each_feature_and_for_each_token(dtype):
         assert_close(kernels.sigmoid_mul(x.clone(), gate), x.float() * gate.float().sigmoid().flatten(1))
 
 
-def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None):
-    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window)
+def attention_case(
+    dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None, has_sinks=False
+):
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window, has_sinks)
+    sinks = 3 + 3 * random(heads) if has_sinks else None
     kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
@@ -94,8 +98,8 @@ def attention_case(dtype, heads, kv_heads, head, page_size, spans, window=None, 
     for row, (start, _) in enumerate(spans if window else ()):
         hidden = torch.arange(max(0, start + 1 - window), device=DEVICE)
         pool[batch.page_table[row, hidden // page_size], :, 1, :, hidden % page_size] = torch.nan
-    expected = REFERENCE_MHA.attend(qkv.float(), pool.float()[:, :, 1], batch, None, window)
-    assert_close(backend.attend(qkv, pool[:, :, 1], batch, None, window), expected)
+    expected = REFERENCE_MHA.attend(qkv.float(), pool.float()[:, :, 1], batch, None, window, sinks)
+    assert_close(backend.attend(qkv, pool[:, :, 1], batch, None, window, sinks), expected)
     return batch.attention_metadata[backend]
 
 
@@ -133,8 +137,8 @@ def test_attention_on_later_chunks_whose_context_goes_to_cudnn(dtype, heads, kv_
     assert set(tiles[:, 4].tolist()) == {0, 8192, 16_384}
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_prefill_tiles_resume_the_softmax_that_cudnn_began(monkeypatch, fp8):
+@pytest.mark.parametrize(("fp8", "has_sinks"), [(False, False), (True, False), (True, True)])
+def test_prefill_tiles_resume_the_softmax_that_cudnn_began(monkeypatch, fp8, has_sinks):
     def in_torch(queries, keys, values):
         scores = queries @ keys.repeat_interleave(3, 1).mT / 4
         return scores.softmax(-1) @ values.repeat_interleave(3, 1), scores.logsumexp(-1)
@@ -153,9 +157,36 @@ def test_prefill_tiles_resume_the_softmax_that_cudnn_began(monkeypatch, fp8):
     scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
     REFERENCE_MHA.rope_and_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
     assert set(batch.attention_metadata[backend][2][:, 4].tolist()) == {0, 32, 64}
-    assert_close(
-        backend.attend(qkv, kv, batch, scales, None), REFERENCE_MHA.attend(qkv, kv, batch, scales, None)
-    )
+    arguments = qkv, kv, batch, scales, None, 3 + random(6) if has_sinks else None
+    assert_close(backend.attend(*arguments), REFERENCE_MHA.attend(*arguments))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_sink_is_counted_once_however_a_context_is_split(dtype, window):
+    spans = [(0, 1), (300, 1), (40, 1), (0, 5), (37, 13)]
+    _, reductions, _ = attention_case(dtype, 6, 2, 16, 4, spans, window, has_sinks=True)
+    assert reductions[:, 2].max() > 1, "no context was split"
+
+
+def test_cudnn_does_not_finish_the_first_tokens_of_a_prompt_if_there_are_sinks(monkeypatch):
+    monkeypatch.setattr(cudnn, "MIN_TOKENS", 8)
+    monkeypatch.setattr(cudnn, "LEADING_LENGTHS", (0, 8))
+    monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: True)
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    attention_case(dtype, 2, 1, 16, 4, [(0, 11)], has_sinks=True)
+
+
+def test_attention_with_heads_of_512():
+    dtype, spans = (torch.bfloat16, RAGGED) if DEVICE.type == "cuda" else (torch.float32, [(50, 1), (15, 5)])
+    attention_case(dtype, 8, 1, 512, 16, spans)
+
+
+def test_the_reference_reads_pages_whose_size_another_group_has_set():
+    batch, pool = paged_batch(TorchKernels(), [(9, 1), (5, 3)], 1, 16, 4, torch.float32)
+    qkv, kv = random(4, 4, 16), pool[:, :, 1].nan_to_num()
+    padded = kv.new_zeros(len(kv), kv[0].numel() + 24)[:, :-24].view(kv.shape).copy_(kv)
+    assert_close(*(REFERENCE_MHA.attend(qkv, each, batch, None, None) for each in (padded, kv)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,13 +1,17 @@
-"""Compares the GPU's bf16 logits with transformers, at the shape of Qwen3-0.6B."""
+"""Compares the GPU's bf16 logits with transformers, at the shapes of Qwen3-0.6B, gpt-oss and Gemma 4."""
+
+import json
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.harness.real_engine import LocalEngine
-from twostroke.benchmarks.shapes import SHAPES, VOCAB_SIZE
+from twostroke.benchmarks.moe import CONFIGS
+from twostroke.benchmarks.shapes import SHAPES
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.launch import pdl_options
+from twostroke.engine.models.source import read_model
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 pytestmark = pytest.mark.gpu
@@ -16,13 +20,17 @@ STEPS = [(2100, 7), (300, 1200), (100, 1), (1, 40), (1, 75), (1, 1), (1, 1), (1,
 
 
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder, change_weights=lambda model: None):
         torch.manual_seed(0)
-        self.folder = folder = SHAPES["0.6B"].write(folder)
+        self.folder, config = folder, AutoConfig.from_pretrained(folder)
         with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16, experts_implementation="eager"
+            )
+        change_weights(model)
+        self.groups = len(read_model(folder).config.pattern)
         model.save_pretrained(folder)
-        self.tokens = torch.randint(VOCAB_SIZE, (2, 2600), device="cuda")
+        self.tokens = torch.randint(config.vocab_size, (2, 2600), device="cuda")
         with torch.inference_mode():
             self.rounded = model(self.tokens).logits
             self.exact = model.float()(self.tokens).logits
@@ -31,8 +39,8 @@ class Reference:
         return LocalEngine(self.folder, device="cuda", max_total_tokens=8192, **settings)
 
     def assert_within_twice_the_error(self, decode_executor, prefill_executor):
-        pages = torch.randperm(400).view(2, 200).tolist()
-        updates, done = [PageUpdate(row, 0, pages[row]) for row in range(2)], [0, 0]
+        pages, done = torch.randperm(400 * self.groups).view(2, -1, 200).tolist(), [0, 0]
+        updates = [PageUpdate(row, 0, own, group) for row in range(2) for group, own in enumerate(pages[row])]
         for counts in STEPS:
             spans = [
                 TokenSpan(
@@ -55,11 +63,31 @@ class Reference:
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return Reference(tmp_path_factory.mktemp("model"))
+    return Reference(SHAPES["0.6B"].write(tmp_path_factory.mktemp("model")))
 
 
 def test_logits_are_within_twice_the_error_of_transformers_in_bf16(reference):
     executor = reference.start().engine.executor
+    reference.assert_within_twice_the_error(executor, executor)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "Gemma-4-26B-A4B"])
+def test_two_layers_of_an_moe_model_are_within_twice_the_error_of_transformers(tmp_path, name):
+    """Each token uses all four experts, so rounding cannot change which ones it picks."""
+
+    def change_weights(model):
+        for key, parameter in model.named_parameters():
+            if key.endswith(("bias", "sinks")):
+                parameter.data.normal_(0.0, 0.1 if key.endswith("bias") else 4.0)
+            elif "q_norm" in key:  # or Gemma's scores would be so large that rounding picks the key
+                parameter.data.fill_(len(parameter) ** -0.5)
+
+    experts = {key: 4 for key in CONFIGS[name] if "experts" in key}
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    small = {"vocab_size": 4096, "max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | experts | layers | small))
+    reference = Reference(tmp_path, change_weights)
+    executor = reference.start(max_running_requests=8, chunked_prefill_size=2560).engine.executor
     reference.assert_within_twice_the_error(executor, executor)
 
 

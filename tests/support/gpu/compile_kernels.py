@@ -41,7 +41,15 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 def main():
     from twostroke.engine.kernels.attention import cudnn
     from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
-    from twostroke.engine.kernels.interface import FP8, AdapterStack, ExpertWeights, Fp8Matrix, Norm, Routing
+    from twostroke.engine.kernels.interface import (
+        FP8,
+        AdapterStack,
+        ExpertActivation,
+        ExpertWeights,
+        Fp8Matrix,
+        Norm,
+        Routing,
+    )
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
@@ -119,6 +127,23 @@ def main():
     experts = ExpertWeights(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
     for tokens in (8, 200):
         kernels.fused_moe(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
+    # These are the shapes of gpt-oss and of Gemma 4's full-attention layers.
+    biases = {"gate_up_bias": floats(2, 5760), "down_bias": floats(2, 2880)}
+    clamped = ExpertActivation("clamped_swiglu", 1.702, 7.0)
+    for hidden, width, options in (
+        (2880, 2880, {"activation": clamped, **biases}),
+        (2816, 704, {"activation": ExpertActivation("gelu"), "scales": torch.zeros(32)}),
+    ):
+        matrices = floats(2, 2 * width, hidden), floats(2, hidden, width)
+        experts = ExpertWeights(Routing(32, 4, renormalize=True), None, 0, *matrices, **options)
+        kernels.fused_moe(floats(32, hidden), torch.zeros(32, 32), experts, None)
+    for heads, kv_heads, head, window, sinks in ((64, 8, 64, 128, torch.zeros(64)), (16, 2, 512, None, None)):
+        backend = kernels.attention.for_mha(MhaHeadShape(heads, kv_heads, head))
+        own = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
+        qkv, kv = floats(51, heads + 2 * kv_heads, head), floats(4, kv_heads, 5, 2, 16, head)[:, :, 1]
+        norms = torch.zeros(head), torch.zeros(head), 1e-6, True
+        backend.rope_and_store(qkv, kv, own, Rope(torch.zeros(9, head), *norms), None)
+        backend.attend(qkv, kv, own, None, window, sinks)
     queries = floats(51, 16, 576)
     cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
     mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
