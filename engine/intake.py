@@ -68,6 +68,11 @@ def validate_request(
     sampling, has_grammar = submit.sampling, submit.sampling.grammar is not None
     if submit.embed and (submit.handoff or sampling.samples > 1 or sampling.scoring or has_grammar):
         reason = "an embedding takes no hand-off, samples, logprobs or grammar"
+    if not (config.has_lm_head or submit.embed or submit.is_probe):
+        reason = (
+            "this model cannot generate or score tokens, because its checkpoint has no LM head "
+            "(lm_head.weight) and does not tie it to the embedding; use /v1/embeddings"
+        )
     if (resume := submit.resume) and (
         submit.embed
         or resume.sample >= sampling.samples

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ..errors import SetupError
 from ..net.address import Port, PortRange
@@ -22,7 +22,7 @@ from .parser_names import (
     ToolCallParser,
     published_name,
 )
-from .pooling import find_unsupported_pooling
+from .pooling import find_unsupported_pooling, read_embedding_sizes
 
 DEFAULT_BOOTSTRAP_PORT = 8998
 MAX_TEMPLATE_BYTES = 2**18
@@ -88,6 +88,9 @@ class ApiOptions(Struct, frozen=True):
     incremental_streaming_output: bool = False
     default_bootstrap_port: Port = DEFAULT_BOOTSTRAP_PORT  # for a request with a bootstrap host only
     unsupported_pooling: str | None = None  # why /v1/embeddings cannot give this model's own embeddings
+    # The values of `dimensions` that the model allows. If it allows any, the field is not published, so that
+    # a proxy finds this worker's options equal to those of an older release.
+    embedding_sizes: tuple[int, ...] | UnsetType = UNSET
 
     @property
     def tool_format_name(self) -> str:
@@ -123,6 +126,7 @@ def read_api_options(settings: ApiSettings, model_folder: Path, bootstrap: PortR
         incremental_streaming_output=settings.incremental_streaming_output,
         default_bootstrap_port=bootstrap.first if bootstrap and bootstrap.first else DEFAULT_BOOTSTRAP_PORT,
         unsupported_pooling=find_unsupported_pooling(model_folder),
+        embedding_sizes=read_embedding_sizes(model_folder),
     )
 
 

@@ -1,14 +1,17 @@
-"""Checks whether a model's sentence-transformers files ask for the pooling that the engine implements.
+"""Reads what a model's files say about its embeddings: their pooling, and their Matryoshka sizes.
 
-The engine's embedding is the last token's hidden state, normalised. A model without these files gets that
-embedding too. `read_api_options` runs the check, and `/v1/embeddings` refuses a model that fails it.
+The engine's embedding is the last token's hidden state, normalised. A model without sentence-transformers
+files gets that embedding too. `read_api_options` reads the files, and `/v1/embeddings` applies the results.
 """
 
+import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from ..errors import SetupError
 
 
 class _Module(Struct):
@@ -16,6 +19,37 @@ class _Module(Struct):
 
     type: str
     path: str = ""
+
+
+class _MatryoshkaFields(Struct):
+    """The fields of config.json that say to which sizes an embedding may be cut."""
+
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[Annotated[int, Meta(ge=1)]] | None = None
+    hidden_size: Any = None  # the engine checks these two
+    text_config: Any = None
+
+
+def read_embedding_sizes(model_folder: Path) -> tuple[int, ...] | UnsetType:
+    """Returns the values of `dimensions` that config.json allows, or `UNSET` if it does not restrict them.
+
+    The full size is always among them, because it cuts nothing off.
+    """
+    path = model_folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError):  # the engine reports a config.json that cannot be read
+        return UNSET
+    try:
+        stated = msgspec.convert(config, _MatryoshkaFields)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"cannot use {path}: {error}") from None
+    if not stated.matryoshka_dimensions and stated.is_matryoshka is not False:
+        return UNSET
+    text_config = stated.text_config if isinstance(stated.text_config, dict) else {}
+    full_size = text_config.get("hidden_size", stated.hidden_size)
+    sizes = (*(stated.matryoshka_dimensions or ()), full_size)
+    return tuple(sorted({size for size in sizes if isinstance(size, int)}))
 
 
 def find_unsupported_pooling(model_folder: Path) -> str | None:

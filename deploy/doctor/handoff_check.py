@@ -123,7 +123,7 @@ async def hand_off(
     assert port is not None
     room, salt = secrets.randbits(63), secrets.token_bytes(16)
     for engine, handoff in ((decode, Import(room, prefill.address(port), checksum)), (prefill, Export(room))):
-        engine.client.send(Submit(str(room), prompt, Sampling(1), handoff, hash_seed=salt))
+        engine.client.send(Submit(str(room), prompt, Sampling(1), handoff, hash_seed=salt, is_probe=True))
     await first_of(prefill.next_outcome(), decode.next_outcome())
 
 

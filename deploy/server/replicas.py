@@ -4,13 +4,17 @@ import asyncio
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
+from ...common.cgroups import host_memory
 from ...common.config.engine import DEFAULT_MEM_FRACTION, EngineSettings
 from ...common.config.server import WorkerSettings
 from ...common.protocol.worker_info import WorkerInfo
 from ..process.child import Child, probe_gpus, unless_one_exits
 from ..process.environment import usable_cores
 from ..process.parent import EngineReady
+
+AnyWorkerSettings = TypeVar("AnyWorkerSettings", bound=WorkerSettings)
 
 
 def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[WorkerSettings]:
@@ -23,6 +27,17 @@ def plan_replicas(settings: WorkerSettings, on_gpus: bool, cores: int) -> list[W
         first_gpu = engine.base_gpu_id + rank * engine.ranks * engine.gpu_id_step
         replicas.append(replace(shared, base_gpu_id=first_gpu, cpu_threads=threads))
     return [replace(settings, dp_size=1, engine=replica) for replica in replicas]
+
+
+def within_free_ram(settings: AnyWorkerSettings) -> AnyWorkerSettings:
+    """Lowers `--mem-fraction-static` to the share of the RAM that is free, before CPU engines divide it.
+
+    Engines that start together would otherwise each count on the same free memory.
+    """
+    engine, (free, total) = settings.engine, host_memory()
+    if free >= (engine.mem_fraction_static or DEFAULT_MEM_FRACTION["cpu"]) * total:
+        return settings
+    return replace(settings, engine=replace(engine, mem_fraction_static=max(1, free) / total))
 
 
 def divide_threads(threads: int, count: int) -> list[int]:
@@ -51,9 +66,9 @@ class EngineProcesses:
         if settings.dp_size == 1:
             self._children = [Child("the engine", "worker.main", settings, on_progress=self._on_progress)]
         else:
-            for rank, replica in enumerate(
-                plan_replicas(settings, await _uses_gpus(settings), usable_cores())
-            ):
+            on_gpus = await _uses_gpus(settings)
+            settings = settings if on_gpus else within_free_ram(settings)
+            for rank, replica in enumerate(plan_replicas(settings, on_gpus, usable_cores())):
                 self._children.append(self._start_replica(f"replica {rank}", replica))
         self.exits = [asyncio.create_task(child.ended()) for child in self._children]
 

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 from dataclasses import fields
 from typing import Protocol
 
@@ -126,13 +125,15 @@ def _create_workers(settings: UpSettings, display: UpDisplay) -> Workers:
 
 
 def _fetch_model(settings: UpSettings) -> None:
-    """Downloads the model once for all local workers. A wrong name fails here, before any worker starts."""
+    """Downloads the model's configuration, so that a wrong name fails before any worker starts.
+
+    The workers download the weights, once they know that the model fits.
+    """
     engine = settings.engine
     if not os.path.isdir(engine.model_path):
         print(f"model: fetching {engine.model_path}", flush=True)
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    model_folder(engine.model_path, with_weights=engine.load_format != "dummy" and not settings.on_ray.ray)
+    disable_progress_bars()
+    model_folder(engine.model_path, with_weights=False)
 
 
 def _router_settings(settings: UpSettings, urls: dict[str, list[WorkerUrl]]) -> RouterSettings:

@@ -3,17 +3,19 @@
 import asyncio
 import functools
 import socket
+from collections import Counter
 from dataclasses import replace
 
 from ...common.config.router import WorkerUrl
 from ...common.config.server import WorkerSettings
-from ...common.errors import SetupError
+from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
 from ..doctor.handoff_check import check_handoffs
 from ..process.child import probe_gpus, unless_one_exits
 from ..process.environment import usable_cores
 from ..process.parent import Gpu, Serving
 from ..process.signals import until_one_fails
 from ..server.listener import bind_http, local_url, loopback_of
+from ..server.replicas import within_free_ram
 from .display import UpDisplay
 from .placement import gpus_of, pdmux_candidate_gpu, plan_workers
 from .settings import UpSettings
@@ -35,6 +37,7 @@ class LocalWorkers:
     async def launch(self) -> None:
         settings = self._settings
         self._gpus = [] if settings.engine.device == "cpu" else await self._probe_gpus()
+        settings = settings if self._gpus else within_free_ram(settings)
         self._plan = plan_workers(settings, loopback_of(settings.host), self._gpus, usable_cores())
         # The ports are bound here, so the router knows the workers' addresses and can start at the same time.
         for name, worker in self._plan.items():
@@ -88,7 +91,16 @@ class LocalWorkers:
             await server.child.ready(Serving)
             self._display.step(server.name, server.ready_text, done=True)
 
-        await unless_one_exits(self.exits, until_one_fails(*map(serving, self._servers)))
+        try:
+            await unless_one_exits(self.exits, until_one_fails(*map(serving, self._servers)))
+        except SetupError as error:
+            sharing = max(Counter(worker.engine.base_gpu_id for worker in self._plan.values()).values())
+            if MODEL_DOES_NOT_FIT not in str(error) or sharing == 1:
+                raise
+            raise SetupError(
+                f"{error}. These figures are for one worker, and `up` divides --mem-fraction-static among "
+                f"{sharing} workers on this device; `twostroke serve` runs a single worker"
+            ) from None
 
     async def _probe_gpus(self) -> list[Gpu]:
         self._display.step("devices", "looking for GPUs")

@@ -5,18 +5,15 @@ The host pool is a tensor of slots. A slot holds one rank's part of one page, by
 
 import fcntl
 import mmap
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ...common.cgroups import host_memory
 from ...common.errors import SetupError
 from ...common.kv_layout import adjacent_runs
-from ..loader.memory_plan import memory_of
 
-_CGROUP_STATS = ("/sys/fs/cgroup/memory.stat", "/sys/fs/cgroup/memory/memory.stat")
 _ADVICE = "lower --hicache-size or --hicache-ratio"
 _SPARE_BYTES = 2**28  # left free for everything else
 _MAX_COPY_BYTES = 8 * 2**20  # a step's own small copies share PCIe, and wait behind the copy in progress
@@ -32,7 +29,7 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
     size_bytes = slots * page_bytes
     with open("/proc/meminfo") as lock:  # Workers that start together must see what the others have taken.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if size_bytes > (free := _free_bytes()):
+        if size_bytes > (free := max(0, host_memory()[0] - _SPARE_BYTES)):
             needs = f"the host tier needs {size_bytes / 1e9:.1f} GB for each rank"
             raise SetupError(f"{needs}, and {free / 1e9:.1f} GB is free; {_ADVICE}")
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
@@ -44,14 +41,6 @@ def allocate(slots: int, page_bytes: int, device: torch.device) -> Tensor:
             raise SetupError(f"{problem}; {_ADVICE}")
         _pinned.append(host)
     return host
-
-
-def _free_bytes() -> int:
-    """Returns the free host memory. In a container, other workers' memory counts against the limit too."""
-    free, total = memory_of(torch.device("cpu"))
-    stats = "".join(path.read_text() for path in map(Path, _CGROUP_STATS) if path.exists())
-    taken = max(map(int, re.findall(r"^(?:anon|total_rss) (\d+)$", stats, re.MULTILINE)), default=0)
-    return max(0, min(free, total - taken) - _SPARE_BYTES)
 
 
 def copy_rows(source: Tensor, sources: Sequence[int], target: Tensor, targets: Sequence[int]) -> None:

@@ -6,6 +6,9 @@ torch, so the launcher and the API server can use it too.
 
 import json
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from ...common.errors import SetupError
 _CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
 _CONFIG_FILES += ["modules.json", "*Pooling/config.json"]  # how sentence-transformers pools an embedding
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_PROGRESS_INTERVAL_S = 10.0
 
 
 def model_folder(name: str, with_weights: bool) -> Path:
@@ -28,6 +32,36 @@ def model_folder(name: str, with_weights: bool) -> Path:
     if _is_path(name):
         raise SetupError(f"the model folder {name!r} does not exist")
     return _download("model", name, _CONFIG_FILES + (_WEIGHT_FILES if with_weights else []))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns the safetensors files that hold the weights of the model in `folder`. They may not exist."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
+    if single.exists() or not index.exists():
+        return [single]
+    if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
+        raise SetupError(f"cannot read {index}: it has no weight_map")
+    return sorted({folder / str(name) for name in weight_map.values()})
+
+
+def download_weights(name: str, progress: Callable[[str], None]) -> None:
+    """Downloads the weights of a model that is not a folder.
+
+    Processes that share a cache download each file once, because the hub's client locks it. So progress is
+    read from the cache, where a process that only waits for the lock sees it too.
+    """
+    if Path(name).is_dir():
+        return
+    progress("downloading the weights")
+    blobs = model_folder(name, with_weights=False).parents[1] / "blobs"
+    with ThreadPoolExecutor(1, "download") as thread:
+        download = thread.submit(model_folder, name, with_weights=True)
+        while wait([download], _PROGRESS_INTERVAL_S).not_done:
+            with suppress(OSError):  # a file is renamed when it is complete
+                size_bytes = sum(path.stat().st_size for path in blobs.iterdir())
+                progress(f"downloading the weights: {size_bytes / 2**30:.1f} GiB are in the cache")
+        download.result()
 
 
 def tokenizer_folder(name: str, files: list[str]) -> Path:

@@ -25,6 +25,7 @@ class SchedulerConfig:
     weight_tokens: int = 1  # the number of tokens whose KV takes as many bytes as the weights
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
+    has_lm_head: bool = True  # if False, only embeddings and health checks are served
 
     def __post_init__(self) -> None:
         if self.draft_tokens and self.kv_specs.state:

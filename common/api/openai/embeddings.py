@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta
 
 from ...protocol.engine import Priority, Role, Sampling, Submit
 from ..backend import ServedModel
@@ -66,6 +66,13 @@ class EmbeddingRequest(ApiRequest):
         super().__init__(body, model, role)
         if reason := model.options.unsupported_pooling:
             raise ApiError(400, f"this model's embeddings are not plain last-token pooling: {reason}")
+        sizes = model.options.embedding_sizes
+        if body.dimensions and sizes is not UNSET and body.dimensions not in sizes:
+            message = (
+                f"`dimensions` of {body.dimensions} is not a Matryoshka size of this model; its config.json "
+                f"(is_matryoshka, matryoshka_dimensions) allows {', '.join(map(str, sizes)) or 'none'}"
+            )
+            raise ApiError(400, message, "dimensions")
         self.id = body.rid or body.request_id or self.id
         self._body = body
         options = TokenizeOptions(body.add_special_tokens, body.truncate_prompt_tokens, body.truncation_side)

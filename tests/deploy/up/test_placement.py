@@ -9,6 +9,7 @@ from twostroke.common.net.address import ANY_PORT, PortRange
 from twostroke.deploy.cli.main import parse
 from twostroke.deploy.process.environment import usable_cores
 from twostroke.deploy.process.parent import Gpu
+from twostroke.deploy.server import replicas
 from twostroke.deploy.up.placement import GIB, plan_workers
 
 
@@ -206,6 +207,14 @@ def test_usable_cores_respect_affinity_and_quota(cgroup, files, cores, tmp_path,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("free_gib", "fraction"), [(90, 0.25), (20, 0.1)])
+def test_cpu_workers_divide_no_more_ram_than_is_free(monkeypatch, free_gib, fraction):
+    monkeypatch.setattr(replicas, "host_memory", lambda: (free_gib * GIB, 100 * GIB))
+    settings = replicas.within_free_ram(parse(["up", "--model", "m"])[1])
+    workers = plan_workers(settings, "::1", (), 8).values()
+    assert [worker.engine.mem_fraction_static for worker in workers] == [fraction] * 2
 
 
 def test_only_decode_workers_speculate():

@@ -44,11 +44,10 @@ def test_starting_a_copy_thread_does_not_change_the_thread_count_of_the_executor
     assert counts == [2, 1]
 
 
-def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch, tmp_path):
+def test_a_host_tier_that_does_not_fit_is_refused(monkeypatch):
     with pytest.raises(SetupError, match="lower --hicache-size"):
         host_pool.allocate(2**30, 2**20, torch.device("cpu"))
-    (tmp_path / "memory.stat").write_text(f"file 1\nanon {2**50}\n")  # used by other workers
-    monkeypatch.setattr(host_pool, "_CGROUP_STATS", [tmp_path / "memory.stat"])
+    monkeypatch.setattr(host_pool, "host_memory", lambda: (2**27, 2**40))  # other workers use the rest
     with pytest.raises(SetupError, match=r"0\.0 GB is free"):
         host_pool.allocate(1, 2**20, torch.device("cpu"))
 

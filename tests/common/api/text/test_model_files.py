@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from msgspec import UNSET
 from tokenizers import Tokenizer as FastTokenizer
 
 from support.servers.replies import assert_error
@@ -84,6 +85,34 @@ LAST_TOKEN = {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True,
 )
 def test_pooling_other_than_the_last_token_is_detected(tmp_path, files, reason):
     assert options_with(tmp_path, files).unsupported_pooling == reason
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({}, UNSET),
+        ({"is_matryoshka": True}, UNSET),
+        ({"is_matryoshka": None, "matryoshka_dimensions": []}, UNSET),
+        ({"is_matryoshka": False}, (64,)),
+        ({"matryoshka_dimensions": [32, 8]}, (8, 32, 64)),
+        ({"is_matryoshka": True, "matryoshka_dimensions": [8], "text_config": {"hidden_size": 16}}, (8, 16)),
+    ],
+)
+def test_dimensions_are_restricted_only_if_the_config_says_so(tmp_path, config, sizes):
+    assert options_with(tmp_path, {"config.json": config | {"hidden_size": 64}}).embedding_sizes == sizes
+
+
+@pytest.mark.parametrize("config", [{"matryoshka_dimensions": [0]}, {"is_matryoshka": "yes"}])
+def test_a_malformed_matryoshka_field_is_named(tmp_path, config):
+    with pytest.raises(SetupError, match=next(iter(config))):
+        options_with(tmp_path, {"config.json": config})
+
+
+def test_a_router_applies_its_workers_matryoshka_sizes(start_front):
+    with start_front(embedding_sizes=(1, 3)) as front:
+        assert front.router.post("/v1/embeddings", {"input": "a", "dimensions": 1})[0] == 200
+        refusal = front.router.post("/v1/embeddings", {"input": "a", "dimensions": 2})
+        assert_error(refusal, 400, "allows 1, 3", "dimensions")
 
 
 def test_a_model_with_mean_pooling_generates_but_gives_no_embeddings(start_front, tmp_path):
