@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,11 +57,12 @@ def measure_rates(fp8: bool = False) -> Rates:
     return replace(rates, fp8_flops_per_s=2 * 8192**3 * calls_per_s(fp8_gemm, 3.0))
 
 
-def start_engine(shape: ModelShape, folder: Path, fp8: bool = False) -> Generate:
+def start_engine(shape: ModelShape, folder: Path, fp8: bool = False, model_impl: Any = "auto") -> Generate:
     """Starts an engine with random weights in this process, and returns a function that runs
     requests on it.
     """
     settings = EngineSettings(model_path=str(shape.write(folder)), load_format="dummy", device="auto")
+    settings = replace(settings, model_impl=model_impl)
     if fp8:
         settings = replace(settings, quantization="fp8", kv_cache_dtype="fp8_e4m3")
     engine = load.start_engine(
@@ -100,6 +102,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run only the rows whose names contain this")
     parser.add_argument("--compare", type=Path, help="another engine's results, as JSON: {row name: seconds}")
     parser.add_argument("--fp8", action="store_true", help="use FP8 weights and KV cache, and FP8's floors")
+    parser.add_argument("--model-impl", choices=("auto", "native", "transformers"), default="auto")
     arguments = parser.parse_args()
     others = json.loads(arguments.compare.read_text()) if arguments.compare else {}
     rates = measure_rates(arguments.fp8)
@@ -115,7 +118,7 @@ def main() -> None:
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
-            generate = start_engine(SHAPES[name], Path(folder), arguments.fp8)
+            generate = start_engine(SHAPES[name], Path(folder), arguments.fp8, arguments.model_impl)
             for row in rows_of(SHAPES[name], arguments.fp8):
                 if arguments.only in row.name:
                     show(row, row.measure_s(generate), rates, others.get(row.name))

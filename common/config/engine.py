@@ -23,6 +23,9 @@ class EngineSettings(Settings):
     load_format: Literal["auto", "safetensors", "dummy"] = Group.MODEL.setting(
         "The weight format; `dummy` uses seeded random weights and reads none from disk", "auto"
     )
+    model_impl: Literal["auto", "native", "transformers"] = Group.MODEL.setting(
+        "The model's implementation; `auto` uses transformers' modules if there is no native one", "auto"
+    )
     device: Literal["auto", "cpu", "cuda"] = Group.PARALLELISM.setting(
         "The device type; `auto` uses a GPU if there is one", "auto"
     )

@@ -198,7 +198,7 @@ WORKER_FLAGS = rule_table(
     (Refused("an adapter cannot change experts"), "--experts-shared-outer-loras --lora-use-virtual-experts"),
     (
         Refused("a model is loaded unchanged; download it and edit the copy"),
-        """--revision=main --json-model-override-args={} --model-impl=auto,sglang --tokenizer-mode=auto
+        """--revision=main --json-model-override-args={} --tokenizer-mode=auto
         --model-config-parser=auto,hf --training-free-loop""",
     ),
     (
@@ -310,6 +310,7 @@ _POLICIES = {
     **dict.fromkeys(("bucket", "manual"), ("power_of_two", "there is no such policy")),
 }
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
+    "--model-impl": dict.fromkeys(("sglang", "vllm"), ("native", "")),
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
     "--speculative-algorithm": {name.lower(): (name, "") for name in ("NGRAM", "STANDALONE")},
     "--quantization": dict.fromkeys(

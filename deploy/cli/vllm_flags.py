@@ -225,7 +225,7 @@ VLLM_FLAGS = rule_table(
     (
         Refused("a model is loaded unchanged from Hugging Face's format; download it and edit the copy"),
         """--revision=main --tokenizer-revision=main --hf-overrides={} --hf-config-path --rope-scaling
-        --disable-sliding-window --config-format=auto,hf --tokenizer-mode=auto,hf --model-impl=auto,vllm
+        --disable-sliding-window --config-format=auto,hf --tokenizer-mode=auto,hf
         --model-class-overrides --override-generation-config={}""",
     ),
     (

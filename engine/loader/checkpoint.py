@@ -59,7 +59,7 @@ class Checkpoint:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
 
     def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
-        tensor = self._read(name)
+        tensor = self.read(name)
         if tensor.dtype not in (*UNQUANTIZED_DTYPES.values(), target.dtype):
             stored = str(tensor.dtype).removeprefix("torch.")
             raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
@@ -73,7 +73,7 @@ class Checkpoint:
     def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
         if (name := next((name for name in names if name in self._tensors), None)) is None:
             return None
-        stored = self._read(name)
+        stored = self.read(name)
         scales = stored.to(torch.float32, copy=True)
         if not stored.is_floating_point() or not scales.isfinite().all():
             raise SetupError(f"{name!r} must hold finite floating-point numbers")
@@ -89,10 +89,14 @@ class Checkpoint:
             are_equal = torch.equal(first_file.get_tensor(first.name), second_file.get_tensor(second.name))
         return embedding if are_equal else None
 
+    def stored_names(self) -> dict[str, str]:
+        """Returns each tensor's name in its file, by the name under which `read` finds it."""
+        return {name: stored.name for name, stored in self._tensors.items()}
+
     def digest(self) -> str:
         return digest_files(self._files, self._cache_folder)
 
-    def _read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Tensor:
         """Returns a view of the mapped file."""
         if (stored := self._tensors.get(name)) is None:
             raise SetupError(f"the checkpoint has no tensor {name!r}")

@@ -27,7 +27,7 @@ from ..kv_cache import tensors
 from ..kv_cache.page_pool import PagePool
 from ..lora.adapters import digests_of
 from ..lora.bank import AdapterBank
-from ..models.decoder import Decoder
+from ..models.causal_lm import CausalLM
 from ..models.source import ModelSource
 from ..models.tensor_dump import TensorDump
 from ..pdmux.engine import PdmuxEngine, SmPartition
@@ -186,7 +186,7 @@ def _load(
 
 def _load_weights(
     config: RankConfig, plan: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
-) -> tuple[Decoder, str]:
+) -> tuple[CausalLM, str]:
     """Returns the model and its weights' digest, which the first rank of each host computes meanwhile."""
     checkpoint = config.open_weights()
     cos_sin = [table.to(config.device) for table in config.source.cos_sin(plan.limits.context_length)]
@@ -195,7 +195,7 @@ def _load_weights(
     # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
     before_read = AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else lambda: None
 
-    def load_model() -> Decoder:
+    def load_model() -> CausalLM:
         model = config.source.family(ctx)
         model.load_weights(checkpoint, before_read)
         if config.adapters:

@@ -21,8 +21,8 @@ from ..layers.base import LayerContext
 from ..layers.parameter import WeightSource
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
+from ..models.causal_lm import CausalLM
 from ..models.config import LINEAR, ModelConfig
-from ..models.decoder import Decoder
 from ..models.sharding import Sharding
 from ..models.source import ModelSource, read_model
 from ..quantization.base import UNQUANTIZED
@@ -55,7 +55,9 @@ def build_rank_config(
 
     All ranks of a worker call this together, and it fails unless they make the same choices.
     """
-    source = read_model(model_folder(settings.model_path, with_weights=False))
+    source = read_model(model_folder(settings.model_path, with_weights=False), settings.model_impl)
+    if source.config.arch.transformers:
+        _check_transformers_settings(settings)
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
     if settings.quantization and config.arch.moe:
         raise SetupError("--quantization is not implemented for experts; leave it out")
@@ -92,7 +94,7 @@ def build_rank_config(
 
 def _build_for_sizing(
     source: ModelSource, ctx: LayerContext, open_weights: Callable[[], WeightSource]
-) -> Decoder:
+) -> CausalLM:
     """Builds the model without allocating it. Only a quantised checkpoint on a GPU is downloaded for this."""
     model = source.family(replace(ctx, quant=UNQUANTIZED))  # refuses a head shape that the kernels lack
     if ctx.device.type == "cpu":  # the CPU kernels dequantise the weights, so quantisation saves nothing
@@ -105,6 +107,20 @@ def _read_adapters(settings: EngineSettings, source: ModelSource, ctx: LayerCont
     all_layers = replace(ctx.sharding, layers=range(source.config.layers))
     model = source.family(replace(ctx, sharding=all_layers, kernels=TorchKernels()))
     return read_adapters(settings, (linear.matrix for linear in model.linears()), ctx.dtype)
+
+
+def _check_transformers_settings(settings: EngineSettings) -> None:
+    """Refuses the features that need the engine's own layers."""
+    asked = {
+        "--pp-size": settings.pp_size > 1,
+        "--ep-size": settings.ep_size > 1,
+        "--quantization": settings.quantization,
+        "--kv-cache-dtype fp8_e4m3": settings.kv_cache_dtype == "fp8_e4m3",
+        "--lora-paths": settings.lora_paths,
+        "--debug-tensor-dump-output-folder": settings.debug_tensor_dump_output_folder,
+    }
+    if flag := next((flag for flag, is_set in asked.items() if is_set), None):
+        raise SetupError(f"{flag} is not implemented for the transformers back end; leave it out")
 
 
 def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.device) -> str:

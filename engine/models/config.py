@@ -85,6 +85,7 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     new field leaves the fingerprints of the other families as they are.
     """
 
+    transformers: str | None = None  # for the transformers back end: a digest of the whole configuration
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

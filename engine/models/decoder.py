@@ -4,24 +4,23 @@
 through `LlamaForCausalLM`, to read its configuration, name its tensors and build its layers.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
-from ..layers.base import Layer, LayerContext
+from ..layers.base import LayerContext
 from ..layers.decoder_layer import DecoderLayer
 from ..layers.embedding import Embedding, LmHead
-from ..layers.linear import Linear
 from ..layers.norm import RmsNorm
-from ..lora.bank import AdapterBank
+from .causal_lm import CausalLM
 from .config import ArchConfig
-from .tensor_dump import HiddenStates, TensorDump
+from .tensor_dump import HiddenStates
 
 
-class Decoder(Layer, ABC):
+class Decoder(CausalLM):
     """One rank's part of a causal LM. All ranks of a pipeline stage make the same calls in the same order."""
 
     model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that select the family
@@ -46,10 +45,8 @@ class Decoder(Layer, ABC):
         return RmsNorm(self.ctx, module)
 
     def __init__(self, ctx: LayerContext) -> None:
+        super().__init__(ctx)
         sharding, config = ctx.sharding, ctx.sharding.config
-        self.ctx, self.config, self.collectives, self.dtype = ctx, config, ctx.collectives, ctx.dtype
-        self.adapters: AdapterBank | None = None
-        self.dump: TensorDump | None = None
 
         # A fine-tune may have trained its own LM head and left `tie_word_embeddings` on. The head and the
         # embedding are then loaded separately, as in transformers.
@@ -62,7 +59,6 @@ class Decoder(Layer, ABC):
             self.lm_head = LmHead(ctx, tied or self.lm_head_module, self.embedding if tied else None)
         self.layers = {n: self.build_layer(n, f"{self.layers_module}.{n}") for n in sharding.layers}
         self.final_norm = self.build_norm(self.final_norm_module)
-        self._kv_groups = [config.group_at(index) for index in sharding.layers]
 
     def sublayers(self) -> Iterable[object]:
         """Returns the sublayers in loading order.
@@ -72,11 +68,6 @@ class Decoder(Layer, ABC):
         """
         is_tied = self.lm_head and self.lm_head.tied_to  # the embedding is then a sublayer of the head
         return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
-
-    def linears(self) -> list[Linear]:
-        """Returns the linear layers inside the decoder layers that LoRA adapters can target."""
-        linears = (layer for layer in self.walk() if isinstance(layer, Linear))
-        return [layer for layer in linears if layer.takes_adapters and not layer.is_lm_head]
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding, "only the first pipeline stage has the embedding"

@@ -33,6 +33,17 @@ def check_architecture(name: str) -> None:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
+def is_native(architecture: str | None, model_type: str) -> bool:
+    """Whether a config.json with these fields asks for one of the families above."""
+    if architecture:
+        return architecture in ARCHITECTURES
+    try:
+        find_family(model_type)
+    except SetupError:
+        return False
+    return True
+
+
 def find_family(model_type: str) -> type[Decoder]:
     """Returns the family that serves a `model_type`. As in transformers, that field decides the family."""
     for name, module in ARCHITECTURES.items():

@@ -4,7 +4,10 @@ This module reads the fields that all families share, and a family's `read_arch`
 that changes transformers' output must be honoured or refused by name, which `test_config_fields.py` audits.
 """
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,16 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
+from ..layers.base import LayerContext
 from ..loader.hub import read_json
 from ..quantization.base import QuantConfig
 from ..quantization.config import read_quant_config
+from .causal_lm import CausalLM
 from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
-from .registry import check_architecture, find_family
+from .registry import check_architecture, find_family, is_native
+
+log = logging.getLogger(__name__)
 
 # The other types change their frequencies with a sequence's length, so cached keys would go stale.
 _ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
@@ -28,7 +35,7 @@ _ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 class ModelSource:
     """Everything that a model's folder says, apart from its weights."""
 
-    family: type[Decoder]
+    family: Callable[[LayerContext], CausalLM]
     config: ModelConfig
     dtype: str  # of the checkpoint
     quant: QuantConfig | None  # None if the checkpoint is not quantised
@@ -48,16 +55,25 @@ class ModelSource:
         return positions * sum(2 * frequencies.nbytes for frequencies, _ in self.ropes)
 
 
-def read_model(folder: Path) -> ModelSource:
+def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     raw = read_json(folder / "config.json")
     # Only `model_type` selects the family. But a listed architecture can show that this is a classifier.
-    if names := raw.get("architectures"):
-        check_architecture(str(names[0] if isinstance(names, list) else names))
+    names, model_type, read_source = raw.get("architectures"), str(raw.get("model_type")), _read_source
+    architecture = str(names[0] if isinstance(names, list) else names) if names else None
+    if model_impl == "transformers" or (model_impl == "auto" and not is_native(architecture, model_type)):
+        from .transformers_backend.source import check_is_causal_lm  # native models do not wait for it
+
+        check_is_causal_lm(model_type, architecture)
+        reason = "has no native implementation, so it runs" if model_impl == "auto" else "runs"
+        log.info("%s %s on the transformers back end", architecture or model_type, reason)
+        read_source = _read_transformers_source
+    elif architecture:
+        check_architecture(architecture)
     else:
-        find_family(str(raw.get("model_type")))
+        find_family(model_type)
     quant = read_quant_config(raw, folder)
     try:
-        return _read_source(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder, quant)
+        return read_source(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder, quant)
     except SetupError:
         raise
     except Exception as error:  # transformers has no single exception type for a bad value
@@ -105,8 +121,22 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
         max_positions=max_positions,
     )
     _check_windows(hf, config)
-    dtype = str(whole.dtype or "bfloat16").removeprefix("torch.")
-    return ModelSource(family, config, dtype, quant, _read_eos_token_ids(whole, folder), ropes)
+    return ModelSource(family, config, _read_dtype(whole), quant, _read_eos_token_ids(whole, folder), ropes)
+
+
+def _read_transformers_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSource:
+    """Builds the `ModelSource` of a model that applies RoPE itself, for which the kernels rotate by zero."""
+    from .transformers_backend.model import TransformersDecoder
+    from .transformers_backend.source import read_config
+
+    config, found = read_config(whole)
+    dtype, no_rope = _read_dtype(whole), (torch.zeros(config.head_size // 2), 1.0)
+    family = partial(TransformersDecoder, found)
+    return ModelSource(family, config, dtype, quant, _read_eos_token_ids(whole, folder), [no_rope])
+
+
+def _read_dtype(whole: Any) -> str:
+    return str(whole.dtype or "bfloat16").removeprefix("torch.")
 
 
 def _check_common_fields(hf: Any) -> None:
@@ -174,7 +204,9 @@ def _read_rope(hf: Any, layer_type: str | None, is_partial: bool) -> tuple[torch
 def _read_eos_token_ids(whole: Any, folder: Path) -> list[int]:
     """Returns the EOS ids of config.json and generation_config.json together."""
     hf, generation = whole.get_text_config(), folder / "generation_config.json"
-    stated = {folder / "config.json": getattr(whole, "eos_token_id", None) or hf.eos_token_id}
+    stated = {
+        folder / "config.json": getattr(whole, "eos_token_id", None) or getattr(hf, "eos_token_id", None)
+    }
     if generation.exists():
         stated[generation] = read_json(generation).get("eos_token_id")
     found: set[int] = set()

@@ -18,7 +18,7 @@ from ..distributed.pipeline import Pipeline
 from ..kernels.attention.interface import ForwardBatch, Ints
 from ..kernels.interface import Kernels
 from ..kv_cache.tensors import layers_of
-from ..models.decoder import Decoder
+from ..models.causal_lm import CausalLM
 from ..sampling.logprobs import MAX_CHUNK_ROWS, AsyncLogprobs
 from ..sampling.sampler import Sampler, SamplingMetadata
 from ..scheduler.output import (
@@ -45,7 +45,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: CausalLM,
         kernels: Kernels,
         kv: Tensor,
         layout: KvLayout,
@@ -223,6 +223,11 @@ class ModelRunner:
         self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
         self.graph_shapes, self._kernels.num_sms = shapes, whole
 
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether the model's forward pass can run in a CUDA graph. This is known after `warm_up`."""
+        return self._model.can_be_captured
+
     def for_another_executor(self) -> "ModelRunner":
         """Returns a runner that shares the weights, KV pool and rows, but has its own step and graphs."""
         other = copy.copy(self)
@@ -286,7 +291,7 @@ class ModelRunner:
         tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
         model, dump = self._model, self._model.dump
         hidden = model.embed(tokens) if received is None else received
-        capture = dump.new_capture(model.layers) if dump else None
+        capture = dump.new_capture(model.ctx.sharding.layers) if dump else None
         hidden = model.forward(
             hidden, batch, self._layers_kv, logits_indices, after_layer, check_for_nan, capture
         )

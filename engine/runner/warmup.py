@@ -32,7 +32,7 @@ def warm_up_gpu(
     max_prefill = min(memory.step_tokens, context_length)
     runner.warm_up(kernels.warmup_spans(max_prefill, context_length), context_length - 1)
     max_tokens = min(memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pdmux else MAX_MIXED_TOKENS)
-    shapes = graph_shapes(kernels, rows, max_tokens) if graphs else []
+    shapes = graph_shapes(kernels, rows, max_tokens) if graphs and runner.can_be_captured else []
     partitions = partition_gpu(runner, shapes, max_prefill) if pdmux else []
     if shapes and not partitions:
         runner.capture_graphs(shapes)

@@ -31,7 +31,7 @@ def edited(tiny_model, tmp_path):
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, {}, "'GPT2LMHeadModel' is not supported"),
         ("llama", {"architectures": ["Novel"], "model_type": "novel"}, {}, "'Novel' is not supported"),
-        ("llama", {"architectures": None, "model_type": "gpt2"}, {}, "model_type='gpt2' is not supported"),
+        ("llama", {"architectures": None, "model_type": "t5"}, {}, "no causal LM for model_type='t5'"),
         (
             "llama",
             {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
