@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from support.harness.real_engine import LocalEngine
+from support.harness.real_pair import RealPair
+from support.models.tiny_models import is_greedy_answer, random_prompts, write_model
 from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import GroupShape
 from twostroke.engine.models.config import ArchConfig, ModelConfig, StateConfig
@@ -69,6 +72,15 @@ def test_every_layer_of_any_model_gets_a_place_of_its_own_in_a_group_of_its_type
         for layer, (group, repeat) in enumerate(places):
             assert layout.groups[group].heads == {"F": 4, "S": 2, "L": 16}[types[layer]]
             assert layer in config.layers_of(range(repeat, repeat + 1)) and repeat < layout.layers
+
+
+def test_a_hand_off_of_unequal_groups_gives_transformers_tokens_and_counts_only_their_bytes(tmp_path):
+    folder, (prompt,) = write_model(tmp_path, "gemma4_text", global_head_dim=64), random_prompts(70)
+    prefill, decode = LocalEngine(folder), LocalEngine(folder)
+    assert is_greedy_answer(folder, prompt, RealPair(prefill, decode).generate(prompt, 4)[0])
+    # The full layers send five pages. The sliding layers send three, of which they use only half.
+    expected = (5 + 3 / 2) * decode.loaded.fingerprint.layout.page_bytes
+    assert prefill.stats.kv_transfer_bytes_total == decode.stats.kv_transfer_bytes_total == expected
 
 
 def test_a_model_without_attention_layers_is_refused():

@@ -40,7 +40,14 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.kernels.attention import cudnn
-    from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
+    from twostroke.engine.kernels.attention.interface import (
+        IndexerRope,
+        IndexerShape,
+        MhaHeadShape,
+        MlaHeadShape,
+        MlaRope,
+        Rope,
+    )
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
@@ -148,6 +155,16 @@ def main():
     cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
     mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
     mla.attend(queries, cache, batch)
+
+    for heads, index_heads in ((16, 64), (8, 32)):  # DeepSeek V3.2 and GLM-5 with --tp-size 8
+        spec = MlaHeadShape(heads, 512, 64, 0.1, IndexerShape(index_heads, 128, 2048))
+        sparse = kernels.attention.for_sparse_mla(spec)
+        batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
+        latents, keys = floats(4, 9, 16 * 704)[:, 1].split([16 * 576, 16 * 128], 1)
+        key, weights = floats(51, 128 + index_heads).split([128, index_heads], 1)
+        norm = IndexerRope(torch.zeros(9, 64), torch.ones(128), torch.ones(128), 1e-6, heads == 8)
+        sparse.select_tokens(floats(51, index_heads, 128), key, weights, keys.view(4, 16, 128), batch, norm)
+        sparse.attend(floats(51, heads, 576), latents.view(4, 16, 576), batch)
 
 
 main()
