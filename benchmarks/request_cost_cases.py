@@ -22,7 +22,7 @@ VOCAB_SIZE = 8192
 _LONGEST_TOKEN = 265  # 256 spaces
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
-MESSAGES = "/v1/messages"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 SERVED = frozenset({200})
 SERVED_OR_REFUSED = frozenset({200, 400, 404, 413, 431})
 _LARGE = 15 * 10**6  # bytes that fit in a body
@@ -47,6 +47,7 @@ FIXED_SIZE_FIELDS = frozenset(
         *("is_error", "status", "media_type", "citations", "caller", "clear_at", "defer_loading", "effort"),
         *("disable_parallel_tool_use", "budget_tokens", "display", "keep", "value"),
         *("stop_sequences", "output_format"),  # the Messages API's other names of fields that have a case
+        *("store", "phase", "summary", "generate_summary", "prompt_cache_options"),
     }
 )
 
@@ -87,7 +88,7 @@ def post(url: str, path: str, body: bytes, headers: dict[str, str] | None = None
         response, received, end = client.getresponse(), 0, b""
         while data := response.read1(2**20):
             received, end = received + len(data), (end + data[-2048:])[-2048:]
-    status = 500 if b'data: {"error"' in end else response.status
+    status = 500 if b'data: {"error"' in end or b"event: error\n" in end else response.status
     return Traffic(frozenset({status}), len(body) + sum(map(len, headers.values())), received, end)
 
 
@@ -532,6 +533,70 @@ _VLLM_CASES = [
     ),
 ]
 
+
+def _response(**fields: Any) -> Body:
+    return {"input": "a", "max_output_tokens": 1, "ignore_eos": True} | fields
+
+
+def _truncated(**fields: Any) -> Body:
+    """A large token limit leaves the model only a short prompt, and a forced stop token ends the answer."""
+    ends_at_once = {"stop_token_ids": [300], "logit_bias": {"300": 100}}
+    return _response(truncation="auto", max_output_tokens=CONTEXT_LENGTH - 1000, **ends_at_once, **fields)
+
+
+def _continued_response(size: Size) -> Sender:
+    """Stores a long history, and then continues it with a small body."""
+    first = _json(_truncated(input=_TURN * size(8000)))
+
+    def send(url: str) -> Traffic:
+        stored = post(url, RESPONSES, first)
+        response_id = json.loads(stored.reply_end)["id"]
+        body = _json(_truncated(previous_response_id=response_id))
+        return stored._replace(statuses=stored.statuses | post(url, RESPONSES, body).statuses)
+
+    return send
+
+
+_TURN = [{"role": "user", "content": "a." * 40}, {"role": "assistant", "content": "a." * 40}]
+_ASSISTANT_ITEMS = [
+    {"type": "reasoning", "encrypted_content": "twostroke.YQ==", "summary": []},
+    {"type": "function_call", "id": "i", "call_id": "c", "namespace": "n", "name": "f", "arguments": "{}"},
+]
+_RESULT_ITEM = {"type": "function_call_output", "output": [{"type": "refusal", "refusal": "a."}]}
+_ECHOED_FIELDS = ("user", "safety_identifier", "prompt_cache_key")
+
+_RESPONSES_CASES = [
+    _refusable("responses-calls", RESPONSES, lambda size: _response(input=_ASSISTANT_ITEMS * size(8192))),
+    _refusable("responses-results", RESPONSES, lambda size: _response(input=[_RESULT_ITEM] * size(16_384))),
+    _refusable("responses-instructions", RESPONSES, lambda size: _response(instructions="a" * size(_LARGE))),
+    _refusable(
+        "responses-previous-id", RESPONSES, lambda size: _response(previous_response_id="a" * size(_LARGE))
+    ),
+    _case("responses-truncation", RESPONSES, lambda size: _truncated(input=_TURN * size(8192))),
+    Case("responses-history", _continued_response),
+    _case(
+        "responses-echo",
+        RESPONSES,
+        lambda size: _response(
+            **dict.fromkeys(_ECHOED_FIELDS, "a" * size(_LARGE // 4)),
+            metadata={f"k{index}": "v" for index in range(size(200_000))},
+            include=["reasoning.encrypted_content"] * size(10_000),
+            max_tool_calls=1,
+            stream=True,
+        ),
+    ),
+    _case(
+        "responses-logprobs",
+        RESPONSES,
+        lambda size: _response(top_logprobs=128, max_output_tokens=size(2000), stream=True),
+    ),
+    _case(
+        "responses-count",
+        f"{RESPONSES}/input_tokens",
+        lambda size: _response(input="a." * size(_MAX_TEXT // 2 - 100)),
+    ),
+]
+
 _BODY_CASES = [
     _refusable("json-integers", COMPLETIONS, lambda size: _completion(metadata=_ids(size(_LARGE // 4)))),
     _refusable("json-floats", COMPLETIONS, lambda size: _completion(prompt=[1.0] * size(130_000))),
@@ -644,6 +709,7 @@ CASES: Collection[Case] = [
     *_PATTERN_CASES,
     *_CHAT_CASES,
     *_MESSAGES_CASES,
+    *_RESPONSES_CASES,
     *_VLLM_CASES,
     *_BODY_CASES,
     *_CONNECTION_CASES,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from ...protocol.engine import MAX_TOP_LOGPROBS
 from ..conversation.messages import MAX_MESSAGES, Conversation, Message, Tool, ToolChoice
@@ -92,7 +92,7 @@ class JsonSchemaFormat(Fields, kw_only=True, tag_field="type", tag="json_schema"
     strict: bool = False
 
 
-class TextOptions(Fields, frozen=True):
+class TextOptions(Fields):
     format: TextFormat | JsonObjectFormat | JsonSchemaFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
@@ -103,7 +103,7 @@ class TextOptions(Fields, frozen=True):
         return json_object_constraint("text.format") if isinstance(self.format, JsonObjectFormat) else None
 
 
-class ReasoningOptions(Fields, frozen=True):
+class ReasoningOptions(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: _Summary | None = None
     generate_summary: _Summary | None = None  # the older name of `summary`
@@ -132,8 +132,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
     tools: Sequence[FunctionTool | NamespaceTool] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     include: frozenset[_Include] = frozenset()
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0

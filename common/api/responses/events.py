@@ -66,7 +66,7 @@ class EventStream:
             yield from self._open_item.closing_events()
 
     def _open(self, item: OutputItem) -> None:
-        body = item.delta_event(HOLE, NO_TOKENS) | {"sequence_number": HOLE}
+        body: Json = item.delta_event(HOLE, NO_TOKENS) | {"sequence_number": HOLE}
         before, _, after = template(body, body["type"]).rpartition(b"%b")
         self._open_item, self._delta_template = item, before + b"%d" + after
 
