@@ -43,7 +43,8 @@ FIXED_SIZE_FIELDS = frozenset(
         *("role", "type", "strict"),
         *("add_generation_prompt", "prefix", "enabled", "exclude", "include_reasoning", "mode", "request_id"),
         *("include_stop_str_in_output", "return_tokens_as_token_ids", "truncation_side", "json_object"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json"),  # other names too
+        *("disable_any_whitespace", "disable_additional_properties", "thinking_token_budget"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_whitespace_pattern"),
         *("is_error", "status", "media_type", "citations", "caller", "clear_at", "defer_loading", "effort"),
         *("disable_parallel_tool_use", "budget_tokens", "display", "keep", "value"),
         *("stop_sequences", "output_format"),  # the Messages API's other names of fields that have a case
@@ -485,7 +486,7 @@ _VLLM_CASES = [
             tools=_tools(512),
             tool_choice={
                 "type": "allowed_tools",
-                "allowed_tools": {"mode": "auto", "tools": _tools(500) * size(150)},
+                "allowed_tools": {"mode": "auto", "tools": _tools(size(512))},
             },
         ),
     ),
@@ -517,6 +518,14 @@ _VLLM_CASES = [
         lambda size: _chat(
             structured_outputs={"choice": [f"{n * 7919 % 99991} {'ab' * 20}" for n in range(size(16_384))]},
             max_tokens=20,
+        ),
+    ),
+    _refusable(
+        "whitespace-pattern",
+        CHAT,
+        lambda size: _chat(
+            structured_outputs={"json": _schema(size(1100)), "whitespace_pattern": r"((\s?){1,99} ?){1,99}"},
+            max_tokens=100,
         ),
     ),
     _refusable(

@@ -33,7 +33,14 @@ from ..inputs.prompt import Rid, TokenizeOptions, TruncatedLength, TruncationSid
 from ..inputs.request import EventWriter
 from ..inputs.sampling_params import FieldValue, Natural
 from ..structured_output.fields import ResponseFormat, StructuredOutput, at_most_one, parse_structured_output
-from ..structured_output.vllm_fields import GUIDED_FIELDS, Choices, StructuredOutputs, parse_vllm_fields
+from ..structured_output.vllm_fields import (
+    GUIDED_FIELDS,
+    Choices,
+    StructuredOutputs,
+    WhitespacePattern,
+    json_style,
+    parse_vllm_fields,
+)
 from ..text.output_processor import Finish, SampleOutput
 from .token_details import TokenDetails
 
@@ -82,6 +89,7 @@ class OpenAiBody(GenerationBody, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+    guided_whitespace_pattern: WhitespacePattern | None = None
 
     without_effect: ClassVar[frozenset[str]] = GenerationBody.without_effect | WITHOUT_EFFECT
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
@@ -119,8 +127,9 @@ class OpenAiBody(GenerationBody, kw_only=True):
 
     def structured_output(self, model: ServedModel) -> StructuredOutput:
         """Returns the constraint that OpenAI's, SGLang's or vLLM's fields ask for. Blocks."""
-        ours = parse_structured_output(model.tokenizer, self, self.response_format)
-        return at_most_one([ours, *parse_vllm_fields(model.tokenizer, self)])
+        style = json_style(self)
+        ours = parse_structured_output(model.tokenizer, self, self.response_format, style=style)
+        return at_most_one([ours, *parse_vllm_fields(model.tokenizer, self, style)])
 
 
 class Choice(ABC):

@@ -9,6 +9,7 @@ calls, as a whole message or as the deltas of a stream.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
@@ -16,12 +17,14 @@ from msgspec import Meta
 from ...protocol.engine import Role
 from ..backend import ServedModel
 from ..conversation.answer import AnswerReader
+from ..conversation.formats import model_formats
 from ..conversation.messages import MAX_MESSAGES, Conversation
 from ..conversation.parts import CallStart, Reasoning, Text
 from ..errors import ApiError
 from ..generation import TemplateVariables
 from ..http.body import Fields
 from ..http.json_encoding import HOLE
+from ..inputs.sampling_params import FieldValue, Natural
 from ..text.output_processor import Finish, SampleOutput
 from .base import Choice, NumTopLogprobs, OpenAiBody, OpenAiRequest
 from .chat_messages import ChatMessage, translate_messages
@@ -37,6 +40,7 @@ class ReasoningOptions(Fields):
     effort: str | None = None
     enabled: bool | None = None
     exclude: bool = False
+    max_tokens: Natural | None = None
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"summary"})  # a reply has the whole reasoning
 
@@ -46,6 +50,7 @@ class ThinkingOptions(Fields):
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     effort: str | None = None
+    budget_tokens: Natural | None = None
 
 
 class ChatBody(OpenAiBody, kw_only=True):
@@ -63,6 +68,7 @@ class ChatBody(OpenAiBody, kw_only=True):
     reasoning_effort: str | None = None
     reasoning: ReasoningOptions | None = None
     thinking: ThinkingOptions | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] = -1  # -1 sets no limit
     include_reasoning: bool = True
     separate_reasoning: bool = True
     stream_reasoning: bool = True
@@ -81,19 +87,28 @@ class ChatBody(OpenAiBody, kw_only=True):
 
     @property
     def needs_grammar_check(self) -> bool:
-        return super().needs_grammar_check or bool(self.tools)
+        return super().needs_grammar_check or bool(self.tools) or self.reasoning_budget.value is not None
+
+    @property
+    def reasoning_budget(self) -> FieldValue:
+        """The most tokens of reasoning, from the first of its three fields that is given."""
+        if self.thinking_token_budget >= 0:
+            return FieldValue("thinking_token_budget", self.thinking_token_budget)
+        if self.thinking and self.thinking.budget_tokens is not None:
+            return FieldValue("thinking.budget_tokens", self.thinking.budget_tokens)
+        return FieldValue("reasoning.max_tokens", self.reasoning.max_tokens if self.reasoning else None)
 
     def conversation(self) -> Conversation:
         reasoning, thinking = self.reasoning or ReasoningOptions(), self.thinking
         variables = {name: value for name in ("verbosity", "documents") if (value := getattr(self, name))}
+        is_on = thinking.type != "disabled" if thinking else reasoning.enabled
+        effort = thinking.effort if thinking else None
         return Conversation(
             messages=translate_messages(self.messages),
             tools=[each.translate(f"tools[{index}]") for index, each in enumerate(self.tools or ())],
             tool_choice=translate_tool_choice(self.tool_choice, self.parallel_tool_calls),
-            thinking=thinking.type != "disabled" if thinking else reasoning.enabled,
-            reasoning_effort=(thinking.effort if thinking else None)
-            or reasoning.effort
-            or self.reasoning_effort,
+            thinking=False if self.reasoning_budget.value == 0 else is_on,
+            reasoning_effort=effort or reasoning.effort or self.reasoning_effort,
             continue_final_message=self.continue_final_message or self.messages[-1].prefix,
             add_generation_prompt=self.add_generation_prompt,
             template_variables=variables | (self.chat_template_kwargs or {}),
@@ -123,7 +138,7 @@ class ChatRequest(OpenAiRequest):
             raise ApiError(400, f"`{limit.param}` is invalid: Expected `int` >= 1", limit.param)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        conversation = body.conversation()
+        conversation = replace(body.conversation(), reasoning_budget=_binding_budget(body, model))
         last_message = conversation.messages[-1]
         self._style = MessageStyle(
             echoed_text=last_message.text if body.echo and last_message.role == "assistant" else "",
@@ -141,6 +156,17 @@ class ChatRequest(OpenAiRequest):
 
     def _create_choice(self, output: SampleOutput) -> Choice:
         return ChatChoice(output, self._details, self._answer_reader(output), self._style)
+
+
+def _binding_budget(body: ChatBody, model: ServedModel) -> int | None:
+    """Returns the reasoning budget if an answer can reach it. Raises a 400 if no grammar can enforce it."""
+    param, budget, _ = body.reasoning_budget
+    if budget is None or budget >= min(body.token_limit.value or model.context_length, model.context_length):
+        return None
+    reasoning_format = model_formats(model).reasoning
+    if reasoning_format and not reasoning_format.can_enforce_budget(model.tokenizer.added_tokens):
+        raise ApiError(400, f"`{param}` is not supported with this model's reasoning format", param)
+    return max(budget, 1)  # a grammar cannot limit a text to no tokens
 
 
 class ChatChoice(Choice):

@@ -1,10 +1,13 @@
 """The schemas of a chat request's `tools` and `tool_choice`, and their translation for a `Conversation`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
 
 from ..conversation.messages import Tool, ToolChoice
 from ..errors import ApiError
 from ..http.body import Fields
+from ..tool_formats.constraint import MAX_TOOLS
 from .chat_messages import BOOKKEEPING
 
 
@@ -38,7 +41,8 @@ class FunctionTool(Fields, tag_field="type", tag="function"):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]  # only their names count, although a client may repeat whole definitions
+    # Only their names count, although a client may repeat whole definitions.
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
 
 
 class AllowedToolsChoice(Fields, tag_field="type", tag="allowed_tools"):

@@ -26,6 +26,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {
         **OpenAiBody.unsupported_field_defaults,
         "suffix": "",
+        "thinking_token_budget": -1,
     }
 
 

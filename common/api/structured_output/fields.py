@@ -16,6 +16,7 @@ from ..inputs.sampling_params import SamplingFields
 from ..text.tokenizer import Tokenizer
 from . import grammar as grammars
 from .grammar import Constraint, json_schema_constraint
+from .json_schema.style import DEFAULT_STYLE, JsonStyle
 
 
 class JsonSchemaFormat(Fields):
@@ -50,18 +51,21 @@ def parse_structured_output(
     fields: SamplingFields,
     response_format: ResponseFormat | None = None,
     path: str = "",
+    style: JsonStyle = DEFAULT_STYLE,
 ) -> StructuredOutput:
     """Returns the request's constraint, or raises a 400 for two. `path` prefixes field names in errors."""
-    given = [] if response_format is None else _parse_response_format(tokenizer, response_format)
+    given = [] if response_format is None else _parse_response_format(tokenizer, response_format, style)
     if fields.json_schema is not None:
-        constraint = json_schema_constraint(fields.json_schema, f"{path}json_schema", strict=False)
+        constraint = json_schema_constraint(
+            fields.json_schema, f"{path}json_schema", strict=False, style=style
+        )
         given.append(StructuredOutput(constraint))
     if fields.regex is not None:
         given.append(StructuredOutput(grammars.regex_constraint(fields.regex, f"{path}regex")))
     if fields.ebnf is not None:
         given.append(StructuredOutput(grammars.ebnf_constraint(fields.ebnf, f"{path}ebnf")))
     if fields.structural_tag is not None:
-        given.append(parse_structural_tag(tokenizer, fields.structural_tag, f"{path}structural_tag"))
+        given.append(parse_structural_tag(tokenizer, fields.structural_tag, f"{path}structural_tag", style))
     return at_most_one(given)
 
 
@@ -74,7 +78,9 @@ def at_most_one(given: Iterable[StructuredOutput]) -> StructuredOutput:
     return constrained[0] if constrained else StructuredOutput()
 
 
-def _parse_response_format(tokenizer: Tokenizer, given: ResponseFormat) -> list[StructuredOutput]:
+def _parse_response_format(
+    tokenizer: Tokenizer, given: ResponseFormat, style: JsonStyle
+) -> list[StructuredOutput]:
     field_types = {"json_schema": "json_schema", "structures": "structural_tag", "triggers": "structural_tag"}
     for name, kind in field_types.items():
         if (getattr(given, name) is None) == (given.type == kind):
@@ -82,16 +88,18 @@ def _parse_response_format(tokenizer: Tokenizer, given: ResponseFormat) -> list[
             raise ApiError(400, f"`{param}` is {problem} with the type {given.type!r}", param)
     if spec := given.json_schema:
         param = "response_format.json_schema.schema"
-        return [StructuredOutput(json_schema_constraint(spec.schema, param, strict=spec.strict))]
+        return [StructuredOutput(json_schema_constraint(spec.schema, param, strict=spec.strict, style=style))]
     if given.type == "structural_tag":
         tag = {"structures": given.structures, "triggers": given.triggers}
-        return [parse_structural_tag(tokenizer, tag, "response_format")]
+        return [parse_structural_tag(tokenizer, tag, "response_format", style)]
     is_json = given.type == "json_object"
-    return [StructuredOutput(grammars.json_object_constraint("response_format"))] if is_json else []
+    return [StructuredOutput(grammars.json_object_constraint("response_format", style))] if is_json else []
 
 
-def parse_structural_tag(tokenizer: Tokenizer, tag: str | dict[str, Any], param: str) -> StructuredOutput:
-    constraint = grammars.structural_tag_constraint(tag, param, tokenizer.added_tokens)
+def parse_structural_tag(
+    tokenizer: Tokenizer, tag: str | dict[str, Any], param: str, style: JsonStyle
+) -> StructuredOutput:
+    constraint = grammars.structural_tag_constraint(tag, param, tokenizer.added_tokens, style)
     parsed: Any = decode_exactly(tag) if isinstance(tag, str) else tag
     delimiters = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))
     kept_tokens = frozenset(token for text, token in tokenizer.added_tokens.items() if text in delimiters)

@@ -23,6 +23,7 @@ from ..http.json_decoding import decode_exactly, encode_exactly
 from ..reasoning_formats.base import ReasoningSection
 from ..tool_formats.non_json.syntax import ArgumentSyntax
 from .json_schema.plain import plain_schema
+from .json_schema.style import DEFAULT_STYLE, JsonStyle, with_closed_objects
 from .lark import ANY_TEXT, AddedTokens, json_expression, literal, text_through
 from .pattern_cost import regex_excess
 from .regex_rewriting import with_unambiguous_repeats
@@ -81,12 +82,12 @@ def build_grammar(
     return grammar
 
 
-def json_object_constraint(field: str) -> Constraint:
-    return json_schema_constraint({"type": "object"}, field)
+def json_object_constraint(field: str, style: JsonStyle = DEFAULT_STYLE) -> Constraint:
+    return json_schema_constraint({"type": "object"}, field, style=style)
 
 
 def json_schema_constraint(
-    schema: dict[str, Any] | bool | str, field: str, *, strict: bool = True
+    schema: dict[str, Any] | bool | str, field: str, *, strict: bool = True, style: JsonStyle = DEFAULT_STYLE
 ) -> Constraint:
     """Builds the constraint for a JSON schema, which may be given as text.
 
@@ -95,7 +96,7 @@ def json_schema_constraint(
     """
     if isinstance(schema, bool) or schema in ("true", "false"):
         schema = {"allOf": [schema in (True, "true")]}
-    return _schema_constraint(_json_object(schema, field), field, strict, only_objects=False)
+    return _schema_constraint(_json_object(schema, field), field, strict, only_objects=False, style=style)
 
 
 def json_arguments_constraint(schema: dict[str, Any], field: str, *, strict: bool) -> Constraint:
@@ -111,10 +112,14 @@ def non_json_arguments_constraint(
     return Constraint(field, _run_check(task, field).text)
 
 
-def _schema_constraint(schema: dict[str, Any], field: str, strict: bool, only_objects: bool) -> Constraint:
-    if (plain := plain_schema(schema, only_objects)) is not None:
+def _schema_constraint(
+    schema: dict[str, Any], field: str, strict: bool, only_objects: bool, style: JsonStyle = DEFAULT_STYLE
+) -> Constraint:
+    if style.closes_objects:
+        schema = with_closed_objects(schema)
+    if style.whitespace_pattern is None and (plain := plain_schema(schema, only_objects)) is not None:
         return Constraint(field, json_expression(plain))
-    task = ConvertSchema(encode_exactly(schema).decode(), strict, only_objects)
+    task = ConvertSchema(encode_exactly(schema).decode(), strict, only_objects, style.whitespace_pattern)
     return Constraint(field, _run_check(task, field).text)
 
 
@@ -148,7 +153,9 @@ class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
     type: str = "structural_tag"
 
 
-def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_tokens: AddedTokens) -> Constraint:
+def structural_tag_constraint(
+    tag: dict[str, Any] | str, field: str, added_tokens: AddedTokens, style: JsonStyle = DEFAULT_STYLE
+) -> Constraint:
     """Allows free text in which each trigger must continue as a structure: `begin`, the JSON, then `end`."""
     try:
         parsed = msgspec.convert(_json_object(tag, field), _StructuralTag)
@@ -158,7 +165,10 @@ def structural_tag_constraint(tag: dict[str, Any] | str, field: str, added_token
         _check_limit(len(items), MAX_STRUCTURES, name, field)
         if not items or not all(items):
             raise invalid(field, f"`{name}` is empty, or has an empty item")
-    schemas = (json_schema_constraint(each.schema or {}, field, strict=False) for each in parsed.structures)
+    schemas = (
+        json_schema_constraint(each.schema or {}, field, strict=False, style=style)
+        for each in parsed.structures
+    )
     rules, choices, bodies = "", [], collect_parts(schemas, field)
     for index, structure in enumerate(parsed.structures):
         trigger = min(filter(structure.begin.startswith, parsed.triggers), key=len, default=None)

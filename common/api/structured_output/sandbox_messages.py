@@ -22,6 +22,7 @@ class ConvertSchema(msgspec.Struct, tag=True):
     schema_json: str
     strict: bool
     only_objects: bool  # as for the arguments of a tool
+    whitespace_pattern: str | None = None  # see `JsonStyle`
 
 
 class ConvertArguments(msgspec.Struct, tag=True):

@@ -80,7 +80,7 @@ def _run_task(request: CheckRequest) -> CheckResult:
     if isinstance(task, ConvertArguments):
         lark = arguments_to_lark(schema, task.strict, task.syntax)
     else:
-        lark = schema_to_lark(schema, task.strict, task.only_objects)
+        lark = schema_to_lark(schema, task.strict, task.only_objects, task.whitespace_pattern)
     if len(lark) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"it has {len(lark)} characters as a grammar, and the limit is {MAX_GRAMMAR_CHARS}")
     return CheckResult(lark)

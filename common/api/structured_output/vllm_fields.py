@@ -3,6 +3,7 @@
 `openai/base.py` calls `parse_vllm_fields` for the chat and completions routes.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Protocol
 
@@ -13,6 +14,7 @@ from ..text.tokenizer import Tokenizer
 from . import grammar as grammars
 from .fields import StructuredOutput, parse_structural_tag
 from .grammar import Constraint
+from .json_schema.style import JsonStyle
 from .lark import quoted
 from .lark_to_gbnf import is_lark, lark_to_gbnf
 
@@ -22,6 +24,11 @@ GUIDED_FIELDS = frozenset(
 )
 
 Choices = Annotated[list[str], Meta(min_length=1, max_length=MAX_CHOICE_STRINGS)]
+WhitespacePattern = Annotated[str, Meta(max_length=64)]
+
+# A pattern of these parts can be written into a grammar as it is, since it has no `/` and no lone backslash.
+_WHITESPACE_SYNTAX = re.compile(r"(?:[ \[\]()|?*+{},:0-9]|\\[ntrs ])*")
+_CONTROL_ESCAPES = str.maketrans({"\n": r"\n", "\t": r"\t", "\r": r"\r"})
 
 
 class StructuredOutputs(Fields):
@@ -33,6 +40,9 @@ class StructuredOutputs(Fields):
     grammar: str | None = None
     json_object: bool = False
     structural_tag: str | dict[str, Any] | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: WhitespacePattern | None = None
 
     # vLLM's own client classes serialise the last two.
     without_effect: ClassVar[frozenset[str]] = frozenset(
@@ -49,18 +59,38 @@ class VllmFields(Protocol):
     guided_regex: str | None
     guided_choice: Choices | None
     guided_grammar: str | None
+    guided_whitespace_pattern: str | None
 
 
-def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields) -> Iterator[StructuredOutput]:
+def json_style(body: VllmFields) -> JsonStyle:
+    """Returns the options for JSON. They apply to `response_format` too, but not to tool calls."""
+    options = body.structured_outputs or StructuredOutputs()
+    field, pattern = "structured_outputs.whitespace_pattern", options.whitespace_pattern
+    if pattern is None:
+        field, pattern = "guided_whitespace_pattern", body.guided_whitespace_pattern
+    pattern = "" if options.disable_any_whitespace else pattern and pattern.translate(_CONTROL_ESCAPES)
+    if pattern:
+        if not _WHITESPACE_SYNTAX.fullmatch(pattern):
+            raise grammars.invalid(field, "it may match only spaces, tabs and line breaks")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError) as error:
+            raise grammars.invalid(field, str(error)) from None
+    return JsonStyle(pattern, options.disable_additional_properties)
+
+
+def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields, style: JsonStyle) -> Iterator[StructuredOutput]:
     """Yields the constraint of each field that is given. Blocks while a grammar is converted."""
     older = StructuredOutputs(body.guided_json, body.guided_regex, body.guided_choice, body.guided_grammar)
     for prefix, given in (("structured_outputs.", body.structured_outputs), ("guided_", older)):
         if given is None:
             continue
         if given.json is not None:
-            yield StructuredOutput(grammars.json_schema_constraint(given.json, f"{prefix}json", strict=False))
+            yield StructuredOutput(
+                grammars.json_schema_constraint(given.json, f"{prefix}json", strict=False, style=style)
+            )
         if given.json_object:
-            yield StructuredOutput(grammars.json_object_constraint(f"{prefix}json_object"))
+            yield StructuredOutput(grammars.json_object_constraint(f"{prefix}json_object", style))
         if given.regex is not None:
             yield StructuredOutput(grammars.regex_constraint(given.regex, f"{prefix}regex"))
         if given.choice is not None:
@@ -68,7 +98,7 @@ def parse_vllm_fields(tokenizer: Tokenizer, body: VllmFields) -> Iterator[Struct
         if given.grammar is not None:
             yield StructuredOutput(_grammar_constraint(given.grammar, f"{prefix}grammar"))
         if given.structural_tag is not None:
-            yield parse_structural_tag(tokenizer, given.structural_tag, f"{prefix}structural_tag")
+            yield parse_structural_tag(tokenizer, given.structural_tag, f"{prefix}structural_tag", style)
 
 
 def _grammar_constraint(grammar: str, field: str) -> Constraint:

@@ -20,18 +20,19 @@ from .strings import MAX_COUNT, Strings, has_keys, in_quotes, key_buckets
 _MEMBERS_PER_RULE = 12
 _MAX_COUNTED_BITS = 63  # in the condition of a parametric rule
 # White space is part of the punctuation, which saves the parser a step and keeps two runs from adjoining.
-_PUNCTUATION = f"""WS: /{JSON_SPACE}/
-COMMA: WS? "," WS?
+_PUNCTUATION = """COMMA: WS? "," WS?
 COLON: WS? ":" WS?
-LBRACE: "{{" WS?
-RBRACE: WS? "}}"
+LBRACE: "{" WS?
+RBRACE: WS? "}"
 LBRACKET: "[" WS?
 RBRACKET: WS? "]\""""
 
 
-def schema_to_lark(schema: dict[str, Any], strict: bool, only_objects: bool = False) -> str:
+def schema_to_lark(
+    schema: dict[str, Any], strict: bool, only_objects: bool = False, whitespace_pattern: str | None = None
+) -> str:
     """Returns a Lark expression for the JSON that fits the schema. Raises ValueError to refuse the schema."""
-    return LarkWriter().write(normalise(schema, strict, only_objects))
+    return LarkWriter().write(normalise(schema, strict, only_objects), whitespace_pattern)
 
 
 class ObjectSyntax(NamedTuple):
@@ -55,12 +56,15 @@ class LarkWriter:
         self._unwritten: list[Union] = []
         self._choices: dict[Alternative, list[str]] = {}
 
-    def write(self, root: Union) -> str:
+    def write(self, root: Union, whitespace_pattern: str | None = None) -> str:
         start = self._start(root)
         while self._unwritten:
             union = self._unwritten.pop()
             self._lines.append(f"{self._union_names[union]}: {self._union_body(union)}")
-        return "%lark {\n" + "\n".join([f"start: {start}", _PUNCTUATION, *self._lines]) + "\n}"
+        space = f"WS: /{JSON_SPACE}/" + (
+            "" if whitespace_pattern is None else f" & /(?:{whitespace_pattern})/"
+        )
+        return "%lark {\n" + "\n".join([f"start: {start}", space, _PUNCTUATION, *self._lines]) + "\n}"
 
     def _start(self, root: Union) -> str:
         return self._union(root)

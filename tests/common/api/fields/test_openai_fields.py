@@ -182,7 +182,7 @@ def test_each_field_of_the_openai_client_is_served_or_refused_by_name(servers, r
         ({"messages": [USER | {"content": [{"type": "file", "file": {}}]}]}, "messages[0].content[0].type"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "tool_choice.type"),
-        ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
+        ({"reasoning": {"context": "all_turns"}}, "reasoning.context"),
     ],
 )
 def test_an_unsupported_field_within_another_is_refused_by_name(servers, fields, param):

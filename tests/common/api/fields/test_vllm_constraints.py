@@ -5,6 +5,7 @@ import pytest
 from support.grammar_checks import accepts, matcher_of
 from support.servers.replies import COMPLETIONS, ask, assert_error
 
+NESTED = {"properties": {"a": {"type": "array", "items": {"properties": {"b": {}}}}}}
 SQL = """
 ?start: statement  // the rule `start` need not be first
 statement: "SELECT " root ["," root] ' FROM ' NAME -> select
@@ -26,12 +27,23 @@ DIGIT: "0".."9"
         ),
         ({"grammar": "pair: '(' pair ')' | 'it\\'s \"::=\"'"}, ['((it\'s "::="))'], ["(", "()"]),
         ({"grammar": '# a comment\nroot ::= "a: " [0-9]'}, ["a: 1"], ["a: "]),
+        ({"json": NESTED}, ['{ "a": [{"b": 1, "c": 2}]}'], ['{"a":1}']),
+        ({"json": NESTED, "disable_any_whitespace": True}, ['{"a":[{"b":" "}]}'], ['{"a": []}', "{ }"]),
+        ({"json_object": True, "whitespace_pattern": "[\n ]?"}, ['{\n"a": 1}', "{}"], ["{  }", "{\t}"]),
+        ({"json": NESTED, "disable_additional_properties": True}, ['{"a": [{"b": 1}]}'], ['{"a":[{"c":1}]}']),
     ],
 )
 def test_a_constraint_allows_exactly_its_texts(servers, constraint, allowed, forbidden):
     ask(servers.router, COMPLETIONS, {"prompt": "a", "structured_outputs": constraint})
     matcher = matcher_of(servers.engine.submits[0].sampling.grammar)
     assert [text for text in allowed + forbidden if accepts(matcher, text)] == allowed
+
+
+def test_the_older_whitespace_pattern_applies_to_response_format(servers):
+    body = {"prompt": "a", "response_format": {"type": "json_object"}, "guided_whitespace_pattern": ""}
+    ask(servers.router, COMPLETIONS, body)
+    matcher = matcher_of(servers.engine.submits[0].sampling.grammar)
+    assert accepts(matcher, '{"a":1}') and not accepts(matcher, '{"a": 1}')
 
 
 @pytest.mark.parametrize(

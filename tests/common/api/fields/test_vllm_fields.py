@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer as Backend
 from tokenizers.processors import TemplateProcessing
 
@@ -208,6 +209,24 @@ def test_options_that_change_a_chats_message(servers, stream, fields, expected):
     assert (choice["reasoning"], choice["text"]) == expected
 
 
+@pytest.mark.parametrize(
+    "budget",
+    [{"thinking_token_budget": 4}, {"reasoning": {"max_tokens": 4}}, {"thinking": {"budget_tokens": 4}}],
+)
+def test_a_reasoning_budget_binds(servers, chat_tokenizer, budget):
+    body = HELLO | budget | {"chat_template_kwargs": {"thinking": "on"}}
+    for limit in (4, 20):
+        reply_to(servers.router, CHAT, body | {"max_tokens": limit})
+    out_of_reach, grammar = (each.sampling.grammar for each in servers.engine.submits)
+    assert out_of_reach is None
+    tokenizer = LLTokenizer(f"{chat_tokenizer}/tokenizer.json", eos_token=EOS)
+    for answer, is_allowed in (("zzzz</think>zzzzzz", True), ("zzzzz</think>z", False)):
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        tokens = servers.tokenizer.encode(answer)
+        steps = (matcher.compute_logit_bias()[each] and matcher.consume_token(each) for each in tokens)
+        assert all(steps) == is_allowed
+
+
 def test_request_id_names_the_reply_and_stream_interval_groups_its_tokens(server):
     chunks = server.stream(
         COMPLETIONS, {"prompt": "a", "request_id": "7", "stream_interval": 3, "max_tokens": 6}
@@ -245,7 +264,6 @@ def test_the_defaults_of_unsupported_fields_are_accepted(servers, route):
                 "allowed_token_ids": [A],
                 "use_beam_search": True,
                 "length_penalty": 2,
-                "thinking_token_budget": 0,
                 "chat_template": "{{ 1 }}",
                 "kv_transfer_params": {"do_remote_decode": True},
             }.items()
@@ -257,6 +275,12 @@ def test_the_defaults_of_unsupported_fields_are_accepted(servers, route):
         ({"logprob_token_ids": [-1], "logprobs": True}, "vocabulary", "logprob_token_ids"),
         ({"structured_outputs": {"regex": "("}}, "invalid", "structured_outputs.regex"),
         ({"structured_outputs": {"choice": []}}, "length >= 1", "structured_outputs.choice"),
+        ({"guided_whitespace_pattern": " / x"}, "only spaces", "guided_whitespace_pattern"),
+        (
+            {"structured_outputs": {"whitespace_pattern": "["}},
+            "invalid",
+            "structured_outputs.whitespace_pattern",
+        ),
         ({"guided_json": "{"}, "invalid", "guided_json"),
         ({"regex": "a", "guided_choice": ["a"]}, "give one", "guided_choice"),
     ],
