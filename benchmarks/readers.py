@@ -4,13 +4,44 @@ import asyncio
 import contextlib
 import json
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import httptools
 
 _RAMP_TIMEOUT_S = 120
+
+
+class Api(NamedTuple):
+    """How to ask one API for a stream, and how to recognise its events without parsing them."""
+
+    path: bytes
+    messages_field: str
+    limit_field: str
+    token_marker: bytes  # occurs once in each event that holds a token
+    end_marker: bytes  # occurs only in an answer that has reached its token limit
+
+
+APIS = {
+    "Chat": Api(b"/v1/chat/completions", "messages", "max_tokens", b'"delta":', b'"finish_reason":"length"'),
+    "Responses": Api(
+        b"/v1/responses",
+        "input",
+        "max_output_tokens",
+        b"event: response.output_text.delta",
+        b"event: response.incomplete",
+    ),
+    "Messages": Api(
+        b"/v1/messages",
+        "messages",
+        "max_tokens",
+        b"event: content_block_delta",
+        b'"stop_reason":"max_tokens"',
+    ),
+}
 
 
 @dataclass
@@ -23,27 +54,27 @@ class StreamStats:
 
 
 class _Reader(asyncio.Protocol):
-    """One HTTP connection, which streams one chat completion after another."""
+    """One HTTP connection, which streams one answer after another."""
 
-    def __init__(self, stats: StreamStats) -> None:
+    def __init__(self, stats: StreamStats, api: Api) -> None:
         self._stats = stats
+        self._api = api
         self._parser = httptools.HttpResponseParser(self)
         self._ended = asyncio.Event()
-        self._lines = 0
-        self._last_part = b""
+        self._last_parts: deque[bytes] = deque(maxlen=4)
         self._last_at = 0.0
 
-    async def stream_chat(self, transport: asyncio.WriteTransport, prompt: str, tokens: int) -> None:
-        chat = {"model": "stand-in", "messages": [{"role": "user", "content": prompt}], "stream": True}
-        body = json.dumps(chat | {"max_tokens": tokens}).encode()
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        self._lines = 0
+    async def stream_answer(self, transport: asyncio.WriteTransport, prompt: str, tokens: int) -> None:
+        api = self._api
+        fields = {api.messages_field: [{"role": "user", "content": prompt}], api.limit_field: tokens}
+        body = json.dumps({"model": "stand-in", "stream": True} | fields).encode()
+        head = b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n" % api.path
+        self._last_parts.clear()
         self._ended.clear()
         transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
         await self._ended.wait()
-        if self._lines != 2 * (tokens + 1):
-            raise RuntimeError(f"{self._lines // 2} events for {tokens} tokens, ending {self._last_part!r}")
-        self._stats.tokens -= 1  # the last event is `[DONE]`
+        if api.end_marker not in (ending := b"".join(self._last_parts)):
+            raise RuntimeError(f"an answer ended before its {tokens} tokens, with {ending!r}")
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -52,14 +83,14 @@ class _Reader(asyncio.Protocol):
         self._ended.set()
 
     def on_body(self, part: bytes) -> None:
-        stats, now, before = self._stats, time.perf_counter(), self._lines
-        if before:
+        stats, now = self._stats, time.perf_counter()
+        if self._last_parts:
             stats.max_itl_s = max(stats.max_itl_s, now - self._last_at)
         elif not self._last_at:
             stats.num_started += 1
-        self._lines += part.count(b"\n")  # an SSE event has two newlines
-        stats.tokens += self._lines // 2 - before // 2
-        self._last_part, self._last_at = part, now
+        stats.tokens += part.count(self._api.token_marker)
+        self._last_parts.append(part)
+        self._last_at = now
 
     def on_message_complete(self) -> None:
         self._ended.set()
@@ -67,7 +98,7 @@ class _Reader(asyncio.Protocol):
 
 @contextlib.asynccontextmanager
 async def streaming(
-    url: str, streams: int, prompt: str, tokens: int, ramp_s: float
+    url: str, streams: int, prompt: str, tokens: int, ramp_s: float, api: Api = APIS["Chat"]
 ) -> AsyncIterator[StreamStats]:
     """Opens the streams evenly over `ramp_s`, and replaces each as it ends. A short answer is an error."""
     stats, address = StreamStats(), urlsplit(url)
@@ -75,11 +106,11 @@ async def streaming(
     async def read(delay_s: float) -> None:
         await asyncio.sleep(delay_s)
         transport, reader = await asyncio.get_running_loop().create_connection(
-            lambda: _Reader(stats), address.hostname or "", address.port or 80
+            lambda: _Reader(stats, api), address.hostname or "", address.port or 80
         )
         with contextlib.closing(transport):
             while not transport.is_closing():
-                await reader.stream_chat(transport, prompt, tokens)
+                await reader.stream_answer(transport, prompt, tokens)
         raise RuntimeError(f"{url} closed a connection")
 
     async with asyncio.TaskGroup() as group:

@@ -1,8 +1,9 @@
 """Measures what SSE streaming costs in the router and the API servers, over fake engines that run no model.
 
-`cpu` compares the CPU time per token of our router and of SGLang's Rust router, with 256 streams. `pauses`
-holds 2,000 streams on our router, and reports the longest ITL while it tokenises long prompts. It needs no
-GPU, but needs root for a private network namespace.
+`cpu` compares the CPU time per token of our router and of SGLang's Rust router, with 256 streams. `apis`
+compares that of our router's chat, Responses and Messages APIs. `pauses` holds 2,000 streams on our router,
+and reports the longest ITL while it tokenises long prompts. It needs no GPU, but needs root for a private
+network namespace.
 """
 
 import argparse
@@ -23,13 +24,13 @@ from tokenizers import Tokenizer
 from twostroke.deploy.process.signals import allow_many_connections
 from twostroke.engine.loader.hub import model_folder
 
-from .readers import streaming
+from .readers import APIS, streaming
 from .servers import SPLIT, TWOSTROKE, Server, rerun_in_private_network, serving
 from .stand_in_worker import BOOTSTRAP_PORT
 
 CPU_STREAMS, HELD_STREAMS = 256, 2000
 PROMPT_TOKENS, ANSWER_TOKENS, LONG_PROMPT_TOKENS = 64, 256, 100_000
-STEP_MS = {"cpu": 25, "pauses": 50}
+STEP_MS = {"cpu": 25, "apis": 25, "pauses": 50}
 _WINDOW_S = 2.0  # the longest ITL is taken over windows of this length
 
 
@@ -82,9 +83,11 @@ def other_work_s() -> float:
     return busy_s - sum(each.user + each.system for each in times)
 
 
-async def show_costs(name: str, servers: Sequence[Server], prompt: str, answer_s: float) -> float:
+async def show_costs(
+    name: str, servers: Sequence[Server], prompt: str, answer_s: float, api: str = "Chat"
+) -> float:
     """Streams through the first server, prints a row, and returns all the servers' CPU seconds per token."""
-    async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, ramp_s=answer_s) as stats:
+    async with streaming(servers[0].url, CPU_STREAMS, prompt, ANSWER_TOKENS, answer_s, APIS[api]) as stats:
         others_s, before = other_work_s(), list(map(cpu_s, servers))
         start, tokens = time.perf_counter(), stats.tokens
         await asyncio.sleep(answer_s)
@@ -112,6 +115,17 @@ def show_cpu(folder: Path, step_ms: float, runs: int) -> None:
         ]
     each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     print(f"\nRatios: {each}. Their median is {statistics.median(ratios):.2f}, and the target at most 0.6.")
+
+
+def show_apis(server: Server, folder: Path, step_ms: float, runs: int) -> None:
+    load = prose(folder, PROMPT_TOKENS), ANSWER_TOKENS * step_ms / 1e3
+    print("| API | Tokens/s | Router's time | Total | Other work |\n|---|---|---|---|---|")
+    rounds = [{api: uvloop.run(show_costs(api, [server], *load, api)) for api in APIS} for _ in range(runs)]
+    print("\n| API | Median | Median ratio to chat; the target is at most 1.3 |\n|---|---|---|")
+    for api in APIS:
+        cost_s = statistics.median(costs[api] for costs in rounds)
+        ratio = statistics.median(costs[api] / costs["Chat"] for costs in rounds)
+        print(f"| {api} | {1e6 * cost_s:.1f} µs | {ratio:.2f} |")
 
 
 async def long_prompt_s(http: aiohttp.ClientSession, url: str, text: str) -> float:
@@ -172,7 +186,10 @@ def main() -> None:
         show_cpu(folder, step_ms, arguments.runs)
         return
     with workers(folder, step_ms) as pair, router("Twostroke", *pair) as server:
-        uvloop.run(show_pauses(server, folder, step_ms, arguments.runs))
+        if arguments.table == "apis":
+            show_apis(server, folder, step_ms, arguments.runs)
+        else:
+            uvloop.run(show_pauses(server, folder, step_ms, arguments.runs))
 
 
 if __name__ == "__main__":
