@@ -189,10 +189,9 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def markers(self) -> re.Pattern[str]:
-        """A pattern for the markers that the template's source spells out, such as `</think>`."""
-        found = sorted(set(re.findall(r"<[^<>\s]{2,40}>|\[/?[A-Z_]{2,40}\]", self.source)))
-        return re.compile("|".join(map(re.escape, found)) or "(?!)")
+    def markers(self) -> frozenset[str]:
+        """The markers that the template's source spells out, such as `</think>`."""
+        return frozenset(re.findall(r"<[^<>\s]{2,40}>|\[/?[A-Z_]{2,40}\]", self.source))
 
     @cached_property
     def _shows_tool_names(self) -> bool:

@@ -50,16 +50,16 @@ def render(
         prompt = escapes.resolve(
             template.render(inputs, definitions, thinking.variables, continues, starts_reply)
         )
-    except ApiError:
+    except ApiError as error:
         # transformers refuses to continue a text that the template reformats, as Qwen3's does with reasoning.
         if not (continues and len(inputs) > 1 and tags):
-            raise
+            raise ApiError(error.status, str(error), conversation.param) from None
         prompt = escapes.resolve(template.render(inputs[:-1], definitions, thinking.variables))
         prompt = _with_unfinished_reply(prompt, messages[-1].text, tags.opener)
     if is_probed:
         _check_nothing_lost(paired, prompt, tags)
     if thinking.closes_reasoning and reasoning_format and starts_reply and not continues:
-        return reasoning_format.skip_reasoning(prompt)
+        return reasoning_format.skip_reasoning(prompt) if reasoning_format.section_after(prompt) else prompt
     return prompt
 
 
@@ -147,7 +147,10 @@ class _Escapes:
         self._inserts: dict[str, str] = {}
 
     def protect(self, text: str) -> str:
-        return self._template.markers.sub(lambda match: f"{match[0][0]}{self._token};{match[0][1:]}", text)
+        if "<" in text or "[" in text:
+            for marker in self._template.markers:  # one pattern for all would hold the GIL for much longer
+                text = text.replace(marker, f"{marker[0]}{self._token};{marker[1:]}")
+        return text
 
     def protect_reply(self, reply: Message) -> str:
         """Protects a reply's text, except for reasoning at its start, which the template may drop."""
@@ -188,7 +191,8 @@ class _Escapes:
 
     @cached_property
     def _prompt_opens_reasoning(self) -> bool:
-        section = self._format and self._format.section_after(self._template.render_question(self._variables))
+        prompt = self._template.render_question(self._variables)
+        section = self._format.section_after(prompt) if self._format else None
         return section is not None and section.state == "opened"
 
 
@@ -207,8 +211,10 @@ def _check_nothing_lost(
             text = text.rpartition(reasoning_format.closer)[2]
         if not (words := _WORD.findall(text[-_CHECKED_CHARS:])):
             continue
-        position = prompt.find(words[-1], positions.get(message.role, 0))
-        positions[message.role] = position if position >= 0 else prompt.find(words[-1])
+        spellings = words[-1], json.dumps(words[-1])[1:-1]  # a template may write a text as ASCII JSON
+        starts = positions.get(message.role, 0), 0
+        found = (prompt.find(word, start) for start in starts for word in spellings)
+        positions[message.role] = next((position for position in found if position >= 0), -1)
         if positions[message.role] < 0:
             cause = f"this model's chat template cannot show `{message.param}`, a {message.role} message"
             advice = "leave it out, or start the workers with another --chat-template"

@@ -163,7 +163,7 @@ class _Marker:
             return schema if schema is True else self._value(schema)
         properties = schema.get("properties")
         names = {name: self._value(name) for name in properties} if isinstance(properties, dict) else {}
-        marked = {}
+        marked: Json = {}
         for key, value in schema.items():
             if key == "properties" and isinstance(value, dict):
                 marked[key] = {names[name]: self._schema(each) for name, each in value.items()}

@@ -85,8 +85,15 @@ class _Pairing:
         if self._template.shows_call_ids:  # the ids pair them, so the results stay as they came
             given = [pair for pair in waiting if pair[1]]
             waiting[:] = sorted(given, key=lambda pair: self._given_order[id(pair[1])])
-        self.messages += [_answering(call, result or Message("tool", NO_RESULT)) for call, result in waiting]
+        self.messages += [
+            self._answering(call, result or Message("tool", NO_RESULT)) for call, result in waiting
+        ]
         waiting.clear()
+
+    def _answering(self, call: ToolCall, result: Message) -> Message:
+        """Gives a result its call's id. A `name` that repeats the function's is not added to the text."""
+        is_redundant = result.name == call.name and not self._template.shows_name("tool")
+        return replace(result, call_id=call.id, name=None if is_redundant else result.name)
 
     def _prompt_call(self, call: ToolCall, param: str) -> ToolCall:
         call_id = self._template.call_id(call.id, call.name, self._num_calls)
@@ -101,7 +108,7 @@ class _Pairing:
             origin = f"the earlier call of {call.name}" if call else "a call that is not shown"
             result = replace(result, text=f"(This is the result of {origin}.)\n{result.text}")
         if call:
-            return _answering(call, result)
+            return self._answering(call, result)
         call_id = template.call_id(result.call_id, result.name or "unknown", self._num_calls)
         self._num_calls += 1
         return replace(result, call_id=call_id)
@@ -132,11 +139,6 @@ def _one_call_each(reply: Message) -> list[Message]:
     """Splits a reply for a template that takes one call in a message. The first part keeps the text."""
     rest = [Message("assistant", calls=[call], param=reply.param) for call in reply.calls[1:]]
     return [replace(reply, calls=reply.calls[:1]), *rest]
-
-
-def _answering(call: ToolCall, result: Message) -> Message:
-    """Gives a result its call's id. A `name` that repeats the function's adds nothing, and is dropped."""
-    return replace(result, call_id=call.id, name=None if result.name == call.name else result.name)
 
 
 def _parse_arguments(given: str | Json, message_param: str) -> str | Json:

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 
+from ..conversation.messages import MAX_MESSAGES
 from ..errors import ApiError
 
 MAX_UNCHECKED_MESSAGES = 512  # tracing slows a template, and even a quadratic one renders these in a second
@@ -20,12 +21,13 @@ _CALLS_PER_CHECK = 1024
 
 
 @contextlib.contextmanager
-def template_cpu_budget(num_messages: int) -> Iterator[None]:
+def template_cpu_budget(num_messages: int, num_calls: int) -> Iterator[None]:
     """Raises a 400 inside the block once this thread has used the CPU time for that many messages."""
-    if num_messages <= MAX_UNCHECKED_MESSAGES:
+    if num_messages + num_calls <= MAX_UNCHECKED_MESSAGES:  # some templates loop over calls for each result
         yield
         return
-    budget_s, calls = BASE_CPU_S + CPU_S_PER_MESSAGE * num_messages, itertools.count()
+    budget_s = BASE_CPU_S + CPU_S_PER_MESSAGE * min(num_messages + num_calls, MAX_MESSAGES)
+    calls = itertools.count()
     deadline = time.thread_time() + budget_s
 
     def on_call(frame: object, event: str, argument: object) -> None:

@@ -189,7 +189,9 @@ class Tokenizer:
             advice = "use /v1/completions, or start the workers with --chat-template"
             raise ApiError(400, f"this model has no chat template; {advice}", "messages")
         try:
-            with template_cpu_budget(len(messages)):
+            with template_cpu_budget(
+                len(messages), sum(len(each.get("tool_calls", ())) for each in messages)
+            ):
                 text = self._pretrained.apply_chat_template(
                     messages,
                     tools=tools,

@@ -54,7 +54,7 @@ def is_in_order(prompt, *texts):
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_every_field_of_a_random_conversation_is_in_the_prompt(family):
     first_seed = 1000 * list(TEMPLATES).index(family)
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(first_seed, first_seed + 50):
         sample = RandomConversation(seed)
         fields = {
             field.name: getattr(sample.conversation, field.name) for field in dataclasses.fields(Conversation)

@@ -21,3 +21,15 @@ def test_a_quadratic_template_is_stopped_and_a_linear_one_is_not(start_front, mo
         monkeypatch.setattr(template_budget, "CPU_S_PER_MESSAGE", 0)
         body = {"messages": [MESSAGE] * 2000, "chat_template_kwargs": {"quadratic": True}, "max_tokens": 1}
         assert_error(front.router.post(CHAT, body), 400, "CPU time for 2000 messages", "messages")
+
+
+def test_tool_calls_count_towards_the_checked_size(start_front, monkeypatch):
+    monkeypatch.setattr(template_budget, "BASE_CPU_S", 0.1)
+    monkeypatch.setattr(template_budget, "CPU_S_PER_MESSAGE", 0)
+    template = (
+        "{% for m in messages %}{{ m | tojson }}{% for call in m.tool_calls %}"
+        "{% for other in m.tool_calls if other.id == 'none' %}!{% endfor %}{% endfor %}{% endfor %}"
+    )
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2000}
+    with start_front(context_length=2**17, chat_template=template) as front:
+        assert_error(front.router.post(CHAT, {"messages": [MESSAGE, reply]}), 400, "CPU time", "messages")
