@@ -28,9 +28,9 @@ class ParserSettings(NamedTuple):
     first_call_position: int = 0  # see `ToolFormat.next_call_position`
 
     def new_parser(self) -> StreamParser:
-        new_tool_parser = self.tool_format and functools.partial(
-            self.tool_format.parser, self.tools, self.first_call_position
-        )
+        new_tool_parser = None
+        if self.tool_format:
+            new_tool_parser = functools.partial(self.tool_format.parser, self.tools, self.first_call_position)
         if section := self.reasoning:
             return section.format.parser(section.state, not self.separates_reasoning, new_tool_parser)
         assert new_tool_parser, "plain text needs no parser"
