@@ -14,8 +14,8 @@ ToolCallParser = Literal[
     "deepseekv3", "deepseek_v3",
     "deepseekv31", "deepseek_v31",
     "deepseekv32", "deepseek_v32",
-    "qwen3_coder", "qwen3_xml",
-    "glm", "glm45", "glm47",
+    "qwen3_coder", "qwen3_xml", "step3p5", "step5", "nanbeige",
+    "glm", "glm45", "glm47", "flint",
     "gemma4",
     "kimi_k2",
     "gpt-oss", "openai",
@@ -26,8 +26,9 @@ TOOL_CALL_PARSER_ALIASES = {
     "deepseek_v3": "deepseekv3",
     "deepseek_v31": "deepseekv31",
     "deepseek_v32": "deepseekv32",
-    "qwen3_xml": "qwen3_coder",
+    **dict.fromkeys(("qwen3_xml", "step3p5", "step5", "nanbeige"), "qwen3_coder"),
     "glm45": "glm",
+    "flint": "glm47",
     "openai": "gpt-oss",
 }
 
