@@ -588,7 +588,7 @@ _RESPONSES_CASES = [
         RESPONSES,
         lambda size: _response(
             **dict.fromkeys(_ECHOED_FIELDS, "a" * size(_LARGE // 4)),
-            metadata={f"k{index}": "v" for index in range(size(200_000))},
+            metadata={f"k{index}": "v" * 3000 for index in range(size(1024))},
             include=["reasoning.encrypted_content"] * size(10_000),
             max_tool_calls=1,
             stream=True,

@@ -17,6 +17,7 @@ from ..http.body import Fields
 from ..structured_output.grammar import Constraint, json_object_constraint, json_schema_constraint
 from .items import Item, ItemReference, MessageItem, Name, qualified_name
 
+MAX_METADATA_KEYS = 1024  # OpenAI allows 16
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 INCLUDE_ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
@@ -142,7 +143,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     stream_options: StreamOptions | None = None
     prompt_cache_options: PromptCacheOptions | None = None
     # The response repeats the remaining fields, which have no other effect.
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Meta(max_length=MAX_METADATA_KEYS)] | None = None
     max_tool_calls: Annotated[int, Meta(ge=0)] | None = None  # it counts only the calls of hosted tools
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None

@@ -7,7 +7,10 @@ Most tokens only extend the open item, and their event is filled into a byte tem
 import itertools
 from collections.abc import Iterable, Iterator
 
+from msgspec import Raw
+
 from ..errors import ApiError
+from ..http.body_budget import LARGE_BODY_BYTES
 from ..http.json_encoding import DONE, HOLE, VALUES_PER_SLICE, Slices, event_slices, template, to_json
 from ..text.output_processor import Finish
 from .output import NO_TOKENS, Delta, Json, OutputBuilder, OutputItem
@@ -18,6 +21,9 @@ class EventStream:
 
     def __init__(self, builder: OutputBuilder, initial_response: Json) -> None:
         self.sequence_numbers = itertools.count()
+        # The first and the last events repeat parts of the request, such as its tools.
+        num_repeated_bytes = sum(len(each) for each in initial_response.values() if isinstance(each, Raw))
+        self.repeats_large_request = num_repeated_bytes > LARGE_BODY_BYTES
         self._builder = builder
         self._initial_response = initial_response
         self._pieces = builder.output.pieces
@@ -33,7 +39,9 @@ class EventStream:
             item.pieces.append(text)
             return self._delta_template % (to_json(text), next(self.sequence_numbers)) if text else b""
         builder = self._builder
-        if builder.output.count_values(start, end) > VALUES_PER_SLICE:
+        if builder.output.count_values(start, end) > VALUES_PER_SLICE or (
+            not start and self.repeats_large_request
+        ):
             return self._read_and_encode(start, end, finish)
         deltas = builder.read(start, end, finish)
         is_within_item = start and not finish and (not deltas or deltas[0].item is deltas[-1].item is item)

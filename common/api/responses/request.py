@@ -120,7 +120,8 @@ class ResponsesRequest(GenerationRequest):
             yield from encode_events([last_event], self._events.sequence_numbers)
             yield DONE
 
-        is_large = outputs[0].count_values(0, len(outputs[0].tokens)) > VALUES_PER_SLICE
+        num_values = outputs[0].count_values(0, len(outputs[0].tokens))
+        is_large = num_values > VALUES_PER_SLICE or self._events.repeats_large_request
         return encode() if is_large else b"".join(encode())
 
     def failure_events(self, error: ApiError) -> bytes:
@@ -149,6 +150,9 @@ class ResponsesRequest(GenerationRequest):
                 "verbosity": body.text.verbosity or "medium",
             },
             "metadata": body.metadata or {},
+            "prompt_cache_key": body.prompt_cache_key,
+            "safety_identifier": body.safety_identifier,
+            "user": body.user,
         }
         return {
             "id": self.id,
@@ -179,9 +183,6 @@ class ResponsesRequest(GenerationRequest):
             "presence_penalty": body.presence_penalty,
             "frequency_penalty": body.frequency_penalty,
             "top_logprobs": body.top_logprobs,
-            "prompt_cache_key": body.prompt_cache_key,
-            "safety_identifier": body.safety_identifier,
-            "user": body.user,
         }
 
 

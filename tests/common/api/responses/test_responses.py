@@ -238,6 +238,12 @@ def test_many_logprobs_are_encoded_in_slices_and_are_not_stored(pair, server, st
     assert server.call("GET", f"{RESPONSES}/{response['id']}") == (200, response)
 
 
+def test_a_large_request_is_repeated_whole_in_the_response(server, stream):
+    metadata = {"note": "é" * 2**17}
+    response = create(server, {"input": "Hi", "metadata": metadata}, stream)
+    assert (response["metadata"], outline(response)) == (metadata, [("message", "completed", "Hello")])
+
+
 def test_fields_that_agents_send_and_that_change_nothing_are_accepted(pair, router):
     create(router, {"input": "Hi"})
     extras = {
