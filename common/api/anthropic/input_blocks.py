@@ -23,6 +23,12 @@ class Tagged(Fields, tag_field="type", kw_only=True):
     """An object whose `type` selects its schema. The prefix cache is automatic, so it needs no markers."""
 
     without_effect: ClassVar[frozenset[str]] = frozenset({"cache_control"})
+    # On these words, Claude Code removes the block from its history and goes on. After any other error, the
+    # block would stay there, and every later request of the session would fail too.
+    refusal_prefixes: ClassVar[Mapping[str, str]] = {
+        "image": "Could not process image: ",
+        "base64": "Could not process PDF: ",
+    }
 
 
 class TextBlock(Tagged, tag="text"):

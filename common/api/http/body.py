@@ -44,6 +44,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
     # In a tagged union, an object without a tag is this variant if it has this field, such as `role`.
     implied_by: ClassVar[str | None] = None
+    # For some unsupported tags, the words that begin the error, because a client reacts to them.
+    refusal_prefixes: ClassVar[Mapping[str, str]] = {}
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -120,7 +122,10 @@ def _select_variant(value: dict[str, Any], variants: _Variants, path: str) -> ty
         f"is {json.dumps(tag[:100])}, which is not supported" if type(tag) is str else "must be a string"
     )
     tags = [str(variant.__struct_config__.tag) for variant in variants]
-    raise ApiError(400, f"`{param}` {'is required' if tag is None else problem}{_listed(tags)}", param)
+    prefix = variants[0].refusal_prefixes.get(tag, "") if type(tag) is str else ""
+    raise ApiError(
+        400, f"{prefix}`{param}` {'is required' if tag is None else problem}{_listed(tags)}", param
+    )
 
 
 @functools.cache

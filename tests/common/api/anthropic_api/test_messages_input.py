@@ -245,15 +245,21 @@ FORMAT = {"type": "json_schema", "schema": SCHEMA}
 @pytest.mark.parametrize(
     ("fields", "start"),
     [
-        ({"messages": [user([IMAGE])]}, '`messages[0].content[0].type` is "image"'),
-        (after_call(result([IMAGE])), '`messages[2].content[0].content[0].type` is "image"'),
-        ({"messages": [user([PDF])]}, '`messages[0].content[0].source.type` is "base64"'),
+        ({"messages": [user([IMAGE])]}, 'Could not process image: `messages[0].content[0].type` is "image"'),
+        (
+            after_call(result([IMAGE])),
+            'Could not process image: `messages[2].content[0].content[0].type` is "image"',
+        ),
+        (
+            {"messages": [user([PDF])]},
+            'Could not process PDF: `messages[0].content[0].source.type` is "base64"',
+        ),
         ({"messages": [user([CITED])]}, "`messages[0].content[0].citations.enabled` is not supported"),
         ({"messages": [user([USE])]}, '`messages[0].content[0].type` is "tool_use"'),
         ({"messages": [user(None)]}, "`messages[0].content` is required"),
         ({"messages": [user("A", clear_at="never")]}, "`messages[0].clear_at` is supported only"),
         ({"messages": [assistant("")]}, "`messages` has no content"),
-        ({"system": [IMAGE]}, '`system[0].type` is "image"'),
+        ({"system": [IMAGE]}, 'Could not process image: `system[0].type` is "image"'),
         (
             {"tools": [{"type": "web_search_20250305", "name": "w"}]},
             '`tools[0].type` is "web_search_20250305"',
