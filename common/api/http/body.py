@@ -202,7 +202,7 @@ _ERROR_SCHEMA = {
     "properties": {
         "error": {
             "type": "object",
-            "required": ["message", "type", "param", "code"],
+            "required": ["message", "type"],  # an error on the Messages API has only these
             "properties": {
                 "message": {"type": "string"},
                 "type": {"type": "string"},

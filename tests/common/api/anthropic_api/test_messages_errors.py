@@ -58,7 +58,7 @@ def test_an_engines_failure_has_anthropics_shape(api, status, kind, stream):
 
 
 def test_a_bug_has_anthropics_shape(api, monkeypatch):
-    monkeypatch.setattr(messages, "render_prompt", None)
+    monkeypatch.setattr(messages, "count_prompt_tokens", None)
     assert error_of(*send(api.router, COUNT, REQUEST, KEY)) == (500, "api_error")
 
 
