@@ -11,7 +11,7 @@ from support.models.real_templates import FAMILIES, real_template
 from support.models.sentencepiece_tokenizers import pretrained_sentencepiece
 from twostroke.common.api.backend import ServedModel
 from twostroke.common.api.chat_template import deepseek_v32
-from twostroke.common.api.conversation.messages import Conversation, Message, Tool, ToolCall, ToolChoice
+from twostroke.common.api.conversation.messages import Conversation, Message, Tool, ToolCall
 from twostroke.common.api.conversation.turn import render_prompt
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.text.tokenizer import Tokenizer
@@ -34,7 +34,6 @@ def render(family, messages, tools=(), tokenizer=TOKENIZER, **fields):
     """`family` may also be a template's source, or None for the tokenizer's own."""
     options = ApiOptions(chat_template=TEMPLATES.get(family, family))
     model = ServedModel("model", tokenizer, 1000, 2**20, frozenset(), options)
-    fields["tool_choice"] = ToolChoice("required" if tools else "auto")
     return render_prompt(Conversation(messages=messages, tools=tools, **fields), model)
 
 
