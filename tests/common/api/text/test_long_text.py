@@ -44,8 +44,13 @@ def tokenizer(request):
     else:
         trained.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     rng, specials = random.Random(0), ["<s>", "</s>"]
+    alphabet = sorted(set(PROSE))  # a real vocabulary drops no character, which would shift the offsets
     trainer = trainers.BpeTrainer(
-        vocab_size=900, special_tokens=specials, max_token_length=16, show_progress=False
+        vocab_size=900,
+        special_tokens=specials,
+        initial_alphabet=alphabet,
+        max_token_length=16,
+        show_progress=False,
     )
     trained.train_from_iterator([random_text(rng, 60) for _ in range(200)], trainer)
     trained.post_processor = processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
