@@ -24,17 +24,21 @@ from ...structured_output.json_schema.number_terminals import (
     nearest_multiples_expression,
     set_expression,
 )
-from ...structured_output.json_schema.strings import Strings, has_keys, key_literal
+from ...structured_output.json_schema.strings import ANY_KEY, Strings, has_keys, key_literal
 from ...structured_output.json_schema.to_lark import LarkWriter, ObjectSyntax, constant_terminal
 from ...structured_output.lark import ANY_TEXT, literal, quoted
 from .syntax import AFTER_GEMMA_STRING, GEMMA_QUOTE, ArgumentSyntax, XmlSyntax, endings_pattern
 from .value_types import NUMBER_PATTERN, PYTHON_LITERALS, ArgumentTypes, ValueTypes, kind_of
 
 # The keys that a model may invent. JSON escapes none of their characters, so they equal their JSON text.
-_XML_KEY = r'/[^<>"\\]+/'
-_GEMMA_KEY = r'/[^\s:,{}\[\]<"\\]+/'
+_XML_KEY = r'/[^<>"\\\x00-\x1F\x7F]+/'
+_GEMMA_KEY = r'/[^\s:,{}\[\]<"\\\x00-\x1F\x7F]+/'
 # The listed keys that the parser reads back without quotes. Gemma 4's template quotes none.
 _BARE_GEMMA_KEY = re.compile(r'[^\s:,{}\[\]<"][^:}<]*(:[^,{}\[\]<"]*)?(?<!\s)')
+# All bytes. llguidance sees at once that the complement of this is empty. With `(?s:.*)`, which is only valid
+# UTF-8, it would try every length up to a string's `maxLength`, and run out of fuel.
+_ANY_BYTES = "(~/[a&&b]/)"
+_MAX_MIN_LENGTH = 2000  # llguidance searches for a shortest match, one character at a time
 _EXTRA_DIGITS = 10  # see `set_expression`
 
 
@@ -49,14 +53,19 @@ def arguments_to_lark(schema: dict[str, Any], strict: bool, syntax: ArgumentSynt
 class _RawTextWriter(LarkWriter):
     """Writes the terminals for raw strings.
 
-    `closer` follows each string. `endings` is a regex for all the text at which the parser ends a string.
+    `closer` follows each string. The parser ends a string at any tag in `endings` that one of that tag's
+    followers comes after. A constant may hold such a tag elsewhere, but other strings never hold the closer.
     """
 
-    def __init__(self, syntax: ArgumentSyntax, strict: bool, closer: str, endings: str) -> None:
+    def __init__(
+        self, syntax: ArgumentSyntax, strict: bool, closer: str, endings: dict[str, tuple[str, ...]]
+    ) -> None:
         super().__init__()
         self._added_tokens, self._strict, self._closer = syntax.added_tokens, strict, closer
-        self._endings = re.compile(endings)
-        self._reserved = _regex(f"(?s:.*)({re.escape(closer.strip())}|{endings})(?s:.*)")
+        self._endings = re.compile(endings_pattern(endings))
+        others = {tag: followers for tag, followers in endings.items() if tag != closer.strip()}
+        reserved = "|".join(filter(None, [re.escape(closer.strip()), endings_pattern(others)]))
+        self._reserved = f"({_ANY_BYTES} {_regex(reserved)} {_ANY_BYTES})"
 
     def _literal(self, text: str) -> str:
         return literal(text, self._added_tokens)
@@ -66,7 +75,7 @@ class _RawTextWriter(LarkWriter):
         closer = self._closer
         split = min((closer.find(each) for each in self._added_tokens if each in closer), default=len(closer))
         terminal = self._terminal(f"({text}) {quoted(closer[:split])}" if split else text)
-        return f"{terminal} {self._literal(closer[split:])}"
+        return f"{terminal} {self._literal(closer[split:])}".rstrip()
 
     def _raw_strings(self, strings: Strings, excluded: Sequence[str] = ()) -> list[str]:
         """Returns the terminal for the strings that match none of `excluded`, unless there are none."""
@@ -74,6 +83,10 @@ class _RawTextWriter(LarkWriter):
             if self._strict:
                 raise ValueError("in this model's tool calls, a `pattern` may use only the flags i, s and u")
             strings = replace(strings, regexes=tuple(r for r in strings.regexes if Strings((r,)).can_be_keys))
+        if strings.least > _MAX_MIN_LENGTH:
+            if self._strict:
+                raise ValueError(f"in this model's tool calls, `minLength` can be at most {_MAX_MIN_LENGTH}")
+            strings = replace(strings, least=_MAX_MIN_LENGTH)
         limits = (f"~{self._terminal(each)}" for each in (self._reserved, *excluded))
         text = " & ".join([ANY_TEXT if strings == Strings() else strings.as_keys(), *limits])
         if strings.regexes and not has_keys(" & ~".join([strings.as_keys(), self._reserved, *excluded])):
@@ -102,15 +115,20 @@ class _RawTextWriter(LarkWriter):
 
     def _with_keys(self, objects: Objects, any_key: str) -> Objects:
         """Narrows the unlisted keys to those that the format can write."""
-        others = [(f"{keys} & {any_key}", value) for keys, value in objects.others if value]
-        return replace(objects, others=[each for each in others if has_keys(each[0])])
+        others = []
+        for keys, value in objects.others:
+            if keys.startswith(ANY_KEY):
+                others.append((any_key + keys.removeprefix(ANY_KEY), value))
+            elif value and has_keys(f"{keys} & {any_key}"):
+                others.append((f"{keys} & {any_key}", value))
+        return replace(objects, others=others)
 
 
 class _GemmaWriter(_RawTextWriter):
     """Matches Gemma 4's arguments, which differ from JSON in their keys and strings at every level."""
 
     def __init__(self, syntax: ArgumentSyntax, strict: bool) -> None:
-        super().__init__(syntax, strict, GEMMA_QUOTE, endings_pattern({GEMMA_QUOTE: AFTER_GEMMA_STRING}))
+        super().__init__(syntax, strict, GEMMA_QUOTE, {GEMMA_QUOTE: AFTER_GEMMA_STRING})
 
     def _union_body(self, union: Union) -> str:
         texts, others = [], []
@@ -151,7 +169,7 @@ class _XmlWriter(_RawTextWriter):
     """Matches a call's XML elements. Each holds a raw string, or JSON for any other value."""
 
     def __init__(self, syntax: ArgumentSyntax, xml: XmlSyntax, strict: bool, types: ArgumentTypes) -> None:
-        endings = f"{re.escape(xml.key_opener)}|{endings_pattern(xml.value_endings)}"
+        endings = xml.value_endings | {xml.key_opener: ("",)}
         super().__init__(syntax, strict, xml.padding + xml.value_closer, endings)
         self._xml, self._types = xml, types
 
@@ -184,7 +202,12 @@ class _XmlWriter(_RawTextWriter):
         return self._element(quoted(name), value, self._types.of(name))
 
     def _unlisted_element(self, keys: str, value: Union) -> str:
-        return self._element(self._terminal(keys), value, self._types.of(None))
+        if self._strict or not _is_unconstrained(value):
+            return self._element(self._terminal(keys), value, self._types.of(None))
+        # Most schemas allow further arguments of any type. Any text is one, which halves a tool's grammar.
+        openers = dict.fromkeys(map(self._value_opener, (self._xml.string_opener, self._xml.json_opener)))
+        text = self._closed(*self._raw_strings(Strings()))
+        return self._keyed(self._terminal(keys), [f"({' | '.join(openers)}) {text}"])
 
     def _element(self, key: str, value: Union, types: ValueTypes) -> str:
         """Matches one argument. `types` says how the parser will read its value."""
@@ -196,8 +219,11 @@ class _XmlWriter(_RawTextWriter):
         choices = [f"{self._value_opener(xml.json_opener)} {each}" for each in json_values]
         if texts:
             choices.append(f"{self._value_opener(xml.string_opener)} {self._closed(' | '.join(texts))}")
-        rest = self._rule(f'({" | ".join(choices)}) "\\n"?')
-        return f"{self._rule(self._literal(xml.key_opener))} {key} {rest}"
+        return self._keyed(key, choices)
+
+    def _keyed(self, key: str, values: list[str]) -> str:
+        opener = self._rule(self._literal(self._xml.key_opener))
+        return self._rule(f'{opener} {key} ({" | ".join(values)}) "\\n"?')
 
     def _value_opener(self, opener: str) -> str:
         """GLM-4.5 begins a new line between a key's tag and a value's, and GLM-4.7 does not."""
@@ -223,14 +249,14 @@ class _XmlWriter(_RawTextWriter):
         return types.as_json(value, self._xml.python_literals) is None
 
     def _other_readings(self, types: ValueTypes) -> list[str]:
-        """Returns a regex for the text that the parser may read as something other than a string, if any."""
+        """Returns terminals for the text that the parser may read as something other than a string."""
         words = {word: word for word in PYTHON_LITERALS.values()}
         words |= PYTHON_LITERALS if self._xml.python_literals else {}
         patterns = [text for text, word in words.items() if word in types]
-        patterns += [f"\\{bracket}(?s:.*)" for bracket in "[{" if types.allows_container(bracket)]
         if types.has_numbers:
             patterns.append(NUMBER_PATTERN if "fraction" in types or types.numbers else "-?(0|[1-9][0-9]*)")
-        return [_regex("|".join(patterns))] if patterns else []
+        containers = [f'("{bracket}" {_ANY_BYTES})' for bracket in "[{" if types.allows_container(bracket)]
+        return [_regex("|".join(patterns)), *containers] if patterns else containers
 
     def _json_values(self, value: Union, types: ValueTypes) -> list[str]:
         """Matches the values that are not strings, each with the closing tag.
@@ -272,6 +298,18 @@ def _readable(value: Union, types: ValueTypes) -> list[Alternative]:
         ):
             found.append(each)
     return found
+
+
+def _is_unconstrained(value: Union) -> bool:
+    """Recognises the union of an empty schema, whose arrays and objects hold that same union."""
+    containers = [
+        each.rest if isinstance(each, Arrays) else each.unlisted
+        for each in value.alternatives
+        if isinstance(each, Arrays | Objects)
+    ]
+    return (
+        containers == [value, value] and Strings() in value.alternatives and NumberSet() in value.alternatives
+    )
 
 
 def _without_strings(constants: Constants) -> list[Alternative]:

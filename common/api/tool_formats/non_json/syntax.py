@@ -64,9 +64,14 @@ class ArgumentSyntax(Struct, frozen=True):
 
 
 def endings_pattern(endings: dict[str, tuple[str, ...]]) -> str:
-    """Returns a regex for any of the tags, followed by one of the tags that make it end a value."""
+    """Returns a regex for any of the tags, followed by one of the tags that make it end a value.
+
+    A follower of "" stands for any text.
+    """
     return "|".join(
         f"{re.escape(tag)}[ \\t\\r\\n]*({'|'.join(map(re.escape, followers))})"
+        if any(followers)
+        else re.escape(tag)
         for tag, followers in endings.items()
         if followers
     )

@@ -15,8 +15,9 @@ from twostroke.common.api.conversation.messages import Tool, ToolCall, ToolChoic
 from twostroke.common.api.conversation.parts import CallArguments, CallStart, merge_parts
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.structured_output.grammar import build_grammar
-from twostroke.common.api.tool_formats.constraint import tool_constraint
+from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, tool_constraint
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
+from twostroke.common.protocol.engine import MAX_GRAMMAR_CHARS
 
 FORMATS = ["qwen3_coder", "glm47", "deepseekv32", "gemma4"]
 TOKENS = [*TOOL_FORMATS["glm47"].markers, *TOOL_FORMATS["gemma4"].markers, "｜DSML｜"]
@@ -222,6 +223,31 @@ def test_a_key_that_the_format_cannot_hold_is_refused_only_under_strict(grammar_
     assert grammar_for(name, Tool("f", schema)).allows({"b": 1})
     with pytest.raises(ApiError, match="`properties` cannot be enforced"):
         grammar_for(name, Tool("f", schema, strict=True))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_long_limit_on_a_string_does_not_exhaust_the_lexer(grammar_for, name):
+    text = {"type": ["string", "array", "null"], "pattern": "a", "maxLength": 100_000}
+    grammar = grammar_for(name, Tool("f", closed({"v": text}), strict=True))
+    assert grammar.allows({"v": "a</function>\n<parameter</arg_value"})
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_most_tools_fit_in_a_grammar_and_take_unlisted_arguments(grammar_for, name):
+    properties = {"path": STRING, "mode": {"enum": ["r", "w"]}, "tags": {"type": "array", "items": STRING}}
+    tool = Tool("f", {"properties": properties | {"n": INTEGER, "note": {"type": ["string", "null"]}}})
+    assert grammar_for(name, tool).allows({"path": "a", "x": [1, {"b": None}], "y": "[c"})
+    tools = [Tool(f"f{index}", tool.parameters) for index in range(MAX_TOOLS)]
+    assert (
+        len(tool_constraint(TOOL_FORMATS[name], tools, ToolChoice("required"), {}).rules) < MAX_GRAMMAR_CHARS
+    )
+
+
+def test_a_huge_least_length_is_refused_only_under_strict(grammar_for):
+    schema = closed({"v": STRING | {"minLength": 20_000}})
+    assert not grammar_for("qwen3_coder", Tool("f", schema)).allows({"v": "a"})
+    with pytest.raises(ApiError, match="`minLength` can be at most 2000"):
+        grammar_for("qwen3_coder", Tool("f", schema, strict=True))
 
 
 def test_the_variants_that_models_write_are_allowed(grammar_for):
