@@ -137,6 +137,10 @@ def settings_for_hosts(
                 api=replace(settings.api, chat_template=template and _absolute_if_local(template)),
                 # The router exports the traces, so the nodes do not need the tracing packages.
                 telemetry=replace(settings.telemetry, enable_trace=False, otlp_traces_endpoint=None),
+                # Only the router uses a shared response store, so the nodes need no access to it.
+                response_store=replace(
+                    settings.response_store, response_store_url=None, response_store_password=None
+                ),
                 hicache=replace(settings.hicache, hicache_storage_path=store),
                 ssl_ca_certs=ca_certs and _absolute_if_local(ca_certs),
             )

@@ -119,6 +119,15 @@ def decoded_event(event: bytes) -> Any:
     return decoded(event.removeprefix(b"data:"))
 
 
+def decoded_unless_routine(event: bytes) -> Any:
+    """Decodes an event that may hold an error or prompt logprobs, and returns None for any other.
+
+    Of the named events only `error` can. The others may be large, because they repeat parts of the request.
+    """
+    is_routine = event.startswith(b"event: ") and not event.startswith(b"event: error")
+    return None if is_routine else decoded_event(event)
+
+
 def failure_in(reply: Any, status: int = 200) -> ApiError | None:
     """Returns the error in a response or an event, in any shape of SGLang, OpenAI or Anthropic."""
     if isinstance(reply, list):

@@ -146,7 +146,7 @@ class Relay:
                 return bodies.prompt_logprobs_in(data if isinstance(data, list) else [data])
             prompt_logprobs: bodies.PromptLogprobs = {}
             async for events in _complete_events(reply):
-                for event in map(bodies.decoded_event, events.split(b"\n\n")):
+                for event in map(bodies.decoded_unless_routine, events.split(b"\n\n")):
                     _raise_failure_in(event)
                     prompt_logprobs = bodies.prompt_logprobs_in([event]) | prompt_logprobs
             return prompt_logprobs
@@ -179,7 +179,7 @@ class Relay:
 
         async for events in _complete_events(reply, may_split):
             if not self._response.prepared:
-                _raise_failure_in(bodies.decoded_event(events.partition(b"\n\n")[0]))
+                _raise_failure_in(bodies.decoded_unless_routine(events.partition(b"\n\n")[0]))
             if self._wants_logprobs and (prompt_logprobs := await self._logprobs_to_merge(prefill)):
                 events = b"\n\n".join(_merged(event, prompt_logprobs) for event in events.split(b"\n\n"))
             events, is_last = await self._api.pass_events(events)

@@ -17,7 +17,7 @@ from aiohttp import web
 from ...common.api.errors import ApiError
 from ...common.api.http.body_budget import LARGE_BODY_BYTES
 from ...common.api.http.json_decoding import INVALID_JSON, decode_as
-from ...common.api.http.json_encoding import DONE, event, to_json
+from ...common.api.http.json_encoding import DONE, to_json
 from ...common.api.responses.events import failure_events
 from ...common.api.responses.store.responses import ResponseStore
 from .api_formats import ApiFormat
@@ -83,7 +83,7 @@ class ResponsesFormat(ApiFormat):
     async def finish_reply(self, data: bytes) -> bytes:
         response = await _off_loop_if_large(len(data), self._restore_fields, data)
         await self._save(response, len(data))
-        return to_json(response)
+        return await _off_loop_if_large(len(data), to_json, response)
 
     async def pass_events(self, events: bytes) -> tuple[bytes, bool]:
         self._unsent_events = b""
@@ -101,9 +101,10 @@ class ResponsesFormat(ApiFormat):
                 await self._save(response, len(data))
             else:
                 self._initial_response = response
-            passed += event(to_json(body | {"response": response}), f"response.{match[1].decode()}")
+            body["response"] = response
+            passed = await _off_loop_if_large(len(data), _append_event, passed, body, match[1])
             if match[1] in _LAST_EVENTS:
-                return passed + DONE, True  # SGLang sends no `[DONE]`, which Open Responses requires
+                return passed, True
         self._last_events = passed + events[position:] if position else events
         return self._last_events, False
 
@@ -152,6 +153,12 @@ def _split_input(fields: Fields) -> tuple[list[bytes], dict[int, str]]:
     heads = _decode_field(fields, "input", list[_ItemHead] | None) or ()
     references = {index: head.id for index, head in enumerate(heads) if head.is_reference}
     return list(map(bytes, given or ())), references
+
+
+def _append_event(events: bytes, body: dict[str, Any], name: bytes) -> bytes:
+    """Appends a lifecycle event. Open Responses requires `[DONE]` after the last, which SGLang leaves out."""
+    ending = DONE if name in _LAST_EVENTS else b""
+    return b"".join((events, b"event: response.", name, b"\ndata: ", to_json(body), b"\n\n", ending))
 
 
 def _without_logprobs(output: msgspec.Raw) -> list[dict[str, Any]]:

@@ -113,6 +113,11 @@ def test_a_node_finds_the_store_the_draft_model_and_the_certificates_for_redis(t
     assert (host.hicache.hicache_storage_path, host.ssl_ca_certs) == ("rediss://store", "/ca.pem")
 
 
+def test_a_node_does_not_connect_to_the_routers_response_store():
+    (host,) = hosts_of("--response-store-url rediss://store", CPUS)
+    assert host.response_store.redis_url is None
+
+
 def test_every_node_that_may_get_a_worker_must_be_an_allowed_peer():
     assert hosts_of("--allowed-peers 10.0.0.1", GPUS + CPUS)[0].allowed_peers.networks == ("10.0.0.1/32",)
     with pytest.raises(SetupError, match=r"10\.0\.0\.9 is not among --allowed-peers"):

@@ -51,7 +51,7 @@ def start_pair(chat_tokenizer):
     return start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_pair(start_pair):
     with start_pair() as pair:
         pair.fronts = {"router": pair.router(), "mini-lb": pair.router(mini_lb=True)}
