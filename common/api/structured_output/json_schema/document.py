@@ -130,9 +130,10 @@ def _metaschema(uri: str) -> Any:
 class Node:
     """One place in a document. Each place has one node, so nodes are compared by identity."""
 
-    def __init__(self, schema: Any, path: str = "#", parent: "Node | None" = None) -> None:
+    def __init__(self, schema: Any, step: str = "#", parent: "Node | None" = None) -> None:
         self.schema = schema
-        self.path = path  # a JSON pointer, for errors
+        self.depth: int = parent.depth + 1 if parent else 1
+        self._step, self._parent = step, parent
         self._children: dict[str | int, Node] = {}
         self._root: Node = parent._root if parent else self
         self._draft: int = parent._draft if parent else _LATEST_DRAFT
@@ -141,12 +142,17 @@ class Node:
         if isinstance(schema, dict):
             self._read_identifiers()
 
+    @property
+    def path(self) -> str:
+        """The JSON pointer to this place, for errors."""
+        return self._parent.path + self._step if self._parent and self._step[0] == "/" else self._step
+
     def child(self, *keys: str | int) -> "Node":
         node = self
         for key in keys:
             if key not in node._children:
                 step = str(key).replace("~", "~0").replace("/", "~1")
-                node._children[key] = Node(node.schema[key], f"{node.path}/{step}", node)
+                node._children[key] = Node(node.schema[key], f"/{step}", node)
             node = node._children[key]
         return node
 

@@ -16,7 +16,7 @@ _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = rf"({_OCTET}\.){{3}}{_OCTET}"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _MAIL_WORD = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-_MAIL_LABEL = "[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*"
+_MAIL_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?"
 # A label with `--` as its third and fourth characters must be valid Punycode, which a regex cannot check.
 _UNRESERVED_LABEL = r"([^.]{1,3}|[^.]{2}([^.-][^.]|-[^.-])[^.]*)"
 

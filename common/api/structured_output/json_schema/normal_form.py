@@ -11,7 +11,7 @@ from typing import Any
 
 from .number_terminals import NumberSet, exact
 from .numbers import is_number
-from .strings import Strings
+from .strings import UNESCAPED_KEY, Strings, has_keys, key_literal
 
 _MAX_COMPARED_DEPTH = 32
 
@@ -61,9 +61,17 @@ class Objects:
     others: list[tuple[str, Union]]  # each Lark terminal of unlisted keys, and the values of those keys
     least: int
     most: int
-    unlisted: Union  # a superset of the values that any unlisted key can have
     # If set, the keys that count towards `least` must differ, and this is the path to name if they cannot.
     distinct_keys_path: str | None = None
+
+    def values_of(self, name: str) -> Union | None:
+        """Returns the values that a key can have, or None if `others` may have left the key out."""
+        if name in self.listed:
+            return self.listed[name]
+        if self.others and not has_keys(f"{UNESCAPED_KEY} & {key_literal(name)}"):
+            return None
+        matching = (value for keys, value in self.others if has_keys(f"{keys} & {key_literal(name)}"))
+        return next(matching, Union())
 
     @property
     def is_empty(self) -> bool:
@@ -189,5 +197,5 @@ class DisjointnessProver:
 def _required_pairs(first: Objects, second: Objects) -> Iterable[tuple[Union, Union]]:
     """Yields the values that each of the two allows for a property that the first one requires."""
     for name, value in first.listed.items():
-        if name in first.required:
-            yield value, second.listed.get(name, second.unlisted)
+        if name in first.required and (other := second.values_of(name)) is not None:
+            yield value, other

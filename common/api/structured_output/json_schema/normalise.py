@@ -327,9 +327,8 @@ class _Normaliser:
             max_counted = len(required) + max(1, _MAX_LENIENT_COUNTING_RULES // max(num_optional, 1))
             least = least if least <= max_counted else 0
             most = most if min(most, len(names)) <= max_counted else MAX_COUNT
-        unlisted = self._anything if regexes else value(frozenset())
         path = next((node.path for node in nodes if self._strict and "minProperties" in node.keywords), None)
-        return Objects(listed, frozenset(required), others, least, most, unlisted, path)
+        return Objects(listed, frozenset(required), others, least, most, path)
 
     def _rules_for_keys(self, node: Node) -> _KeyRules:
         if node not in self._key_rules:

@@ -14,6 +14,7 @@ from .patterns import is_simple
 _MAX_SUBSCHEMAS = 5000  # llguidance gives up after 50,000 steps, and a subschema takes up to 9
 _MAX_PROPERTIES = 450  # of one object; llguidance's parser holds 2,000 items, 4 for each optional property
 _MAX_COUNT = 10_000
+_MAX_URI_CHARS = 1000  # the URI of each anchor repeats the root's
 # llguidance follows `$ref`s by recursion. A chain passes each one once, so their summed depths bound it.
 _MAX_REFERENCE_LEVELS = 1000  # about 1,900 levels overflow a stack of 8 MiB
 _REFERENCE = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?", re.ASCII)
@@ -32,6 +33,8 @@ class _NotPlain(Exception):
 
 def plain_schema(schema: dict[str, Any], only_objects: bool) -> dict[str, Any] | None:
     """Returns an equivalent schema for llguidance, without annotations, or None if it is not plain."""
+    if any(isinstance(uri := schema.get(key), str) and len(uri) > _MAX_URI_CHARS for key in ("$id", "id")):
+        return None
     try:
         copy = _Copier(Node(schema)).copy_document()
     except (_NotPlain, ValueError):
@@ -71,6 +74,7 @@ class _Copier:
         if keywords.keys() == {"$ref"}:
             return {"$ref": self._reference(node)}
         if keywords.keys() == {"anyOf"}:
+            _require(len(keywords["anyOf"]) <= _MAX_SUBSCHEMAS)
             return {"anyOf": [self._copy(each) for each in node.children("anyOf")]}
         if keywords.keys() - {"type"} in ({"enum"}, {"const"}):
             return {"enum": _constants(keywords)}
@@ -87,10 +91,12 @@ class _Copier:
         reference = node.keywords["$ref"]
         if reference not in self._references:
             _require(_REFERENCE.fullmatch(reference))
-            target = node.target("$ref")
-            if target is None or "type" not in target.keywords:  # without a type, it might be an empty loop
-                raise _NotPlain
-            self._reference_levels += node.path.count("/") + 1
+            target = self._root
+            for key in reference.split("/")[1:]:
+                _require(isinstance(target.schema, dict) and key in target.schema)
+                target = target.child(key)
+            _require("type" in target.keywords)  # without a type, it might be a loop that describes no value
+            self._reference_levels += node.depth
             _require(self._reference_levels <= _MAX_REFERENCE_LEVELS)
             name = str(len(self._references))
             self._references[reference] = "#" if target is self._root else f"#/$defs/{name}"

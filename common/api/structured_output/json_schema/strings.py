@@ -116,6 +116,10 @@ def key_literal(name: str) -> str:
 
 
 def in_quotes(keys: str) -> str:
+    """Returns the terminal for the keys with their quotes."""
+    if (narrowing := keys.removeprefix(f"{ANY_KEY} & ")) != keys:
+        # In this form llguidance sees that most tokens fit, which makes a mask several times as fast.
+        return f"({in_quotes(ANY_KEY)}) & ~({in_quotes(f'~({narrowing})')})"
     return f'"\\"" ({keys}) "\\""'
 
 

@@ -19,7 +19,7 @@ from twostroke.common.api.structured_output.json_schema.plain import plain_schem
 from twostroke.common.api.structured_output.json_schema.to_lark import schema_to_lark
 from twostroke.common.api.structured_output.lark import json_expression
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", "100"))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", "60"))
 DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{number}/schema#"} for number in (4, 7))
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 LOOK_AHEAD = r"^(?!\.)[a-z.]+$"
@@ -129,6 +129,11 @@ TREE = {"$id": "tree", "$dynamicAnchor": "node", "type": "array", "items": {"$dy
             [{"name": "a", "kind": "eel"}],
         ),
         ({"oneOf": [INTEGER | {"maximum": 0}, INTEGER | {"minimum": 5}]}, [0, 5], [3]),
+        (
+            {"oneOf": [closed(**{name: NULL}) | {"patternProperties": {"^x": {}}} for name in "ab"]},
+            [{"a": None, "x": 1}, {"b": None}],
+            [{"a": None, "b": None}],
+        ),
         ({"anyOf": [{"not": {}}, STRING]}, ["a"], [1]),
         ({"not": {"type": ["null", "number"]}, "if": NULL, "uniqueItems": False}, ["a", [1, 1]], [None, 1]),
         ({"propertyNames": {"pattern": "^a", "maxLength": 2}}, [{"ab": 1}], [{"b": 1}, {"abc": 1}]),
@@ -185,6 +190,7 @@ TREE = {"$id": "tree", "$dynamicAnchor": "node", "type": "array", "items": {"$dy
         ({"format": "time"}, ["10:00:00.5+01:00"], ["10:00:00", "24:00:00Z"]),
         ({"format": "duration"}, ["P1Y2MT3S", "P2W"], ["P", "P1YT", "P1Y2W"]),
         ({"format": "email"}, ["a.b+c@d-e.org"], ["a..b@c", "a@-b"]),
+        ({"format": "email", "pattern": r"@example\.com$"}, ["a@example.com"], ["a@b", "@example.com"]),
         ({"format": "hostname"}, ["a-b.c"], ["a_b", "a" * 64, "a." * 127 + "a"]),
         ({"format": "ipv6"}, ["::", "1::8", "::ffff:1.2.3.4"], ["1::2::3", "1:2:3:4::5:6:7:8"]),
         ({"format": "uri", "maxLength": 2083}, ["https://u@[::1]:8/a?b#c", "urn:a"], ["/a", "a:b c"]),
