@@ -65,10 +65,10 @@ class _KeyRules(NamedTuple):
 
     def subschemas(self, matched: frozenset[str], name: str | None = None) -> list[Node]:
         """Returns the subschemas for a key that matches these regexes."""
-        found = (
-            [self.node.child("properties", name)] if name in self.node.keywords.get("properties", ()) else []
-        )
-        return found + [node for regex, node in self.patterns if regex in matched] or self.additional
+        found = [node for regex, node in self.patterns if regex in matched]
+        if name is not None and name in self.node.keywords.get("properties", ()):
+            found.insert(0, self.node.child("properties", name))
+        return found or self.additional
 
 
 def unenforceable(keyword: str, path: str, reason: str = "") -> ValueError:

@@ -1,4 +1,4 @@
-"""Outside strict mode every valid JSON schema is served, and in strict mode no invalid instance gets through."""
+"""Outside strict mode every valid JSON schema is served, and in it no invalid instance gets through."""
 
 import json
 import os

@@ -19,7 +19,7 @@ from twostroke.common.api.tool_formats.constraint import MAX_TOOLS, tool_constra
 from twostroke.common.api.tool_formats.registry import TOOL_FORMATS
 
 DOUBLING = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(16)) + 'r16 ::= "a"?'
-MANY_REQUIRED = {"required": list(map(str, range(25_000)))}
+MANY_DIVISORS = {"properties": {f"p{i}": {"minimum": 0, "multipleOf": 20011 + 10 * i} for i in range(100)}}
 
 
 @pytest.fixture
@@ -45,13 +45,13 @@ def build(pattern):
 
 
 def test_costly_grammars_reach_no_engine(front, quick_sandbox):
-    tool = {"function": {"name": "f", "parameters": MANY_REQUIRED}}
+    tool = {"function": {"name": "f", "parameters": MANY_DIVISORS}}
     for fields, cause, param in [
         ({"ebnf": DOUBLING}, "optional parts", "ebnf"),
         ({"ebnf": DOUBLING.replace("r0", f'"{"b" * 99}" r0* "z"', 1)}, "optional parts", "ebnf"),
         ({"regex": "a?" * 32_000}, "optional parts", "regex"),
         ({"regex": "a?" * 1000}, "", "regex"),  # fails only at its second mask
-        ({"json_schema": MANY_REQUIRED}, "CPU time", "json_schema"),
+        ({"json_schema": MANY_DIVISORS}, "CPU time", "json_schema"),
         ({"tools": [tool], "tool_choice": "required"}, "CPU time", "tools[0].function.parameters"),
     ]:
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
