@@ -7,6 +7,7 @@ import anthropic
 import pytest
 from aiohttp import web
 
+from support.servers.fake_servers import next_submit
 from support.servers.responses import RESPONSES, create, read_events
 
 MESSAGES = "/v1/messages"
@@ -100,7 +101,7 @@ def test_the_anthropic_client_works_with_its_own_key_header(servers):
         message = client.messages.create(**ASK)
         with client.messages.stream(**ASK) as stream:
             assert stream.get_final_text() == message.content[0].text == "aaa"
-        assert decode.engine.submits[-1].handoff.room == prefill.engine.submits[-1].handoff.room
+        assert decode.engine.submits[1].handoff.room == next_submit(prefill.engine, 1).handoff.room
         count = client.messages.count_tokens(model="tiny", messages=[HI])
         assert count.input_tokens == len(decode.engine.submits[-1].prompt)
 
