@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 _NUM_MASKS = 64  # the token masks that a check computes, shared among its grammars
 # Random bytes seldom form words, and a pattern that counts words may become too complex only on those.
 _PROSE = b"the committee published its extraordinarily long report on a day in spring " * 5
-_PROSE_CPU_S = 0.3
+_PROSE_CPU_S = 0.6  # for all of the prose; a word limit can take 0.45 s to fail on a busy core
 
 
 class _ByteVocabulary:
@@ -48,7 +48,7 @@ def _walk(matcher: LLMatcher, tokenizer: LLTokenizer, masks: int, preferred: byt
     """
     rng, byte_tokens = random.Random(0), range(tokenizer.eos_token - 256, tokenizer.eos_token)
     upcoming = [byte_tokens[byte] for byte in reversed(preferred)]
-    deadline_s = time.process_time() + _PROSE_CPU_S
+    deadline_s = time.process_time() + _PROSE_CPU_S * max(masks / len(_PROSE), 0.5)
     for step in range(masks):
         mask = int.from_bytes(matcher.compute_bitmask(), "little") >> byte_tokens.start
         if matcher.is_error():
