@@ -22,6 +22,8 @@ PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 NUMBER_PATTERN = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 _NUMBER = re.compile(NUMBER_PATTERN)
 _MAX_VISITS = 2000  # subschemas, for one key
+_MAX_DEPTH = 64  # of references and combinators
+_MAX_REFERENCE_CHARS = 512
 _MAX_NUMBER_CONSTANTS = 64  # a longer `enum` counts as all numbers
 
 # A kind of value is one of the names below, or one number. A "fraction" has a decimal point or an exponent.
@@ -31,6 +33,7 @@ _KINDS_OF_TYPE = {
     "number": ("integer", "fraction"),
     **{name: (name,) for name in ("null", "integer", "string", "array", "object")},
 }
+_TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class ArgumentTypes:
         self._by_list: dict[int, ValueTypes] = {}  # the key is the `id` of an `enum` or a `type`
         self._num_visits = 0
         self.listed_keys: dict[str, None] = {}  # the keys in `properties`, over all branches of the schema
+        self._listed_ids: set[int] = set()  # of the subschemas whose keys it has
         self._walk_root(self._list_keys)
 
     def of(self, key: str | None) -> ValueTypes:
@@ -121,13 +125,13 @@ class ArgumentTypes:
         self._num_visits = 0
         try:
             return self._walk(self._schema, self._schema, visit, ()) or ANY_VALUE
-        except (OverflowError, RecursionError):
+        except OverflowError:
             return ANY_VALUE
 
     def _walk(self, schema: Any, base: Any, visit: _Visitor, enclosing: tuple[int, ...]) -> ValueTypes | None:
         """Combines what `visit` says of a schema and of those in its `$ref`, `allOf`, `anyOf` and `oneOf`."""
         self._num_visits += 1
-        if self._num_visits > _MAX_VISITS:
+        if self._num_visits > _MAX_VISITS or len(enclosing) > _MAX_DEPTH:
             raise OverflowError
         if schema is False or id(schema) in enclosing:
             return ValueTypes(frozenset())
@@ -148,7 +152,9 @@ class ArgumentTypes:
         return common
 
     def _list_keys(self, schema: dict[str, Any], base: Any) -> None:
-        self.listed_keys |= dict.fromkeys(_field(schema, "properties", dict))
+        if "properties" in schema and id(schema) not in self._listed_ids:
+            self._listed_ids.add(id(schema))
+            self.listed_keys |= dict.fromkeys(_field(schema, "properties", dict))
 
     def _member_types(self, schema: dict[str, Any], base: Any, key: str | None) -> ValueTypes | None:
         """An unlisted key may match any of `patternProperties`, so it gets the types of them all."""
@@ -197,12 +203,15 @@ def _with_few_numbers(kinds: frozenset[Kind]) -> ValueTypes:
 
 def _types_of_names(names: list[Any]) -> ValueTypes:
     """Gemini's schemas have their types in capitals. An unknown type allows any value."""
-    found = (_KINDS_OF_TYPE.get(name.lower() if isinstance(name, str) else "") for name in names)
+    found = (_KINDS_OF_TYPE.get(name[:16].lower() if isinstance(name, str) else "") for name in names[:16])
     return ValueTypes(frozenset(kind for kinds in found for kind in kinds or ANY_VALUE.kinds))
 
 
 def _types_of_constants(values: list[Any]) -> ValueTypes:
-    return _with_few_numbers(frozenset(map(kind_of, values)))
+    """A long list is reduced to its Python types, which takes a small part of the time."""
+    if len(values) <= _MAX_NUMBER_CONSTANTS:
+        return ValueTypes(frozenset(map(kind_of, values)))
+    return _types_of_names([_TYPE_NAMES.get(each, "number") for each in set(map(type, values))])
 
 
 def kind_of(value: Any) -> Kind:
@@ -216,6 +225,8 @@ def kind_of(value: Any) -> Kind:
 
 def _follow_pointer(reference: str, base: Any) -> Any:
     """Returns the target of a `$ref` such as `#/$defs/a`. Any other reference allows every value."""
+    if len(reference) > _MAX_REFERENCE_CHARS:
+        return True
     first, *steps = unquote(reference).split("/")
     target = base if first == "#" else True
     for step in steps:

@@ -118,16 +118,17 @@ class XmlCallParser(ToolCallParser):
 
     def _read_arguments(self, types: ArgumentTypes) -> Parse[None]:
         self._emit_arguments("{")
-        unused, separator, key = set(types.listed_keys), "", None
+        used: set[str] = set()
+        separator, key = "", None
         while key is not None or (yield from self._reader.read(self.syntax.key_opener)):
             if key is None:
                 key = yield from self._read_key()
                 yield from self._reader.read(self.syntax.key_closer)
                 if self._is_cut_off:  # the key may be incomplete
                     return
-            unused.discard(key)
+            used.add(key)
             self._emit_arguments(f"{separator}{json_string(key)}: ")
-            separator, key = ", ", (yield from self._read_value(types.of(key), unused))
+            separator, key = ", ", (yield from self._read_value(types.of(key), types.listed_keys, used))
         if not self._is_cut_off:
             self._emit_arguments("}")
 
@@ -141,9 +142,13 @@ class XmlCallParser(ToolCallParser):
                 return "".join(pieces)
             yield from self._reader.read(character, pieces.append)
 
-    def _read_value(self, types: ValueTypes, unused_keys: Container[str]) -> Parse[str | None]:
-        """Reads a value and its tags. If the model omits the closing tag and goes on to an argument that the
-        schema lists and the call lacks, this returns that argument's key.
+    def _read_value(
+        self, types: ValueTypes, listed: Container[str], used: Container[str]
+    ) -> Parse[str | None]:
+        """Reads a value and its tags.
+
+        If the model omits the closing tag and goes on to a key that is `listed` in the schema and not yet
+        `used`, this returns that key.
         """
         syntax, reader = self.syntax, self._reader
         value = _Value((yield from self._read_value_opener(types)), syntax, self._emit_arguments)
@@ -158,7 +163,8 @@ class XmlCallParser(ToolCallParser):
             elif (yield from reader.read(syntax.key_opener)):
                 pieces: list[str] = []
                 yield from reader.read_run(_PLAIN_IN_KEY, pieces.append)
-                if (key := "".join(pieces)) in unused_keys and (yield from reader.read(syntax.key_closer)):
+                key = "".join(pieces)
+                if key in listed and key not in used and (yield from reader.read(syntax.key_closer)):
                     value.finish()
                     return key
                 value.add(syntax.key_opener + key)

@@ -149,8 +149,9 @@ def test_a_key_is_found_anywhere_in_the_schema(schema, expected):
     assert parsed("glm47", text, schema) == [("f", json.dumps({"v": expected}))]
 
 
-def test_a_schema_with_exponentially_many_paths_allows_any_value():
-    levels = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(100)}
+@pytest.mark.parametrize("depth", [25, 2000])
+def test_a_schema_with_exponentially_many_paths_allows_any_value(depth):
+    levels = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(depth)}
     schema = {"properties": {"v": {"$ref": "#/$defs/d0"}}, "$defs": levels}
     assert parsed("qwen3_coder", qwen_call("<parameter=v>", "1", "</parameter>"), schema) == [
         ("f", '{"v": 1}')
