@@ -32,7 +32,7 @@ from .value_types import NUMBER_PATTERN, PYTHON_LITERALS, ArgumentTypes, ValueTy
 
 # The keys that a model may invent. JSON escapes none of their characters, so they equal their JSON text.
 _XML_KEY = r'/[^<>"\\\x00-\x1F\x7F]+/'
-_GEMMA_KEY = r'/[^\s:,{}\[\]<"\\\x00-\x1F\x7F]+/'
+_GEMMA_KEY = r'/[^\s:,{}\[\]<"\\\x00-\x1F\x7F]+( [^\s:,{}\[\]<"\\\x00-\x1F\x7F]+)*/'
 # The listed keys that the parser reads back without quotes. Gemma 4's template quotes none.
 _BARE_GEMMA_KEY = re.compile(r'[^\s:,{}\[\]<"][^:}<]*(:[^,{}\[\]<"]*)?(?<!\s)')
 # All bytes. llguidance sees at once that the complement of this is empty. With `(?s:.*)`, which is only valid
@@ -302,14 +302,10 @@ def _readable(value: Union, types: ValueTypes) -> list[Alternative]:
 
 def _is_unconstrained(value: Union) -> bool:
     """Recognises the union of an empty schema, whose arrays and objects hold that same union."""
-    containers = [
-        each.rest if isinstance(each, Arrays) else each.unlisted
-        for each in value.alternatives
-        if isinstance(each, Arrays | Objects)
-    ]
-    return (
-        containers == [value, value] and Strings() in value.alternatives and NumberSet() in value.alternatives
-    )
+    found = value.alternatives
+    has_any_array = any(isinstance(each, Arrays) and each.rest is value for each in found)
+    has_any_object = any(isinstance(each, Objects) and each.others == [(ANY_KEY, value)] for each in found)
+    return has_any_array and has_any_object and Strings() in found and NumberSet() in found
 
 
 def _without_strings(constants: Constants) -> list[Alternative]:

@@ -111,7 +111,7 @@ CASES = {
             "minProperties": 1,
             "maxProperties": 3,
         },
-        [{"a": 1, "any": {"k": ["v"]}, "b": "xy"}, {"any": "text", "n_1": 5}],
+        [{"a": 1, "any": {"a key": ["v"]}, "b": "xy"}, {"any": "text", "n_1": 5}],
     ),
     "branches": (
         {
