@@ -93,7 +93,9 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
         param = f"{path}.{name}" if path else name
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
-        if name not in schema.unsupported_field_defaults:
+        if type(each) is dict and name in _list_only_fields(schema):
+            kept[name] = each  # msgspec refuses its type, which is clearer than an error about its fields
+        elif name not in schema.unsupported_field_defaults:
             kept[name] = _drop_unused_fields(each, nested.get(name, ()), param, budget)
         elif each != (default := schema.unsupported_field_defaults[name]) or isinstance(
             each, bool
@@ -137,6 +139,21 @@ def _field_types(schema: type[Fields]) -> dict[str, list[inspect.Type]]:
 
 
 @functools.cache
+def _list_only_fields(schema: type[Fields]) -> frozenset[str]:
+    """Returns the fields whose value may be a list of objects, but may not be one such object."""
+    info = inspect.type_info(schema)
+    assert isinstance(info, inspect.StructType)
+    return frozenset(
+        field.encode_name
+        for field in info.fields
+        if _nested(schema)[field.encode_name]
+        and not any(
+            isinstance(kind, inspect.StructType) for kind in getattr(field.type, "types", [field.type])
+        )
+    )
+
+
+@functools.cache
 def _nested(schema: type[Fields]) -> dict[str, _Variants]:
     """Returns the schemas of the objects that each field can hold."""
     return {
@@ -154,8 +171,7 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     try:
         return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
-        cause, _, path = str(error).partition(" - at `$.")
-    path = path.removesuffix("`")
+        cause, path = _split_error(str(error), fields)
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", cause, re.DOTALL):
         param = f"{path}.{field[2]}" if path else field[2]
         if field[1] == "missing required":
@@ -165,6 +181,18 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     if cause.startswith("Invalid enum value"):
         cause += _alternatives(fields, schema, path)
     raise ApiError(400, f"`{path}` is invalid: {cause}", path)
+
+
+def _split_error(message: str, fields: dict[str, Any]) -> tuple[str, str]:
+    """Returns the cause and the path in msgspec's message. The path is empty for the body's top level.
+
+    The cause may quote a name or a value from the request, which can itself look like a path.
+    """
+    unknown = re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL)
+    cause, has_path, path = message.rpartition(" - at `$.")
+    if not has_path or (unknown and unknown[1] in fields):
+        return message, ""
+    return cause, path.removesuffix("`")
 
 
 def _alternatives(fields: dict[str, Any], schema: type[Fields], path: str) -> str:
@@ -190,10 +218,10 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _members(kind: inspect.Type) -> list[inspect.Type]:
-    """Returns the types that a value can have, looking inside unions and lists."""
+    """Returns the types that a value can have, looking inside unions, lists and sets."""
     if isinstance(kind, inspect.UnionType):
         return [member for each in kind.types for member in _members(each)]
-    return _members(kind.item_type) if isinstance(kind, inspect.ListType) else [kind]
+    return _members(kind.item_type) if isinstance(kind, inspect.CollectionType) else [kind]
 
 
 _ERROR_SCHEMA = {

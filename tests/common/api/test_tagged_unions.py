@@ -24,6 +24,7 @@ class Call(Fields, tag_field="type", tag="call"):
 
 class Body(Fields):
     items: str | list[Note | Call]
+    include: frozenset[Literal["a", "b"]] = frozenset()
 
 
 def parsed(*items):
@@ -55,4 +56,25 @@ def test_nulls_ignored_fields_and_omitted_tags_follow_the_variant():
 def test_errors_describe_the_variant(item, message):
     with pytest.raises(ApiError) as raised:
         parsed(item)
+    assert str(raised.value) == message
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"items": {"temperature": 20}}, "`items` is invalid: Expected `str | array`, got `object`"),
+        (
+            {"items": "", "include": ["c"]},
+            "`include[0]` is invalid: Invalid enum value 'c'; supported here: a, b",
+        ),
+        (
+            {"items": [{"role": "x - at `$.y"}]},
+            "`items[0].role` is invalid: Invalid enum value 'x - at `$.y'; supported here: user",
+        ),
+        ({"items": "", "x` - at `$.y": 1}, "`x` - at `$.y` is not supported; supported here: include, items"),
+    ],
+)
+def test_errors_name_the_field_at_fault(body, message):
+    with pytest.raises(ApiError) as raised:
+        parse(json.dumps(body).encode(), Body)
     assert str(raised.value) == message
