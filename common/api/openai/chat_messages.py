@@ -197,6 +197,9 @@ def translate_messages(messages: Sequence[ChatMessage]) -> list[Message]:
         param = f"messages[{index}]"
         if each.content is None and each.role in ("system", "developer", "user"):
             raise ApiError(400, f"`{param}.content` is required", f"{param}.content")
+        if each.role != "assistant" and (each.tool_calls or each.function_call):
+            param += ".tool_calls" if each.tool_calls else ".function_call"
+            raise ApiError(400, f"`{param}` is supported only in a message with the role 'assistant'", param)
         calls = [call.translate() for call in each.tool_calls or ()]
         # Some clients repeat the first of `tool_calls` in `function_call`.
         if (call := each.function_call) and all(call.name != other.name for other in calls):

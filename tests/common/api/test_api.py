@@ -233,6 +233,18 @@ def test_a_body_that_is_parsed_on_a_thread_gives_the_same_result(server, engine)
         (CHAT, {"messages": []}, "length >= 1", "messages"),
         (CHAT, {"messages": ["Hi"]}, "Expected `object`", "messages[0]"),
         (CHAT, {"messages": [{"role": "user"}]}, "required", "messages[0].content"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": "a", "tool_calls": [{"function": {"name": "f"}}]}]},
+            "only in a message with the role 'assistant'",
+            "messages[0].tool_calls",
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "tool", "content": "a", "function_call": {"name": "f"}}]},
+            "only in a message with the role 'assistant'",
+            "messages[0].function_call",
+        ),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "robot", "messages[0].role"),
         (
             CHAT,
