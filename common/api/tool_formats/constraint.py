@@ -87,7 +87,7 @@ def check_tools(tools: Sequence[Tool], choice: ToolChoice) -> None:
         if name not in names:
             raise invalid("tool_choice", f"no tool is named {name!r}")
     if choice.mode == "required" and not allowed_tools(tools, choice):
-        raise invalid("tool_choice", '"required" needs at least one tool')
+        raise invalid("tool_choice", "it forces a call, so the model must be offered at least one tool")
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:

@@ -115,6 +115,5 @@ class RedisBackend:
 
 
 def _unusable(cause: str) -> ApiError:
-    return ApiError(
-        503, f"the response store cannot be used: {cause}. A request with `store: false` needs none"
-    )
+    advice = "A request does not need the store if it has `store: false` and refers to no stored response"
+    return ApiError(503, f"the response store cannot be used: {cause}. {advice}")
