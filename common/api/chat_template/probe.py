@@ -1,8 +1,8 @@
 """Finds out what a chat template can show, by rendering short sample conversations with it.
 
 The other modules of this package ask a `ChatTemplate` before they change a message. Each text of a sample
-holds a unique number, and the template shows the sample if it raises no error and the prompt has every
-number. Nothing here names a model family, so a fine-tuned model's own template is handled too.
+holds a sentinel, which is a unique number. The template "shows" the sample if it raises no error and the
+prompt has every sentinel. Nothing here names a model family, so a fine-tuned model's template is handled too.
 
 A sample is described by its shape, a string with one letter for each message:
 
@@ -11,7 +11,8 @@ A sample is described by its shape, a string with one letter for each message:
     E            an assistant's message with one call that has no arguments
     B, R, X      an assistant's message with one call, and beside it text, reasoning or both
 
-A shape that ends in ">" is rendered with `continue_final_message`.
+For example, "UCT" is a question, a call and its result. A shape that ends in ">" is rendered with
+`continue_final_message`.
 """
 
 import itertools
@@ -29,15 +30,14 @@ from ..tool_formats.registry import TOOL_FORMATS, detect_tool_format
 
 Json = dict[str, Any]
 
-FIRST_MARKER = 730_510_000_000  # markers count up from here; digits survive escaping and changes of case
-REASONING_BLOCK = (
-    "content"  # the `reasoning_key` of a template that takes reasoning as a block of the content
-)
+FIRST_SENTINEL = 730_510_000_000  # sentinels count up from here; digits survive escaping and changes of case
+# The `reasoning_key` of a template that takes reasoning as a block of the content.
+REASONING_BLOCK = "content"
 
 _ROLES = {"S": "system", "U": "user", "T": "tool"}
 _NUM_CALLS = {"C": 1, "P": 2, "E": 1, "B": 1, "R": 1, "X": 1}
-_TOOL_NAME = f"f{FIRST_MARKER - 1}"
-_EXTRA_MARKER = str(FIRST_MARKER - 2)
+_TOOL_NAME = f"f{FIRST_SENTINEL - 1}"
+_EXTRA_SENTINEL = str(FIRST_SENTINEL - 2)
 _TOOL = {
     "type": "function",
     "function": {
@@ -52,7 +52,7 @@ _TEMPLATES: "weakref.WeakKeyDictionary[Tokenizer, dict[object, ChatTemplate]]" =
 
 class _Sample(NamedTuple):
     messages: list[Json]
-    markers: list[str]
+    sentinels: list[str]
 
 
 class ChatTemplate:
@@ -116,17 +116,17 @@ class ChatTemplate:
         if ("name", role) not in self._findings:
             shape = {"system": "SU", "user": "U", "assistant": "UAU", "tool": "UAT"}[role]
             messages = self._sample(shape).messages
-            next(each for each in messages if each["role"] == role)["name"] = _EXTRA_MARKER
-            self._findings["name", role] = _EXTRA_MARKER in self._try_render(messages)
+            next(each for each in messages if each["role"] == role)["name"] = _EXTRA_SENTINEL
+            self._findings["name", role] = _EXTRA_SENTINEL in self._try_render(messages)
         return self._findings["name", role]
 
     def drops_inline_reasoning(self, opener: str, closer: str) -> bool:
         """Returns whether the template removes a reasoning section from the text of an earlier reply."""
         if (opener, closer) not in self._findings:
-            messages, markers = self._sample("UAU")
-            messages[1]["content"] = opener + _EXTRA_MARKER + closer + markers[1]
+            messages, sentinels = self._sample("UAU")
+            messages[1]["content"] = opener + _EXTRA_SENTINEL + closer + sentinels[1]
             prompt = self._try_render(messages)
-            self._findings[opener, closer] = markers[1] in prompt and _EXTRA_MARKER not in prompt
+            self._findings[opener, closer] = sentinels[1] in prompt and _EXTRA_SENTINEL not in prompt
         return self._findings[opener, closer]
 
     @cached_property
@@ -182,9 +182,13 @@ class ChatTemplate:
         shape = "UCT" if self.shows_calls else "UA"
         for key in ("reasoning_content", "thinking", "reasoning", REASONING_BLOCK):
             messages = self._sample(shape).messages
-            add_reasoning(messages[1], key, _EXTRA_MARKER)
+            add_reasoning(messages[1], key, _EXTRA_SENTINEL)
             prompt = self._try_render(messages, {"enable_thinking": True, "thinking": True})
-            if _EXTRA_MARKER in prompt and f"'{_EXTRA_MARKER}'" not in prompt and '"thinking"' not in prompt:
+            if (
+                _EXTRA_SENTINEL in prompt
+                and f"'{_EXTRA_SENTINEL}'" not in prompt
+                and '"thinking"' not in prompt
+            ):
                 return key
         return None
 
@@ -200,7 +204,7 @@ class ChatTemplate:
     def _shows(self, sample: _Sample, continues: bool = False) -> bool:
         prompt = self._try_render(sample.messages, continues=continues)
         has_tools = _TOOL_NAME in prompt or not self._shows_tool_names
-        return bool(prompt) and has_tools and all(marker in prompt for marker in sample.markers)
+        return bool(prompt) and has_tools and all(sentinel in prompt for sentinel in sample.sentinels)
 
     def _try_render(
         self,
@@ -218,12 +222,12 @@ class ChatTemplate:
         """Builds a conversation of the shape. A tool message answers the oldest call without a result."""
         sample, unanswered, positions = _Sample([], []), list[str](), itertools.count(1001)
 
-        def marker() -> str:
-            sample.markers.append(str(FIRST_MARKER + len(sample.markers)))
-            return sample.markers[-1]
+        def sentinel() -> str:
+            sample.sentinels.append(str(FIRST_SENTINEL + len(sample.sentinels)))
+            return sample.sentinels[-1]
 
         def call(has_arguments: bool) -> Json:
-            name, value = f"f{marker()}", marker() if has_arguments else None
+            name, value = f"f{sentinel()}", sentinel() if has_arguments else None
             is_text = not self.takes_object_arguments if text_arguments is None else text_arguments
             arguments = (f'{{"key": "{value}"}}' if is_text else {"key": value}) if value else {}
             unanswered.append(self.call_id(None, name, next(positions)))
@@ -235,7 +239,7 @@ class ChatTemplate:
 
         for letter in shape:
             role = _ROLES.get(letter.upper(), "assistant")
-            message: Json = {"role": role, "content": marker() if letter in "SUATBX" else ""}
+            message: Json = {"role": role, "content": sentinel() if letter in "SUATBX" else ""}
             if letter in _NUM_CALLS:
                 message["tool_calls"] = [call(letter != "E") for _ in range(_NUM_CALLS[letter])]
             if letter in "RX":

@@ -4,6 +4,9 @@
 asks the template whether it shows that kind of message after the ones before it, and changes the message only
 if it does not. No decision depends on a later message, so a growing conversation keeps its prefix. The one
 exception is a template that itself moves the system prompt to the last user message.
+
+Strings such as "UCT" describe sample conversations, with one letter for each message: here a user's message,
+a call and a tool's result. The docstring of `probe.py` lists the letters.
 """
 
 import itertools

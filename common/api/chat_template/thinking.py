@@ -10,7 +10,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from ..conversation.messages import Conversation
-from .probe import FIRST_MARKER, ChatTemplate
+from .probe import FIRST_SENTINEL, ChatTemplate
 
 _SWITCHES = ("enable_thinking", "thinking")
 _EFFORT = "reasoning_effort"
@@ -71,7 +71,7 @@ def _find_controls(template: ChatTemplate) -> _Controls:
         and re.search(f"[\"']{effort}[\"']", template.source)
         and render(thinking | {_EFFORT: effort})
     ]
-    nonsense = str(FIRST_MARKER + 999)
+    nonsense = str(FIRST_SENTINEL + 999)
     if nonsense in render(thinking | {_EFFORT: nonsense}):  # the template prints any value, as gpt-oss's does
         named += _USUAL_EFFORTS
     return _Controls(switches, [effort for effort in _EFFORTS if effort in named], "none" in named)

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from ..conversation.messages import Tool, ToolCall
 from ..http.json_decoding import encode_exactly
-from .probe import FIRST_MARKER, ChatTemplate, Json
+from .probe import FIRST_SENTINEL, ChatTemplate, Json
 
 _MAX_CACHED_TOOLS = 4096
-_MARKER = re.compile(rf"{str(FIRST_MARKER)[:5]}\d{{7}}")
+_SENTINEL = re.compile(rf"{str(FIRST_SENTINEL)[:5]}\d{{7}}")
 _PLAIN_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 # A template that shows this tool whole prints schemas as they are, so a request's tools need no check.
 _DEMANDING_TOOL = {
@@ -126,12 +126,12 @@ def _first_shown_form(function: Json, template: ChatTemplate) -> int:
     cache, digest = template.tool_findings, hashlib.sha256(json.dumps(function).encode()).digest()
     if (index := cache.get(digest)) is not None:
         return index
-    marker = _Marker()
-    marked = marker.mark_function(function)
+    writer = _SentinelWriter()
+    marked = writer.mark_function(function)
 
     def is_shown(form: Callable[[Json], Json]) -> bool:
-        found = _MARKER.findall(template.render_question({}, _definition(form(marked))))
-        return marker.used <= set(found) and bool(template.render_question({}, _definition(form(function))))
+        found = _SENTINEL.findall(template.render_question({}, _definition(form(marked))))
+        return writer.used <= set(found) and bool(template.render_question({}, _definition(form(function))))
 
     # A template that shows not even a name is spared the rendering of every tool.
     is_hopeless = len(function) > 1 and _first_shown_form({"name": "f"}, template) == len(_FORMS)
@@ -143,7 +143,7 @@ def _first_shown_form(function: Json, template: ChatTemplate) -> int:
     return index
 
 
-class _Marker:
+class _SentinelWriter:
     """Copies a function's definition, with a unique number in each value that the prompt must show.
 
     Templates spell simple types, `required` and a closed list of arguments in a notation of their own, so
@@ -186,6 +186,6 @@ class _Marker:
             return {key: self._value(each) for key, each in value.items()}
         if isinstance(value, list) and value:
             return list(map(self._value, value))
-        number = FIRST_MARKER + 1000 + len(self.used)  # the sample question has the first numbers
+        number = FIRST_SENTINEL + 1000 + len(self.used)  # the sample question has the first numbers
         self.used.add(str(number))
         return f"{value}_{number}" if isinstance(value, str) else number

@@ -43,9 +43,8 @@ class _Pairing:
         self.messages: list[Message] = []
         self._template = template
         self._num_calls = 0
-        self._given_order: dict[
-            int, int
-        ] = {}  # the place of each of the round's results, by the object's `id`
+        # The position of each of the round's results in the request, by Python's `id` of its message.
+        self._given_order: dict[int, int] = {}
         self._unanswered: dict[str | None, ToolCall] = {}  # calls of earlier rounds, by the request's id
 
     def add_round(self, replies: list[Message], results: list[Message]) -> None:
