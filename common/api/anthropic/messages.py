@@ -17,7 +17,7 @@ from ..generation import GenerationRequest
 from ..http.json_encoding import Slices, event, to_json
 from ..inputs.request import EventWriter
 from ..inputs.sampling_params import FieldValue
-from ..structured_output.fields import StructuredOutput, parse_structured_output
+from ..structured_output.fields import StructuredOutput, at_most_one, parse_structured_output
 from ..structured_output.grammar import json_schema_constraint
 from ..text.output_processor import Finish, SampleOutput
 from .body import CountTokensBody, MessagesBody
@@ -100,15 +100,13 @@ class MessagesRequest(GenerationRequest):
 
 def _structured_output(body: MessagesBody, model: ServedModel) -> StructuredOutput:
     """Returns the request's one constraint, from Anthropic's fields or from an extension such as `regex`."""
-    structure = parse_structured_output(model.tokenizer, body)
     formats = {"output_config.format": body.output_config.format, "output_format": body.output_format}
-    for param, given in formats.items():
-        if given is None:
-            continue
-        if other := structure.constraint:
-            raise ApiError(400, f"`{other.field}` and `{param}` both constrain the answer; give one", param)
-        structure = StructuredOutput(json_schema_constraint(given.schema, f"{param}.schema"))
-    return structure
+    schemas = (
+        StructuredOutput(json_schema_constraint(given.schema, f"{param}.schema"))
+        for param, given in formats.items()
+        if given
+    )
+    return at_most_one([parse_structured_output(model.tokenizer, body), *schemas])
 
 
 def _usage(output: SampleOutput, output_tokens: int) -> dict[str, Any]:
