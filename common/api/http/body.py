@@ -44,6 +44,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
     # In a tagged union, an object without a tag is this variant if it has this field, such as `role`.
     implied_by: ClassVar[str | None] = None
+    # For some unsupported tags, the words that begin the error, because a client reacts to them.
+    refusal_prefixes: ClassVar[Mapping[str, str]] = {}
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -91,7 +93,9 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
         param = f"{path}.{name}" if path else name
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
-        if name not in schema.unsupported_field_defaults:
+        if type(each) is dict and name in _list_only_fields(schema):
+            kept[name] = each  # msgspec refuses its type, which is clearer than an error about its fields
+        elif name not in schema.unsupported_field_defaults:
             kept[name] = _drop_unused_fields(each, nested.get(name, ()), param, budget)
         elif each != (default := schema.unsupported_field_defaults[name]) or isinstance(
             each, bool
@@ -120,7 +124,10 @@ def _select_variant(value: dict[str, Any], variants: _Variants, path: str) -> ty
         f"is {json.dumps(tag[:100])}, which is not supported" if type(tag) is str else "must be a string"
     )
     tags = [str(variant.__struct_config__.tag) for variant in variants]
-    raise ApiError(400, f"`{param}` {'is required' if tag is None else problem}{_listed(tags)}", param)
+    prefix = variants[0].refusal_prefixes.get(tag, "") if type(tag) is str else ""
+    raise ApiError(
+        400, f"{prefix}`{param}` {'is required' if tag is None else problem}{_listed(tags)}", param
+    )
 
 
 @functools.cache
@@ -129,6 +136,21 @@ def _field_types(schema: type[Fields]) -> dict[str, list[inspect.Type]]:
     info = inspect.type_info(schema)
     assert isinstance(info, inspect.StructType)
     return {field.encode_name: _members(field.type) for field in info.fields}
+
+
+@functools.cache
+def _list_only_fields(schema: type[Fields]) -> frozenset[str]:
+    """Returns the fields whose value may be a list of objects, but may not be one such object."""
+    info = inspect.type_info(schema)
+    assert isinstance(info, inspect.StructType)
+    return frozenset(
+        field.encode_name
+        for field in info.fields
+        if _nested(schema)[field.encode_name]
+        and not any(
+            isinstance(kind, inspect.StructType) for kind in getattr(field.type, "types", [field.type])
+        )
+    )
 
 
 @functools.cache
@@ -149,8 +171,7 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     try:
         return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
-        cause, _, path = str(error).partition(" - at `$.")
-    path = path.removesuffix("`")
+        cause, path = _split_error(str(error), fields)
     if field := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", cause, re.DOTALL):
         param = f"{path}.{field[2]}" if path else field[2]
         if field[1] == "missing required":
@@ -160,6 +181,18 @@ def _convert(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     if cause.startswith("Invalid enum value"):
         cause += _alternatives(fields, schema, path)
     raise ApiError(400, f"`{path}` is invalid: {cause}", path)
+
+
+def _split_error(message: str, fields: dict[str, Any]) -> tuple[str, str]:
+    """Returns the cause and the path in msgspec's message. The path is empty for the body's top level.
+
+    The cause may quote a name or a value from the request, which can itself look like a path.
+    """
+    unknown = re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL)
+    cause, has_path, path = message.rpartition(" - at `$.")
+    if not has_path or (unknown and unknown[1] in fields):
+        return message, ""
+    return cause, path.removesuffix("`")
 
 
 def _alternatives(fields: dict[str, Any], schema: type[Fields], path: str) -> str:
@@ -185,10 +218,10 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _members(kind: inspect.Type) -> list[inspect.Type]:
-    """Returns the types that a value can have, looking inside unions and lists."""
+    """Returns the types that a value can have, looking inside unions, lists and sets."""
     if isinstance(kind, inspect.UnionType):
         return [member for each in kind.types for member in _members(each)]
-    return _members(kind.item_type) if isinstance(kind, inspect.ListType) else [kind]
+    return _members(kind.item_type) if isinstance(kind, inspect.CollectionType) else [kind]
 
 
 _ERROR_SCHEMA = {
@@ -197,7 +230,7 @@ _ERROR_SCHEMA = {
     "properties": {
         "error": {
             "type": "object",
-            "required": ["message", "type", "param", "code"],
+            "required": ["message", "type"],  # an error on the Messages API has only these
             "properties": {
                 "message": {"type": "string"},
                 "type": {"type": "string"},

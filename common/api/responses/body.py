@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from ...protocol.engine import MAX_TOP_LOGPROBS
 from ..conversation.messages import MAX_MESSAGES, Conversation, Message, Tool, ToolChoice
@@ -17,6 +17,7 @@ from ..http.body import Fields
 from ..structured_output.grammar import Constraint, json_object_constraint, json_schema_constraint
 from .items import Item, ItemReference, MessageItem, Name, qualified_name
 
+MAX_METADATA_KEYS = 1024  # OpenAI allows 16
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
 INCLUDE_ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
@@ -92,7 +93,7 @@ class JsonSchemaFormat(Fields, kw_only=True, tag_field="type", tag="json_schema"
     strict: bool = False
 
 
-class TextOptions(Fields, frozen=True):
+class TextOptions(Fields):
     format: TextFormat | JsonObjectFormat | JsonSchemaFormat | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
@@ -103,7 +104,7 @@ class TextOptions(Fields, frozen=True):
         return json_object_constraint("text.format") if isinstance(self.format, JsonObjectFormat) else None
 
 
-class ReasoningOptions(Fields, frozen=True):
+class ReasoningOptions(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: _Summary | None = None
     generate_summary: _Summary | None = None  # the older name of `summary`
@@ -132,8 +133,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
     tools: Sequence[FunctionTool | NamespaceTool] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     include: frozenset[_Include] = frozenset()
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
@@ -142,7 +143,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     stream_options: StreamOptions | None = None
     prompt_cache_options: PromptCacheOptions | None = None
     # The response repeats the remaining fields, which have no other effect.
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Meta(max_length=MAX_METADATA_KEYS)] | None = None
     max_tool_calls: Annotated[int, Meta(ge=0)] | None = None  # it counts only the calls of hosted tools
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None

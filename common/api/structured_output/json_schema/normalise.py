@@ -65,10 +65,10 @@ class _KeyRules(NamedTuple):
 
     def subschemas(self, matched: frozenset[str], name: str | None = None) -> list[Node]:
         """Returns the subschemas for a key that matches these regexes."""
-        found = (
-            [self.node.child("properties", name)] if name in self.node.keywords.get("properties", ()) else []
-        )
-        return found + [node for regex, node in self.patterns if regex in matched] or self.additional
+        found = [node for regex, node in self.patterns if regex in matched]
+        if name is not None and name in self.node.keywords.get("properties", ()):
+            found.insert(0, self.node.child("properties", name))
+        return found or self.additional
 
 
 def unenforceable(keyword: str, path: str, reason: str = "") -> ValueError:
@@ -327,9 +327,8 @@ class _Normaliser:
             max_counted = len(required) + max(1, _MAX_LENIENT_COUNTING_RULES // max(num_optional, 1))
             least = least if least <= max_counted else 0
             most = most if min(most, len(names)) <= max_counted else MAX_COUNT
-        unlisted = self._anything if regexes else value(frozenset())
         path = next((node.path for node in nodes if self._strict and "minProperties" in node.keywords), None)
-        return Objects(listed, frozenset(required), others, least, most, unlisted, path)
+        return Objects(listed, frozenset(required), others, least, most, path)
 
     def _rules_for_keys(self, node: Node) -> _KeyRules:
         if node not in self._key_rules:
