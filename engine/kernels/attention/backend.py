@@ -131,13 +131,15 @@ class TritonMhaBackend(_TritonBackend):
                 lse = qkv.new_empty(num_tokens, heads, dtype=torch.float32) if lse is None else lse
                 own, pages = slice(first, first + count), batch.page_table[row, : context_keys // kv.shape[3]]
                 cudnn.attend_context(qkv[own, :heads], kv, kv_scales, pages, out[own], lse[own])
-        splits, reductions, tiles = batch.attention_metadata[self]
+        (splits, reductions, tiles), softcap = batch.attention_metadata[self], self._spec.softcap
         if len(splits):
             config = self._decode_config(num_tokens)
-            decode.attend(qkv, kv, kv_scales, out, batch, splits, reductions, config, window, sinks)
+            decode.attend(qkv, kv, kv_scales, out, batch, splits, reductions, config, window, sinks, softcap)
         if len(tiles):
             config = self._prefill_config(num_tokens, sequences)
-            prefill.attend(qkv, kv, kv_scales, out, lse, batch.page_table, tiles, config, window, sinks)
+            prefill.attend(
+                qkv, kv, kv_scales, out, lse, batch.page_table, tiles, config, window, sinks, softcap
+            )
         return out
 
     def _cudnn_share(self, start: int, count: int) -> tuple[int, int]:
@@ -145,8 +147,9 @@ class TritonMhaBackend(_TritonBackend):
 
         cuDNN is called without a sliding window, so it gets only tokens that no window affects. Its result
         for a prompt's first tokens is final, so it does not get those if there are sinks to add.
+        It gets nothing if the scores have a soft cap.
         """
-        if not self._is_benchmarked:
+        if not self._is_benchmarked or self._spec.softcap:
             return 0, 0
         window = self._spec.min_window
         if start == 0:

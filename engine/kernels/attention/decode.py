@@ -27,6 +27,7 @@ from ..launch import (
 )
 from .interface import ForwardBatch
 from .metadata import LOG2_E, MAX_KV_SPLITS, KernelConfig
+from .prefill import cap_scores
 
 _FEW_SPLITS = 4  # in a large batch few contexts have more splits than this
 _MAX_REGISTERS = 128  # for each thread, so that an SM holds 16 warps
@@ -95,6 +96,7 @@ def _decode_attention(
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     NATIVE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -176,6 +178,8 @@ def _decode_attention(
             scores = tl.dot(_convert_fp8_half(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
         else:
             scores = tl.dot(keys, queries, input_precision="ieee")
+        if SOFTCAP is not None:
+            scores = cap_scores(scores, scale, SOFTCAP)
         scores = tl.where(inside[:, None], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
         weights, alpha = tl.exp2(scores * scale - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
@@ -277,6 +281,7 @@ def attend(
     config: KernelConfig,
     window: int | None,
     sinks: Tensor | None,
+    softcap: float | None,
 ) -> None:
     """Writes the attention of the step's decode tokens to their rows of `out`."""
     _, kv_heads, _, page_size, head = kv.shape
@@ -291,7 +296,8 @@ def attend(
             *(qkv, pages, kv_scales, sinks, out, batch.page_table, batch.page_table.stride(0), splits),
             *(None if window is None else batch.positions, partials, lse),
             *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
-            *(max(8, power_of_two(group)), config.block_keys, window, storage_type(kv.device) == FP8),
+            *(max(8, power_of_two(group)), config.block_keys, window, softcap),
+            storage_type(kv.device) == FP8,
             maxnreg=_MAX_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
             **config.launch_options(qkv.device),
         )

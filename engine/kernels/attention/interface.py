@@ -70,6 +70,7 @@ class MhaHeadShape:
     head_size: int
     min_window: int | None = None
     has_sinks: bool = False  # whether the layers pass `sinks` to `attend`
+    softcap: float | None = None  # each scaled score becomes softcap * tanh(score / softcap), as in Gemma 2
 
 
 class IndexerShape(NamedTuple):

@@ -28,6 +28,13 @@ def _read(pointers: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @kernel
+def cap_scores(scores: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Applies the soft cap to scores that `scale` has yet to multiply. tanh(x) is 2 * sigmoid(2x) - 1."""
+    cap = SOFTCAP * LOG2_E / scale
+    return cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
+
+
+@kernel
 def _accumulate(
     state: "tuple[tl.tensor, tl.tensor, tl.tensor]",  # quoted, or Triton would evaluate it
     queries: tl.tensor,
@@ -43,6 +50,7 @@ def _accumulate(
     PAGE_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds the keys from `start` to `end` to an online softmax, and returns its new `state`.
@@ -67,6 +75,8 @@ def _accumulate(
         next_pages = tl.load(pages_ptr + tl.minimum(positions + KEYS, end - 1) // PAGE_SIZE)
         vectors = head_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * HEAD_DIM)[:, None] + features
         scores = tl.dot(queries, tl.trans(_read(vectors, queries.dtype)), input_precision="ieee")
+        if SOFTCAP is not None:
+            scores = cap_scores(scores, scale, SOFTCAP)
         if MASKED:
             scores = tl.where(positions[None, :] <= query_positions[:, None], scores, float("-inf"))
             if WINDOW is not None:
@@ -120,6 +130,7 @@ def _prefill_attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Attends a tile of consecutive prefill tokens, for one KV head, to all the keys that they see.
@@ -159,15 +170,15 @@ def _prefill_attention(
         state = _accumulate(
             _windowed_state(ROWS, HEAD_DIM), queries, start + offsets, head_ptr, pages_ptr,
             oldest // KEYS * KEYS, first_key, oldest, scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW,
-            True,
+            SOFTCAP, True,
         )  # fmt: skip
     state = _accumulate(
         state, queries, start + offsets, head_ptr, pages_ptr, first_key, seen_by_all, oldest,
-        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, False,
+        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, SOFTCAP, False,
     )  # fmt: skip
     acc, final_max, row_sum = _accumulate(
         state, queries, start + offsets, head_ptr, pages_ptr, seen_by_all, start + count, oldest,
-        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, True,
+        scale, HEAD_DIM, PAGE_SIZE, PAGE_STRIDE, KEYS, WINDOW, SOFTCAP, True,
     )  # fmt: skip
     if sinks_ptr is not None:  # if this overflows, the result is 0, as it should be
         row_sum += tl.exp2(tl.load(sinks_ptr + heads) * LOG2_E - final_max)
@@ -185,6 +196,7 @@ def attend(
     config: KernelConfig,
     window: int | None,
     sinks: Tensor | None,
+    softcap: float | None,
 ) -> None:
     """Writes the attention of the step's prefill tiles to their rows of `out`."""
     _, kv_heads, _, page_size, head = kv.shape
@@ -193,6 +205,6 @@ def attend(
     _prefill_attention[(len(tiles) * kv_heads,)](
         *(qkv, pages, kv_scales, sinks, out, lse, page_table, page_table.stride(0), tiles),
         *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *kv.stride()[:2]),
-        *(config.block_rows, config.block_keys, window),
+        *(config.block_rows, config.block_keys, window, softcap),
         **config.launch_options(qkv.device),
     )

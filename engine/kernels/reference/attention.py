@@ -25,6 +25,9 @@ _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may t
 class ReferenceMhaBackend(MhaBackend):
     """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
 
+    def __init__(self, softcap: float | None = None) -> None:
+        self._softcap = softcap
+
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
     ) -> None:
@@ -54,9 +57,8 @@ class ReferenceMhaBackend(MhaBackend):
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        return _attend(qkv[:, : -2 * kv.shape[1]], kv, batch, kv_scales, window=window, sinks=sinks).flatten(
-            1
-        )
+        queries = qkv[:, : -2 * kv.shape[1]]
+        return _attend(queries, kv, batch, kv_scales, None, window, sinks, self._softcap).flatten(1)
 
 
 class ReferenceMlaBackend(MlaBackend):
@@ -114,6 +116,7 @@ def _attend(
     scale: float | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too."""
     pages, kv_heads, planes, page_size, head = kv.shape
@@ -144,7 +147,7 @@ def _attend(
                 edges.append(slice(page_size))
             for edge in edges:
                 gathered[:, :, :, edge].masked_fill_(~visible[:, :, 0, edge, None], 0)
-            result = _softmax_attention(own, keys, values, visible, scale, sinks)
+            result = _softmax_attention(own, keys, values, visible, scale, sinks, softcap)
             output[bucket.tokens] = result.reshape(spans, 1, -1, head)
             continue
         for first in range(0, count, _QUERIES_PER_CALL):
@@ -155,13 +158,21 @@ def _attend(
             own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= positions[:, None]
             if window:
                 visible &= context[seen] > positions[:, None] - window
-            result = _softmax_attention(own, keys[:, :, seen], values[:, :, seen], visible, scale, sinks)
+            result = _softmax_attention(
+                own, keys[:, :, seen], values[:, :, seen], visible, scale, sinks, softcap
+            )
             output[tokens] = result[0].transpose(0, 1)
     return output
 
 
 def _softmax_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    sinks: Tensor | None,
+    softcap: float | None,
 ) -> Tensor:
     """Attends [spans, heads, rows, head size]. A sink is a zero key and value whose score is in the mask."""
     if sinks is not None:
@@ -169,6 +180,11 @@ def _softmax_attention(
         visible, mask = mask, queries.new_zeros(*queries.shape[:-1], keys.shape[2])
         mask[..., :-1].masked_fill_(~visible, -torch.inf)
         mask[..., -1] = sinks.view(queries.shape[1], -1)
+    if softcap:  # torch's attention has no cap, so the capped scores join the mask and the queries are zero
+        scores = queries @ keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1).mT
+        scores = softcap * torch.tanh(scores * ((scale or queries.shape[-1] ** -0.5) / softcap))
+        mask = scores.masked_fill_(~mask, -torch.inf) if sinks is None else scores + mask
+        queries = torch.zeros_like(queries)
     is_gqa = queries.shape[1] != keys.shape[1]
     return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=is_gqa)
 

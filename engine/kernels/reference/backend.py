@@ -153,7 +153,7 @@ class TorchKernels:
     def __init__(self) -> None:
         self.num_sms = 1
         self.attention = AttentionBackends(
-            lambda _: ReferenceMhaBackend(), ReferenceMlaBackend, ReferenceSparseMlaBackend
+            lambda spec: ReferenceMhaBackend(spec.softcap), ReferenceMlaBackend, ReferenceSparseMlaBackend
         )
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:

@@ -32,6 +32,8 @@ class AttentionCall(NamedTuple):
     value_size: int
     scale: float
     window: int | None
+    softcap: float | None
+    has_sinks: bool
 
 
 class PagedAttention:
@@ -42,13 +44,20 @@ class PagedAttention:
         self.call, self.head_size, self._collectives = call, config.head_size, ctx.collectives
         self._heads, self._kv_heads = sharding.split(call.heads), sharding.kv_heads
         shape = MhaHeadShape(
-            len(self._heads.kept), len(self._kv_heads.kept), config.head_size, config.arch.window
+            len(self._heads.kept),
+            len(self._kv_heads.kept),
+            config.head_size,
+            config.arch.window,
+            call.has_sinks,
+            call.softcap,
         )
         self._backend, self._identity_tables = ctx.kernels.attention.for_mha(shape), ctx.cos_sin
         # The kernels scale the scores by 1 / sqrt(head size), so the queries carry any other scale.
         self.query_scale = round(call.scale * math.sqrt(config.head_size), 12)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kv: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         """Attends with [tokens, heads, features] inputs, to which the model has already applied RoPE.
 
         If the module has computed the heads of all ranks, this rank attends with its own, and gathers the
@@ -58,15 +67,19 @@ class PagedAttention:
         if has_all_heads:
             query = query[:, self._heads.slice]
             key, value = key[:, self._kv_heads.slice], value[:, self._kv_heads.slice]
+            sinks = None if sinks is None else sinks[self._heads.slice]
         parts = query if self.query_scale == 1 else query * self.query_scale, key, value
         qkv = torch.cat([self._pad(part.to(kv.dtype)) for part in parts], 1).contiguous()
-        out = self.store_and_attend(qkv, kv, batch, Rope(self._identity_tables[0], None, None, 0.0))
+        no_rope = Rope(self._identity_tables[0], None, None, 0.0)
+        out = self.store_and_attend(qkv, kv, batch, no_rope, None if sinks is None else sinks.float())
         out = out.view(len(qkv), -1, self.head_size)[:, :, : self.call.value_size].contiguous()
         return (torch.cat(self._collectives.all_gather(out), 1) if has_all_heads else out).to(value.dtype)
 
-    def store_and_attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope) -> Tensor:
+    def store_and_attend(
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, sinks: Tensor | None = None
+    ) -> Tensor:
         self._backend.rope_and_store(qkv, kv, batch, rope, None)
-        return self._backend.attend(qkv, kv, batch, None, self.call.window)
+        return self._backend.attend(qkv, kv, batch, None, self.call.window, sinks)
 
     def _pad(self, heads: Tensor) -> Tensor:
         missing = self.head_size - heads.shape[2]
@@ -114,11 +127,20 @@ def set_attention(model: nn.Module, implementation: str) -> None:
 
 
 def _paged_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: Any,
+    s_aux: Tensor | None = None,
+    **__: Any,
 ) -> tuple[Tensor, None]:
-    """Maps [tokens, heads, 1, features] to [tokens, 1, heads, features]. The probe has read the options."""
+    """Maps [tokens, heads, 1, features] to [tokens, 1, heads, features].
+
+    `s_aux` holds the attention sinks. The probe has already read the other arguments.
+    """
     layer, kv, batch = CURRENT_STEP.get().next_layer()
-    return layer.forward(query[:, :, 0], key[:, :, 0], value[:, :, 0], kv, batch)[:, None], None
+    return layer.forward(query[:, :, 0], key[:, :, 0], value[:, :, 0], s_aux, kv, batch)[:, None], None
 
 
 AttentionInterface.register(PAGED_ATTENTION, _paged_attention)

@@ -25,7 +25,6 @@ _PROBE_ATTENTION = "twostroke_probe"
 _TOKENS = 3
 # The mask decides the window, as it does in transformers' eager attention.
 _HARMLESS_ARGUMENTS = {"dropout", "sliding_window", "position_ids", "cache_position", "logits_to_keep"}
-_ARGUMENT_NAMES = {"softcap": "a soft cap (attn_logit_softcapping)", "s_aux": "attention sinks"}
 
 
 @dataclass
@@ -148,6 +147,8 @@ def _record_attention(
     value: Tensor,
     attention_mask: Tensor | None = None,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     found = _CURRENT_PROBE.get()
@@ -157,7 +158,7 @@ def _record_attention(
     for option, given in options.items():
         is_numeric = isinstance(given, Tensor | int | float) and not isinstance(given, bool)
         if is_numeric and option not in _HARMLESS_ARGUMENTS:
-            raise SetupError(f"{name} uses {_ARGUMENT_NAMES.get(option, f'the argument {option!r}')}")
+            raise SetupError(f"{name} passes {option!r} to its attention function")
     windows = [window for mask, window in found.masks if mask is attention_mask]
     if not windows:
         raise SetupError(f"{name} uses a custom mask or a bias on its scores, such as ALiBi")
@@ -167,7 +168,8 @@ def _record_attention(
     if key.shape[1] != kv_heads or heads % kv_heads:
         raise SetupError(f"{name} has {heads} query, {key.shape[1]} key and {kv_heads} value heads")
     scale = key_size**-0.5 if scaling is None else float(scaling)
-    found.calls.append(AttentionCall(name, heads, kv_heads, key_size, value_size, scale, windows[0]))
+    shape = heads, kv_heads, key_size, value_size
+    found.calls.append(AttentionCall(name, *shape, scale, windows[0], softcap, s_aux is not None))
     return value.new_empty(_TOKENS, 1, heads, value_size), None
 
 

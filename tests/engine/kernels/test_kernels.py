@@ -20,6 +20,7 @@ from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.attention import cudnn
 from twostroke.engine.kernels.attention.interface import Rope
 from twostroke.engine.kernels.interface import FP8, Norm
+from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
@@ -84,9 +85,9 @@ def test_sigmoid_gates_for_each_feature_and_for_each_token(dtype):
 
 
 def attention_case(
-    dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None, has_sinks=False
+    dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None, has_sinks=False, softcap=None
 ):
-    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window, has_sinks)
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window, has_sinks, softcap)
     sinks = 3 + 3 * random(heads) if has_sinks else None
     kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
@@ -98,7 +99,9 @@ def attention_case(
     for row, (start, _) in enumerate(spans if window else ()):
         hidden = torch.arange(max(0, start + 1 - window), device=DEVICE)
         pool[batch.page_table[row, hidden // page_size], :, 1, :, hidden % page_size] = torch.nan
-    expected = REFERENCE_MHA.attend(qkv.float(), pool.float()[:, :, 1], batch, None, window, sinks)
+    expected = ReferenceMhaBackend(softcap).attend(
+        qkv.float(), pool.float()[:, :, 1], batch, None, window, sinks
+    )
     assert_close(backend.attend(qkv, pool[:, :, 1], batch, None, window, sinks), expected)
     return batch.attention_metadata[backend]
 
@@ -175,6 +178,11 @@ def test_cudnn_does_not_finish_the_first_tokens_of_a_prompt_if_there_are_sinks(m
     monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: True)
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     attention_case(dtype, 2, 1, 16, 4, [(0, 11)], has_sinks=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_with_a_soft_cap_on_its_scores(dtype):
+    attention_case(dtype, 4, 2, 16, 4, [(70, 1), (0, 5), (37, 13)], window=20, softcap=0.5)
 
 
 def test_attention_with_heads_of_512():

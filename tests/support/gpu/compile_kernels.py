@@ -144,8 +144,12 @@ def main():
         matrices = floats(2, 2 * width, hidden), floats(2, hidden, width)
         experts = ExpertWeights(Routing(32, 4, renormalize=True), None, 0, *matrices, **options)
         kernels.fused_moe(floats(32, hidden), torch.zeros(32, 32), experts, None)
-    for heads, kv_heads, head, window, sinks in ((64, 8, 64, 128, torch.zeros(64)), (16, 2, 512, None, None)):
-        backend = kernels.attention.for_mha(MhaHeadShape(heads, kv_heads, head))
+    for heads, kv_heads, head, window, sinks, softcap in (
+        (64, 8, 64, 128, torch.zeros(64), None),
+        (16, 2, 512, None, None, None),
+        (32, 16, 128, 4096, None, 50.0),  # Gemma 2 27B
+    ):
+        backend = kernels.attention.for_mha(MhaHeadShape(heads, kv_heads, head, softcap=softcap))
         own = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
         qkv, kv = floats(51, heads + 2 * kv_heads, head), floats(4, kv_heads, 5, 2, 16, head)[:, :, 1]
         norms = torch.zeros(head), torch.zeros(head), 1e-6, True
