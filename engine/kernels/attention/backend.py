@@ -179,7 +179,7 @@ class TritonMlaBackend(_TritonBackend):
                 "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
                 f"not {spec.kv_lora_rank} and {spec.rope_size}; use --device cpu"
             )
-        self._spec, self._group_size = spec, min(spec.num_heads, mla.HEADS_PER_PROGRAM)
+        self._spec, self._group_size = spec, mla.group_size(spec.num_heads)
         self.target_splits = max(1, 2 * kernels.num_sms // -(-spec.num_heads // self._group_size))
         rows = mla.HEADS_PER_PROGRAM
         self._decode = KernelConfig(32, 4, 3, rows) if is_tuned else KernelConfig(16, 4, 2, rows)

@@ -19,6 +19,15 @@ from .metadata import KernelConfig
 HEADS_PER_PROGRAM = 16
 
 
+def group_size(heads: int) -> int:
+    """Returns how many heads share a program.
+
+    The groups are as even as possible. 20 heads make two groups of 10, which fill 60 of a prefill tile's 64
+    rows, whereas a group of 4 that is padded to 16 would fill only 16.
+    """
+    return math.ceil(heads / math.ceil(heads / HEADS_PER_PROGRAM))
+
+
 @kernel
 def _mla_rope_and_store(
     latent_ptr: tl.tensor,
@@ -168,7 +177,7 @@ def attend(
 ) -> Tensor:
     """Launches the kernel once for the KV splits and once for the prefill tiles, and reduces the splits."""
     (splits, reductions, tiles), (tokens, heads, _), rank = tables, queries.shape, spec.kv_lora_rank
-    out, group = queries.new_empty(tokens, heads, rank), min(heads, HEADS_PER_PROGRAM)
+    out, group = queries.new_empty(tokens, heads, rank), group_size(heads)
     inputs = queries, cache, out, page_table, page_table.stride(0)
     shape = heads, group, rank, spec.rope_size, cache.shape[1], cache.stride(0)
     scale = spec.scale * math.log2(math.e)
