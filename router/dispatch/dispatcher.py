@@ -130,7 +130,7 @@ class Dispatcher:
                 state.listener(event)
                 if is_context_full and state.attempt and event.sample in state.outputs:
                     outgrown = Failure(503, f"the output has filled the context of {worker}")
-                    self.failover.retry(state, outgrown, "worker_error")
+                    self.failover.retry(state, outgrown, "worker_error", is_free=True)
 
     def on_health(self, worker: Worker, problem: str | None) -> None:
         """Records that a worker was lost, or with no `problem` that it is reachable again."""

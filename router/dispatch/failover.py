@@ -76,7 +76,7 @@ class Failover:
             # A corrupt cached page or a transient hardware fault looks the same, so there is one retry.
             state.had_nan = True
             state.excluded_workers.add(at_fault)
-            self.retry(state, failure, "worker_error")
+            self.retry(state, failure, "worker_error", is_free=True)
         elif failure.status < 500:
             self._fail(state, failure)
         elif not source and any(worker.is_draining and attempt.needs(worker) for worker in workers):
@@ -94,15 +94,20 @@ class Failover:
             state.num_failed_handoffs += at_fault is prefill
             self.retry(state, failure, cause)
 
-    def retry(self, state: RequestState, failure: Failure, cause: RetryCause) -> None:
-        """Cancels the current attempt and schedules the next, or fails a request that has no retries left."""
+    def retry(self, state: RequestState, failure: Failure, cause: RetryCause, is_free: bool = False) -> None:
+        """Cancels the current attempt and schedules the next, or fails a request that has no retries left.
+
+        `--retry-max-retries` is the allowance for the cluster's faults. A retry that the request itself
+        causes `is_free` and does not count against it, so the caller must limit how often it can occur.
+        """
         state.num_retries += 1
         if cause != "worker_drained":
             state.num_failures += 1
             # Quarantined pages come back with their fence, so the wait for them has a time limit instead.
             if failure.is_quarantine and state.first_quarantine_refusal_at is not None:
                 waited_s = self._clock() - state.first_quarantine_refusal_at
-                state.num_free_failures += waited_s < QUARANTINE_TIMEOUT_S
+                is_free = waited_s < QUARANTINE_TIMEOUT_S
+            state.num_free_failures += is_free
         if self._settings.disable_retries:
             self._fail(state, failure)
         elif state.num_failures - state.num_free_failures >= self._settings.retry_max_retries:

@@ -80,6 +80,11 @@ def test_runs_with_a_recurrent_state_pass_every_check():
         assert total.effects[effect], effect
 
 
+@pytest.mark.parametrize("seed", [1296, 1308])
+def test_a_nan_request_gets_its_400_after_two_lost_workers_and_two_broken_hand_offs(seed):
+    assert run_seed(seed, has_state=True).requests["error 400"]
+
+
 def test_a_request_outlasts_a_quarantine_of_all_four_pools():
     """In this seed, only the poison request may fail."""
     assert {how: count for how, count in run_seed(85866).requests.items() if "error" in how} == {

@@ -104,7 +104,8 @@ def test_the_decode_worker_prefills_a_retry_that_exceeds_the_prefill_workers_con
 
 @pytest.mark.parametrize("then", ["it stops", "a larger one returns", "none returns"])
 def test_a_retry_on_a_worker_with_a_shorter_context_runs_until_that_is_full(then):
-    harness = DispatchHarness([small := worker("prefill", context_length=4), large := worker("decode")])
+    small, large = worker("prefill", context_length=4), worker("decode")
+    harness = DispatchHarness([small, large], retry_max_retries=2)  # Only the lost worker uses up an attempt.
     harness.emit(harness.submit()[1])
     harness.lose(large)
     assert harness.latest() == (None, small) and harness.sent[-1][1].sampling.max_new_tokens == 3
@@ -221,10 +222,22 @@ def test_a_nan_failure_is_retried_on_one_other_worker_and_counts_against_none():
     assert not any(each.is_failing or each.load for each in workers)
 
 
-def test_a_nan_on_the_last_try_is_still_reported_as_one():
-    harness = DispatchHarness(pools(1, 1), retry_max_retries=1)
+def test_a_nan_is_reported_as_one_when_retries_are_disabled():
+    harness = DispatchHarness(pools(1, 1), disable_retries=True)
     _, decode = harness.submit()
     harness.fail(decode, 400, source=decode, is_nan=True)
+    assert [(failure.status, failure.is_nan) for failure in harness.failures] == [(400, True)]
+
+
+@pytest.mark.parametrize("statuses", [(400, 500, 400), (500, 400, 400)])
+def test_the_retry_after_a_nan_uses_up_no_attempt(statuses):
+    harness = DispatchHarness(pools(1, 3), retry_max_retries=2)
+    harness.submit()
+    for status in statuses:
+        assert not harness.failures
+        _, decode = harness.latest()
+        harness.fail(decode, status, source=decode, is_nan=status == 400)
+        harness.wait(1)
     assert [(failure.status, failure.is_nan) for failure in harness.failures] == [(400, True)]
 
 
