@@ -40,7 +40,7 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         self._shape = shape
         self._sizes = shape.num_heads, shape.group_size, shape.key_size, shape.value_size
         self._chunk_tokens, self._scan_stages = (64, 2) if is_tuned else (32, 1)
-        self._tile_rows = min(shape.value_size, 64 if is_tuned else 32)
+        self._decode_rows, self._scan_rows = min(shape.value_size, 64), min(shape.value_size, 32)
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
         spans, size = np.stack(sequences, 1), self._chunk_tokens
@@ -70,12 +70,12 @@ class TritonDeltaNetBackend(DeltaNetBackend):
             _delta_net_decode[(len(decodes) * shape.num_heads,)](
                 *(*inputs, *weights[:-1], out, staging, decodes, *paging, weights.eps),
                 *(each.stride(0) for each in inputs),
-                *(*layout, power_of_two(shape.group_size), self._tile_rows, shape.is_kda),
-                num_warps=max(1, self._tile_rows // 8),
+                *(*layout, power_of_two(shape.group_size), self._decode_rows, shape.is_kda),
+                num_warps=self._decode_rows // 8,
                 **pdl_options(out.device),
             )
         if len(prefills):
-            # The scan's GEMMs are small and chained through registers, which suits `mma.sync`.
+            # These GEMMs are small, and each waits for the one before, so WGMMA would gain little.
             with without_wgmma():
                 self._prefill(inputs, weights, out, prefills, chunks, paging, layout)
         return out
@@ -114,9 +114,9 @@ class TritonDeltaNetBackend(DeltaNetBackend):
             prefill._delta_net_solve[chunk_heads](
                 *tensors, chunks, *strides, *self._sizes, size, is_exact, **pdl
             )
-        prefill._delta_net_scan[(out.shape[1] // self._tile_rows, len(spans))](
+        prefill._delta_net_scan[(out.shape[1] // self._scan_rows, len(spans))](
             *(qkv, mixed, factors, decays, late_keys, out, spans, *paging),
-            *(qkv.stride(0), *layout, size, self._tile_rows, is_exact),
+            *(qkv.stride(0), *layout, size, self._scan_rows, is_exact),
             num_stages=self._scan_stages,
             **pdl,
         )

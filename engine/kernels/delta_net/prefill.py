@@ -282,9 +282,8 @@ def _delta_net_scan(
 ) -> None:
     """Advances `ROWS` rows of one matrix along one span, and writes those features of `O` to `out`.
 
-    It works on the transposes of `U` and `O`. Each GEMM's result is then the left operand of the next GEMM,
-    and stays in registers. A state head's first program also saves the convolution's last inputs. `late_keys`
-    is None, except for KDA.
+    It works on the transposes of `U` and `O`, so that the matrix needs no transposing. A state head's first
+    program also saves the convolution's last inputs. `late_keys` is None, except for KDA.
     """
     CHANNELS: tl.constexpr = 2 * KEY + GROUP * VALUE
     TILES: tl.constexpr = GROUP * VALUE // ROWS
