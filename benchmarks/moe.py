@@ -139,16 +139,19 @@ def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
 
 
 def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
-    """Returns the bytes of weights and KV that a decode step reads, if it uses this share of the experts."""
+    """Returns the bytes of weights, KV and state that a step moves, if it uses this share of the experts."""
     config, layout = loaded.source.config, loaded.fingerprint.layout
     model, moe = loaded.runner._model, config.arch.moe
-    assert moe is not None and model.lm_head
+    assert model.lm_head
     experts_bytes = sum(layer.method.size_bytes() for layer in model.walk() if isinstance(layer, FusedMoe))
-    routers_bytes = 4 * len(moe.layers) * moe.routing.num_experts * config.hidden_size
+    routers_bytes = 4 * len(moe.layers) * moe.routing.num_experts * config.hidden_size if moe else 0
     layers_bytes = sum(layer.total_bytes() for layer in model.layers.values()) - routers_bytes
     read_bytes = layers_bytes - (1 - touched) * experts_bytes + model.lm_head.method.size_bytes()
     context = PROMPT_TOKENS + STEPS / 2
     for layer in range(config.layers):
+        if (state := config.arch.state) and layer in state.layers:  # float32, read and written
+            read_bytes += BATCH * state.heads * state.head_values * 4 * 2
+            continue
         shape = layout.shape_of(config.group_at(layer))
         tokens = min(context, config.window_at(layer) or context)
         read_bytes += BATCH * tokens * shape.heads * shape.head_bytes / layout.page_size

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .attention import Attention, MlaAttention
 from .base import Layer, LayerContext
-from .delta_net import GatedDeltaNet
+from .delta_net import DeltaNet
 from .mlp import Mlp
 from .moe import FusedMoe
 from .norm import RmsNorm
@@ -25,7 +25,7 @@ class DecoderLayer(Layer):
     """
 
     ctx: LayerContext
-    attention: Attention | MlaAttention | GatedDeltaNet
+    attention: Attention | MlaAttention | DeltaNet
     mlp: Mlp | FusedMoe
     # These apply to a block's output before it joins the residual stream, as in Gemma.
     post_attention_norm: RmsNorm | None = None

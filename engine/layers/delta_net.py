@@ -1,10 +1,12 @@
-"""The Gated DeltaNet block, which takes the place of attention in most layers of a hybrid model.
+"""The Gated DeltaNet and Kimi Delta Attention blocks, which replace attention in most layers of a hybrid.
 
-It keeps a recurrent state of a fixed size instead of KV. `kernels/delta_net/interface.py` defines what it
-computes. Tensor parallelism divides the block by state head, as the pool divides the state.
+They keep a recurrent state of a fixed size instead of KV. `kernels/delta_net/interface.py` defines what they
+compute. Tensor parallelism divides a block by state head, as the pool divides the state.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,93 +19,112 @@ from .linear import Linear, RowParallelLinear
 from .norm import RmsNorm
 from .parameter import MatrixShard, Parameter, Parameters, ScatteredRange, ShardRange
 
+_ROW_MULTIPLE = 64  # the Hopper GEMM leaves any other matrix to cuBLAS
+_Rows = dict[str, ShardRange]  # by module
+
 
 class InputProjection(Linear):
-    """The fused input projection of a recurrent block, whose rows are reordered by state head."""
+    """The fused input projection of a recurrent block, which has more parts than the LoRA kernels take."""
 
     takes_adapters = False
 
 
-class GatedDeltaNet(Layer):
-    """A pre-norm Gated DeltaNet block with Qwen3.5's tensors. `shape` is that of the whole model."""
+class DeltaNet(Layer, ABC):
+    """A pre-norm block of either kind. `shape` is that of the whole model.
+
+    The small projections that feed the decay and the write strength stay unquantised, as in published FP8
+    checkpoints. If the large projections are unquantised too, all of them are one GEMM.
+    """
+
+    output_module: ClassVar[str]
 
     def __init__(self, ctx: LayerContext, module: str, norm: RmsNorm, shape: DeltaNetShape) -> None:
         self.ctx, self.norm, self._module, self._shape = ctx, norm, module, shape
         self._heads = ctx.sharding.split(shape.num_heads).kept
-        self._local = local = replace(shape, num_heads=len(self._heads))
-        self._backend = ctx.kernels.delta_net(local)
-        self._widths = [local.num_heads * local.channels, local.value_heads * local.value_size]
-        self._widths += [local.value_heads] * 2
-        # The projections to `b` and `a` stay unquantised, as in published FP8 checkpoints. If the others are
-        # unquantised too, all of them are one GEMM.
-        rows, gate_rows = self._projection_rows()
-        is_fused = ctx.quant.name is None
-        self._gates = None if is_fused else MatrixShard(gate_rows, ctx.sharding.hidden)
-        self.in_proj = InputProjection(
-            ctx, MatrixShard(rows | gate_rows if is_fused else rows, ctx.sharding.hidden)
-        )
-        self.o_proj = RowParallelLinear(ctx, f"{module}.out_proj", shape.value_heads * shape.value_size)
+        self._local = replace(shape, num_heads=len(self._heads))
+        self._backend = ctx.kernels.delta_net(self._local)
+        large, small = (MatrixShard(rows, ctx.sharding.hidden) for rows in self._projection_rows())
+        self._widths = large.shape[0], small.shape[0]
+        self._small = small if ctx.quant.name else None
+        self.in_proj = InputProjection(ctx, large if self._small else _fuse(large, small))
+        value_features = shape.value_heads * shape.value_size
+        self.o_proj = RowParallelLinear(ctx, f"{module}.{self.output_module}", value_features)
 
     def create(self) -> Parameters:
-        ctx, module, local, whole = self.ctx, self._module, self._local, ShardRange.whole
-        conv, rate, dt_bias, norm = (
-            ctx.empty(*size, dtype=torch.float32)
-            for size in (
-                (local.conv_width, local.num_heads * local.channels),
-                (local.value_heads,),
-                (local.value_heads,),
-                (local.value_size,),
-            )
-        )
+        ctx, local = self.ctx, self._local
+        conv = ctx.empty(local.conv_width, local.num_heads * local.channels, dtype=torch.float32)
+        rate, dt_bias, norm = map(conv.new_empty, (local.value_heads, local.num_decays, local.value_size))
         self._weights = DeltaNetWeights(conv, rate, dt_bias, norm, ctx.sharding.config.eps)
-        value_heads = ctx.sharding.split(self._shape.value_heads)
-        conv_shards = self._channel_rows(), whole(1), whole(local.conv_width)
-        parameters = {
-            f"{module}.conv1d.weight": Parameter(conv.T[:, None], conv_shards),
-            f"{module}.A_log": Parameter(rate, (value_heads,), transform=Tensor.exp_),
-            f"{module}.dt_bias": Parameter(dt_bias, (value_heads,)),
-            f"{module}.norm.weight": Parameter(norm, (whole(local.value_size),)),
-        }
-        if self._gates:
-            self._gate_weight = ctx.empty(*self._gates.shape)
-            parameters |= self._gates.weight_parameters(self._gate_weight, ctx.quant.load_dequantized)
+        parameters = self._own_parameters(self._weights)
+        parameters[f"{self._module}.dt_bias"] = Parameter(
+            dt_bias, (ctx.sharding.split(self._shape.num_decays),)
+        )
+        if self._small:
+            self._small_weight = ctx.empty(*self._small.shape)
+            parameters |= self._small.weight_parameters(self._small_weight, ctx.quant.load_dequantized)
         return parameters
 
     def size_bytes(self) -> int:
-        return self._gates.numel * self.ctx.dtype.itemsize if self._gates else 0
+        return self._small.numel * self.ctx.dtype.itemsize if self._small else 0
 
     def forward(self, update: Tensor | None, residual: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
-        if self._gates:
+        if self._small:
             x = self.norm.forward(update, residual)
-            gates = functional.linear(x, self._gate_weight).chunk(2, 1)
-            inputs = DeltaNetInputs(*torch.split(self.in_proj.forward(x), self._widths[:2], 1), *gates)
+            large, small = self.in_proj.forward(x), functional.linear(x, self._small_weight)
         else:
-            projected = self.in_proj.norm_forward(update, residual, self.norm)
-            inputs = DeltaNetInputs(*torch.split(projected, self._widths, 1))
-        return self._backend.attend(inputs, self._weights, state, batch)
+            projected, (first, second) = self.in_proj.norm_forward(update, residual, self.norm), self._widths
+            large, small = projected[:, :first], projected[:, first : first + second]
+        return self._backend.attend(self._inputs(large, small), self._weights, state, batch)
+
+    @abstractmethod
+    def _projection_rows(self) -> tuple[_Rows, _Rows]:
+        """Returns this rank's rows of the large input projections, and of the small ones."""
+
+    @abstractmethod
+    def _own_parameters(self, weights: DeltaNetWeights) -> Parameters:
+        """Returns the parameters that fill `weights`, apart from `dt_bias`."""
+
+    @abstractmethod
+    def _inputs(self, large: Tensor, small: Tensor) -> DeltaNetInputs:
+        """Turns the outputs of the two sets of projections into the kernels' inputs."""
+
+
+class GatedDeltaNet(DeltaNet):
+    """Gated DeltaNet with Qwen3.5's tensors. Their rows are reordered by state head while they load."""
+
+    output_module = "out_proj"
+
+    def _projection_rows(self) -> tuple[_Rows, _Rows]:
+        split, heads, prefix = self.ctx.sharding.split, self._shape.value_heads, f"{self._module}.in_proj"
+        large = {f"{prefix}_qkv": self._channel_rows(), f"{prefix}_z": split(heads * self._shape.value_size)}
+        return large, {f"{prefix}_b": split(heads), f"{prefix}_a": split(heads)}
+
+    def _own_parameters(self, weights: DeltaNetWeights) -> Parameters:
+        module, shape, whole = self._module, self._shape, ShardRange.whole
+        conv_shards = self._channel_rows(), whole(1), whole(shape.conv_width)
+        value_heads = self.ctx.sharding.split(shape.value_heads)
+        return {
+            f"{module}.conv1d.weight": Parameter(weights.conv.T[:, None], conv_shards),
+            f"{module}.A_log": Parameter(weights.rate, (value_heads,), transform=Tensor.exp_),
+            f"{module}.norm.weight": Parameter(weights.norm, (whole(shape.value_size),)),
+        }
+
+    def _inputs(self, large: Tensor, small: Tensor) -> DeltaNetInputs:
+        channels = self._local.num_heads * self._local.channels
+        return DeltaNetInputs(large[:, :channels], large[:, channels:], *small.chunk(2, 1))
 
     def _channel_rows(self) -> ShardRange:
         """Selects this rank's channels, head by head, from all queries, then all keys, then all values."""
-        heads, key, values = self._shape.num_heads, self._shape.key_size, self._values_per_head
-        parts = (0, key), (heads * key, key), (2 * heads * key, values)
+        shape, heads, key = self._shape, self._shape.num_heads, self._shape.key_size
+        parts = (0, key), (heads * key, key), (2 * heads * key, shape.group_size * shape.value_size)
         ranges = [_span(start + head * size, size) for head in self._heads for start, size in parts]
-        return ScatteredRange.of(heads * self._shape.channels, ranges)
-
-    def _projection_rows(self) -> tuple[dict[str, ShardRange], dict[str, ShardRange]]:
-        """Returns the rows of each module that give `qkv` and `z`, and those that give `b` and `a`."""
-        split, heads, prefix = self.ctx.sharding.split, self._shape.value_heads, f"{self._module}.in_proj"
-        rows = {f"{prefix}_qkv": self._channel_rows(), f"{prefix}_z": split(heads * self._shape.value_size)}
-        return rows, {f"{prefix}_b": split(heads), f"{prefix}_a": split(heads)}
-
-    @property
-    def _values_per_head(self) -> int:
-        return self._shape.group_size * self._shape.value_size
+        return ScatteredRange.of(heads * shape.channels, ranges)
 
 
 class InterleavedGatedDeltaNet(GatedDeltaNet):
-    """The same block with Qwen3-Next's tensors, whose two projections are ordered by state head."""
+    """Gated DeltaNet with Qwen3-Next's tensors, whose two input projections are ordered by state head."""
 
-    def _projection_rows(self) -> tuple[dict[str, ShardRange], dict[str, ShardRange]]:
+    def _projection_rows(self) -> tuple[_Rows, _Rows]:
         def separated(first: int, second: int) -> ShardRange:
             """Selects the `first` rows of each of this rank's heads, and then the `second` rows of each."""
             step, parts = first + second, ((0, first), (first, second))
@@ -111,8 +132,65 @@ class InterleavedGatedDeltaNet(GatedDeltaNet):
             return ScatteredRange.of(self._shape.num_heads * step, ranges)
 
         shape, prefix = self._shape, f"{self._module}.in_proj"
-        rows = {f"{prefix}_qkvz": separated(shape.channels, self._values_per_head)}
-        return rows, {f"{prefix}_ba": separated(shape.group_size, shape.group_size)}
+        large = {f"{prefix}_qkvz": separated(shape.channels, shape.group_size * shape.value_size)}
+        return large, {f"{prefix}_ba": separated(shape.group_size, shape.group_size)}
+
+
+class KimiDeltaAttention(DeltaNet):
+    """KDA with Kimi Linear's tensors. `a` and `z` each come from two projections of low rank."""
+
+    output_module = "o_proj"
+
+    def size_bytes(self) -> int:
+        low_rank = 2 * self._local.num_decays * self._shape.key_size
+        return super().size_bytes() + low_rank * self.ctx.dtype.itemsize
+
+    def finish(self) -> None:
+        """Orders the three convolutions' channels by head."""
+        by_head = torch.unflatten(self._convs[:, :, 0], 1, (self._local.num_heads, -1))
+        self._weights.conv.copy_(by_head.permute(3, 1, 0, 2).flatten(1))
+
+    def _projection_rows(self) -> tuple[_Rows, _Rows]:
+        split, module, shape = self.ctx.sharding.split, self._module, self._shape
+        small = {f"{module}.{name}_a_proj": ShardRange.whole(shape.key_size) for name in "fg"}
+        small[f"{module}.b_proj"] = split(shape.num_heads)
+        return {f"{module}.{name}_proj": split(shape.num_decays) for name in "qkv"}, small
+
+    def _own_parameters(self, weights: DeltaNetWeights) -> Parameters:
+        ctx, module, shape, whole = self.ctx, self._module, self._shape, ShardRange.whole
+        one, features, heads = (
+            whole(1),
+            ctx.sharding.split(shape.num_decays),
+            ctx.sharding.split(shape.num_heads),
+        )
+        self._convs = ctx.empty(3, len(features.kept), 1, shape.conv_width, dtype=torch.float32)
+        parameters = {
+            f"{module}.{name}_conv1d.weight": Parameter(conv, (features, one, whole(shape.conv_width)))
+            for name, conv in zip("qkv", self._convs, strict=True)
+        }
+        rate = Parameter(weights.rate.view(1, 1, -1, 1), (one, one, heads, one), transform=Tensor.exp_)
+        parameters[f"{module}.A_log"] = rate
+        parameters[f"{module}.o_norm.weight"] = Parameter(weights.norm, (whole(shape.value_size),))
+        low_rank = MatrixShard({f"{module}.{name}_b_proj": features for name in "fg"}, whole(shape.key_size))
+        self._low_rank = ctx.empty(*low_rank.shape)
+        return parameters | low_rank.weight_parameters(self._low_rank, ctx.quant.load_dequantized)
+
+    def _inputs(self, large: Tensor, small: Tensor) -> DeltaNetInputs:
+        rank, (f_b_proj, g_b_proj) = self._shape.key_size, self._low_rank.chunk(2)
+        qkv = torch.unflatten(large, 1, (3, -1, rank)).transpose(1, 2).flatten(1)
+        a, z = (
+            functional.linear(small[:, :rank], f_b_proj),
+            functional.linear(small[:, rank : 2 * rank], g_b_proj),
+        )
+        return DeltaNetInputs(qkv, z, small[:, 2 * rank :], a)
+
+
+def _fuse(large: MatrixShard, small: MatrixShard) -> MatrixShard:
+    """Stacks two matrices, and pads the result to a multiple of `_ROW_MULTIPLE` with copies of a row."""
+    rows, (module, last) = large.rows | small.rows, list(small.rows.items())[-1]
+    padding = [0] * (-(large.shape[0] + small.shape[0]) % _ROW_MULTIPLE)
+    rows[module] = ScatteredRange.of(last.length, [last.indices, padding])
+    return MatrixShard(rows, large.columns)
 
 
 def _span(start: int, size: int) -> range:

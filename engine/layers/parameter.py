@@ -31,6 +31,10 @@ class ShardRange(NamedTuple):
     def slice(self) -> slice:
         return slice(self.kept.start, self.kept.stop)
 
+    @property
+    def indices(self) -> Sequence[int]:
+        return self.kept
+
 
 class ScatteredRange(ShardRange):
     """A selection of several ranges of a dimension, in any order. `kept` gives only their total length."""
@@ -38,7 +42,7 @@ class ScatteredRange(ShardRange):
     _indices: list[int]
 
     @classmethod
-    def of(cls, length: int, ranges: Sequence[range]) -> Self:
+    def of(cls, length: int, ranges: Sequence[Sequence[int]]) -> Self:
         selection = cls(length, range(sum(map(len, ranges))))
         selection._indices = list(chain(*ranges))
         return selection
@@ -46,6 +50,10 @@ class ScatteredRange(ShardRange):
     @property
     def slice(self) -> Any:
         """The list of the selected indices, which indexes a tensor as a slice does."""
+        return self._indices
+
+    @property
+    def indices(self) -> Sequence[int]:
         return self._indices
 
 

@@ -107,6 +107,7 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     logit_cap: float | None = None  # the logits become `cap * tanh(logits / cap)`
     state: StateConfig | None = None
     delta_net: DeltaNetShape | None = None  # of the layers in `state`
+    has_rope: bool = True  # without it, attention gets no positions
     partial_rope: bool = False  # RoPE turns only the first `partial_rotary_factor` of each head
     attention_gate: bool = False  # attention's output is multiplied by the sigmoid of a gate from `q_proj`
 
@@ -219,6 +220,7 @@ class ModelConfig(Struct, frozen=True, dict=True):
             net := self.arch.delta_net
         ):  # Each value head also has two rows of 64 factors in the prefill kernels.
             count += 2 * net.num_heads * net.channels + net.value_heads * (2 * net.value_size + 132)
+            count += net.num_heads * net.channels + 4 * net.num_decays if net.is_kda else 0
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
@@ -287,6 +289,17 @@ def read_window(hf: Any, layer_types: list[str] | None = None) -> dict[str, Any]
         raise SetupError(f"layers with a window need a positive sliding_window, not {hf.sliding_window}")
     full_layers = tuple(index for index, kind in enumerate(layer_types or ()) if kind == FULL)
     return {"window": hf.sliding_window, "full_layers": full_layers}
+
+
+def read_recurrent_layers(hf: Any, shape: DeltaNetShape) -> dict[str, Any]:
+    """Returns the fields of `ArchConfig` for a hybrid whose linear-attention layers have this shape."""
+    if unknown := {str(kind) for kind in hf.layer_types} - {FULL, LINEAR}:
+        raise SetupError(f"the layer type {min(unknown)!r} is not supported; these are: {FULL}, {LINEAR}")
+    if shape.conv_width < 2:
+        raise SetupError(f"linear_conv_kernel_dim={shape.conv_width} is not supported; it must be at least 2")
+    if not (layers := tuple(index for index, kind in enumerate(hf.layer_types) if kind == LINEAR)):
+        return {}
+    return {"state": StateConfig(layers, shape.num_heads, shape.state_values), "delta_net": shape}
 
 
 def make_moe_config(layers: Sequence[int], routing: Routing, size: int, **fields: Any) -> MoeConfig | None:

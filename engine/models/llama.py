@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 from ..layers.attention import Attention, GatedAttention, MlaAttention
 from ..layers.decoder_layer import DecoderLayer
+from ..layers.delta_net import DeltaNet
 from ..layers.linear import ColumnParallelLinear, Linear, QkvParallelLinear, RowParallelLinear
 from ..layers.mlp import Mlp
 from ..layers.moe import FusedMoe
 from ..layers.norm import RmsNorm
 from ..layers.rope import RotaryEmbedding
-from .config import FULL, GATED_MLP_MODULES, ArchConfig
+from .config import FULL, GATED_MLP_MODULES, LINEAR, ArchConfig
 from .decoder import Decoder
 
 
@@ -34,6 +35,14 @@ class LlamaForCausalLM(Decoder):
         attention = self.build_attention(index, f"{prefix}.self_attn", input_norm)
         mlp = self.build_mlp(index, f"{prefix}.mlp", self.build_norm(f"{prefix}.post_attention_layernorm"))
         return DecoderLayer(self.ctx, attention, mlp)
+
+    def build_hybrid_layer(self, index: int, prefix: str, block: type[DeltaNet], module: str) -> DecoderLayer:
+        """Builds a layer of a hybrid model, whose linear-attention layers have a `block` named `module`."""
+        if (shape := self.config.arch.delta_net) is None or self.config.layer_type_at(index) != LINEAR:
+            return LlamaForCausalLM.build_layer(self, index, prefix)
+        delta_net = block(self.ctx, f"{prefix}.{module}", self.build_norm(f"{prefix}.input_layernorm"), shape)
+        mlp = self.build_mlp(index, f"{prefix}.mlp", self.build_norm(f"{prefix}.post_attention_layernorm"))
+        return DecoderLayer(self.ctx, delta_net, mlp)
 
     def build_attention(self, index: int, prefix: str, norm: RmsNorm) -> Attention | MlaAttention:
         ctx, config, arch = self.ctx, self.config, self.config.arch

@@ -17,7 +17,7 @@ from ..layers.mlp import Mlp
 from ..layers.moe import FusedMoe
 from ..layers.norm import OffsetRmsNorm, RmsNorm
 from ..layers.rope import RotaryEmbedding
-from .config import FULL, LINEAR, ArchConfig, MoeConfig, StateConfig, make_moe_config, require
+from .config import ArchConfig, MoeConfig, make_moe_config, read_recurrent_layers, require
 from .llama import LlamaForCausalLM
 
 
@@ -29,10 +29,6 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
     def read_arch(cls, hf: Any) -> ArchConfig:
         # Qwen's own code honours other values and transformers does not, so no test could check them.
         require(hf, attn_output_gate=(True,), output_gate_type=("silu", "swish"))
-        if unknown := set(hf.layer_types) - {FULL, LINEAR}:
-            raise SetupError(f"the layer type {min(unknown)!r} is not supported; these are: {FULL}, {LINEAR}")
-        layers = tuple(index for index, kind in enumerate(hf.layer_types) if kind == LINEAR)
-        shape = _read_delta_net_shape(hf)
         return ArchConfig(
             qkv_bias=hf.attention_bias,
             output_bias=hf.attention_bias,
@@ -41,8 +37,7 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
             partial_rope=True,
             attention_gate=True,
             moe=cls.read_moe(hf),
-            state=StateConfig(layers, shape.num_heads, shape.state_values) if layers else None,
-            delta_net=shape if layers else None,
+            **read_recurrent_layers(hf, _read_delta_net_shape(hf)),
         )
 
     @classmethod
@@ -50,13 +45,7 @@ class Qwen3_5ForCausalLM(LlamaForCausalLM):
         return None
 
     def build_layer(self, index: int, prefix: str) -> DecoderLayer:
-        if self.config.layer_type_at(index) == FULL:
-            return super().build_layer(index, prefix)
-        shape, norm = self.config.arch.delta_net, self.build_norm(f"{prefix}.input_layernorm")
-        assert shape is not None
-        delta_net = self.delta_net_class(self.ctx, f"{prefix}.linear_attn", norm, shape)
-        mlp = self.build_mlp(index, f"{prefix}.mlp", self.build_norm(f"{prefix}.post_attention_layernorm"))
-        return DecoderLayer(self.ctx, delta_net, mlp)
+        return self.build_hybrid_layer(index, prefix, self.delta_net_class, "linear_attn")
 
     def build_norm(self, module: str) -> RmsNorm:
         return OffsetRmsNorm(self.ctx, module)
@@ -112,8 +101,6 @@ def _read_delta_net_shape(hf: Any) -> DeltaNetShape:
         raise SetupError(
             f"linear_num_value_heads={value_heads} must be a multiple of linear_num_key_heads={heads}"
         )
-    if width < 2:
-        raise SetupError(f"linear_conv_kernel_dim={width} is not supported; it must be at least 2")
     return DeltaNetShape(heads, value_heads // heads, hf.linear_key_head_dim, hf.linear_value_head_dim, width)
 
 

@@ -99,9 +99,11 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
         if heads % count:
             raise SetupError(f"{heads} heads cannot share {count} KV heads evenly")
     head_size = _read_head_size(sliding)
-    rope, max_positions = dict(hf.rope_parameters), hf.max_position_embeddings
+    rope, max_positions = dict(hf.rope_parameters) if arch.has_rope else {}, hf.max_position_embeddings
     layer_types = (FULL, SLIDING) if FULL in rope else (None,)
-    ropes = [_read_rope(config_of_layers(hf, kind), kind, arch.partial_rope) for kind in layer_types]
+    ropes = [(torch.zeros(head_size // 2), 1.0)]  # without RoPE, the kernels turn every pair by zero
+    if arch.has_rope:
+        ropes = [_read_rope(config_of_layers(hf, kind), kind, arch.partial_rope) for kind in layer_types]
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's recipe leaves the old limit in place
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     if mla := arch.mla:  # a page stores the latent as one KV head, with its halves in place of key and value

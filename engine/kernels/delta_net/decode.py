@@ -7,7 +7,15 @@ It streams the head's matrices in tiles of rows, and loads the next tile while i
 import triton.language as tl
 
 from ..launch import kernel, pdl_launch_dependents, pdl_wait, pdl_wait_if_first
-from .paged_state import gated_norm, log_decay, matrix_pointers, ring_pointers, silu, unit_length
+from .paged_state import (
+    everywhere_if,
+    gated_norm,
+    log_decay,
+    matrix_pointers,
+    ring_pointers,
+    silu,
+    unit_length,
+)
 
 
 @kernel
@@ -34,7 +42,7 @@ def _convolve_token(
         ring = ring_pointers(
             state_ptr, pages_ptr, position - back, channels, GROUP, KEY, VALUE, WIDTH, PAGE_STRIDE, PIECE
         )
-        earlier = tl.load(ring, position >= back, other=0.0)
+        earlier = tl.load(ring, everywhere_if(position >= back), other=0.0)
         total += earlier * tl.load(conv_ptr + (WIDTH - 1 - back) * TAP_STRIDE + channels)
     return silu(total), x, ring  # the new input replaces the oldest
 
@@ -89,8 +97,8 @@ def _delta_net_decode(
     if tl.load(span + 3) == 0:
         pdl_wait_if_first(PDL)
         return
-    has_state = row != scratch_row
-    position = tl.where(has_state, tl.load(span + 2), 0)
+    has_state = everywhere_if(row != scratch_row)
+    position = tl.where(row != scratch_row, tl.load(span + 2), 0)
     state_ptr += head * HEAD_STRIDE
     staging_ptr += tl.program_id(0) * (2 * GROUP * VALUE)
     pages_ptr = table_ptr + row * table_stride
@@ -99,7 +107,7 @@ def _delta_net_decode(
     values, keys = tl.minimum(slots, GROUP - 1) * VALUE + features, tl.arange(0, KEY)[None, :]
     pdl_wait(PDL)
 
-    tile = tl.load(first_tile, position > 0, other=0.0)
+    tile = tl.load(first_tile, everywhere_if(position > 0), other=0.0)
     x_ptr = qkv_ptr + token * QKV_STRIDE + head * CHANNELS
     conv_ptr += head * CHANNELS
     q, q_input, q_ring = _convolve_token(
@@ -118,15 +126,14 @@ def _delta_net_decode(
     tl.debug_barrier()  # All threads have now read the inputs that are overwritten next, and can see `v`.
     tl.store(q_ring, q_input, has_state)
     tl.store(k_ring, k_input, has_state)
-    tl.store(v_ring, v_input, slots < tl.where(has_state, GROUP, 0))
+    tl.store(v_ring, v_input, has_state & (slots < GROUP))
     q, k = unit_length(q, 1) * KEY**-0.5, unit_length(k, 1)
 
-    rows_to_read = tl.where(position > 0, GROUP * VALUE, 0)
     for first_row in range(0, GROUP * VALUE, ROWS):
         matrix, value_head = tile, head * GROUP + first_row // VALUE
         next_row = tl.minimum(first_row + ROWS, GROUP * VALUE - ROWS)
         next_tile = matrix_pointers(state_ptr, pages_ptr, next_row, ROWS, KEY, PAGE_STRIDE, PIECE)
-        tile = tl.load(next_tile, first_row + ROWS < rows_to_read, other=0.0)
+        tile = tl.load(next_tile, everywhere_if((position > 0) & (next_row > first_row)), other=0.0)
         decays = value_head * KEY + keys if KDA else value_head
         a, b = tl.load(a_ptr + token * A_STRIDE + decays), tl.load(b_ptr + token * B_STRIDE + value_head)
         rate, dt_bias = tl.load(rate_ptr + value_head), tl.load(dt_bias_ptr + decays)

@@ -63,6 +63,12 @@ def ring_pointers(
 
 
 @kernel
+def everywhere_if(condition: tl.tensor) -> tl.tensor:
+    """Turns a scalar into a mask for any tile. Triton's interpreter cannot use a scalar comparison as one."""
+    return tl.zeros((1, 1), tl.int32) + tl.where(condition, 1, 0) != 0
+
+
+@kernel
 def log_decay(a: tl.tensor, rate: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
     """Returns -rate * softplus(a + dt_bias)."""
     x = a.to(tl.float32) + dt_bias

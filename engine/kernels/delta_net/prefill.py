@@ -17,7 +17,15 @@ In KDA, `g` differs between a key's features, so it applies to `Q` and `K` befor
 import triton.language as tl
 
 from ..launch import kernel, pdl_launch_and_wait
-from .paged_state import gated_norm, log_decay, matrix_pointers, ring_pointers, silu, unit_length
+from .paged_state import (
+    everywhere_if,
+    gated_norm,
+    log_decay,
+    matrix_pointers,
+    ring_pointers,
+    silu,
+    unit_length,
+)
 
 
 @kernel
@@ -62,7 +70,7 @@ def _convolve_chunk(
             ring = ring_pointers(
                 state_ptr, pages_ptr, start - before, channels, GROUP, KEY, VALUE, WIDTH, PAGE_STRIDE, PIECE
             )
-            kept = tl.load(ring, start >= before, other=0.0)
+            kept = tl.load(ring, everywhere_if(start >= before), other=0.0)
             for back in tl.static_range(before, WIDTH):
                 weight = tl.load(conv_ptr + (WIDTH - 1 - back) * TAP_STRIDE + channels)
                 total += tl.where(tokens == back - before, kept * weight, 0.0)
@@ -320,7 +328,7 @@ def _delta_net_scan(
                 tl.store(ring, x, block + tl.arange(0, 256) < CHANNELS)
 
     sources = matrix_pointers(state_ptr, pages_ptr, first_row, ROWS, KEY, PAGE_STRIDE, PIECE)
-    matrix = tl.load(sources, tl.where(has_state, start, 0) > 0, other=0.0)
+    matrix = tl.load(sources, everywhere_if(has_state & (start > 0)), other=0.0)
     value_head = head * GROUP + first_row // VALUE
     index, keys, rows = tl.arange(0, CHUNK), tl.arange(0, KEY)[None, :], first_row + tl.arange(0, ROWS)
     for offset in range(0, count, CHUNK):
@@ -354,7 +362,7 @@ def _delta_net_scan(
         matrix = matrix * tl.exp(g_last) + _dot(writes * to_end, late_keys, EXACT)
     # The pointers are looked up again, so that they take no registers during the loop.
     finals = matrix_pointers(state_ptr, pages_ptr, first_row, ROWS, KEY, PAGE_STRIDE, PIECE)
-    tl.store(finals, matrix, has_state)
+    tl.store(finals, matrix, everywhere_if(has_state))
 
 
 @kernel

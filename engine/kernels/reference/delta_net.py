@@ -100,7 +100,8 @@ def _convolve(x: Tensor, weight: Tensor, ring: Tensor, starts: Tensor) -> Tensor
     (spans, count), kept = x.shape[:2], ring.shape[1]
     owners = torch.arange(spans, device=x.device)[:, None]
     positions = starts[:, None] + torch.arange(-kept, 0, device=x.device)
-    x = torch.cat((ring[owners, positions % kept], x), 1)
+    earlier = ring[owners, positions % kept].masked_fill_(positions[..., None, None] < 0, 0)
+    x = torch.cat((earlier, x), 1)
     ring[owners, (positions + count) % kept] = x[:, count:]
     taps = weight.view(-1, *x.shape[2:])
     total = x[:, kept:] * taps[kept]

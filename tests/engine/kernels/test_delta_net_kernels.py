@@ -11,7 +11,7 @@ from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.input_batch import BatchShape
 
 # The start and length of each span. The last span has the scratch row, and so has no state.
-SPANS = [(0, 1), (1, 1), (0, 70), (700, 1), (2, 2), (37, 33), (9, 1)]
+SPANS = [(0, 1), (1, 1), (0, 5), (700, 1), (1, 2), (37, 35), (9, 1)]
 LONG_SPANS = [(0, 1), (1, 1), (0, 700), (700, 1), (2, 2), (37, 129), (64, 64), (9, 5)]
 ON_GPU = pytest.mark.gpu
 

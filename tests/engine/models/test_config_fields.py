@@ -119,11 +119,8 @@ def test_the_models_read_no_rope_parameter_that_we_do_not(family):
     source = inspect.getsource(modeling) + inspect.getsource(getattr(modeling, "yarn_apply_mscale", modeling))
     keys = set(re.findall(r"""rope_param\w*(?:\[\w+\])?(?:\[|\.get\()"(\w+)\"""", source))
     keys.discard("mrope_section")  # it divides the features among three axes, on which text has one position
-    assert (
-        {"rope_theta"}
-        <= keys
-        <= {"rope_type", "rope_theta", "factor", "mscale_all_dim", "partial_rotary_factor"}
-    )
+    assert "rope_theta" in keys or family == "kimi_linear"  # it has no RoPE
+    assert keys <= {"rope_type", "rope_theta", "factor", "mscale_all_dim", "partial_rotary_factor"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.harness.real_engine import LocalEngine
+from twostroke.benchmarks import hybrid
 from twostroke.benchmarks.moe import CONFIGS
 from twostroke.benchmarks.shapes import SHAPES
 from twostroke.common.protocol.engine import Sampling
@@ -36,7 +37,7 @@ class Reference:
             self.exact = model.float()(self.tokens).logits
 
     def start(self, **settings):
-        return LocalEngine(self.folder, device="cuda", max_total_tokens=8192, **settings)
+        return LocalEngine(self.folder, device="cuda", **{"max_total_tokens": 8192} | settings)
 
     def assert_within_twice_the_error(self, decode_executor, prefill_executor):
         pages, done = torch.randperm(400 * self.groups).view(2, -1, 200).tolist(), [0, 0]
@@ -89,6 +90,31 @@ def test_two_layers_of_an_moe_model_are_within_twice_the_error_of_transformers(t
     reference = Reference(tmp_path, change_weights)
     executor = reference.start(max_running_requests=8, chunked_prefill_size=2560).engine.executor
     reference.assert_within_twice_the_error(executor, executor)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        hybrid.CONFIGS["Qwen3.5-27B"],
+        hybrid.CONFIGS["Qwen3.5-35B-A3B"] | {"num_experts": 4, "num_experts_per_tok": 4},
+        {"model_type": "kimi_linear", "num_local_experts": 4, "num_experts_per_tok": 4, "pad_token_id": None},
+    ],
+    ids=["Qwen3.5-27B", "Qwen3.5-35B-A3B", "Kimi-Linear-48B-A3B"],
+)
+def test_three_layers_of_a_hybrid_are_within_twice_the_error_of_transformers(tmp_path, config):
+    def change_weights(model):
+        for key, parameter in model.named_parameters():
+            if key.endswith("A_log"):  # so that some heads remember the earlier steps
+                parameter.data.copy_(torch.linspace(-6, 1, parameter.numel()).view_as(parameter))
+
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+    small = {"vocab_size": 4096, "max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(config | layers | small))
+    reference = Reference(tmp_path, change_weights)
+    engine = reference.start(
+        max_running_requests=8, chunked_prefill_size=2560, max_total_tokens=32_768
+    ).engine
+    reference.assert_within_twice_the_error(engine.executor, engine.executor)
 
 
 def test_logits_are_as_accurate_on_every_sm_partition(reference):

@@ -87,6 +87,19 @@ QWEN3_5 = DELTA_NET | {
     "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
 }
 HYBRID_MOE = DELTA_NET | EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40}
+KIMI_LINEAR = EXPERTS | {
+    "num_hidden_layers": 4,
+    "layer_types": DELTA_NET["layer_types"],
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "linear_num_heads": 4,
+    "linear_head_dim": 16,
+    "num_local_experts": 8,
+    "pad_token_id": None,
+}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": False, "attention_bias": True},
     "mistral": {"sliding_window": None, "tie_word_embeddings": False},
@@ -96,6 +109,7 @@ FAMILIES = {
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": HYBRID_MOE,
     "qwen3_next": HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True},
+    "kimi_linear": KIMI_LINEAR,
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False},
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24},
