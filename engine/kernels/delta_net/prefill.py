@@ -71,9 +71,9 @@ def _convolve_chunk(
                 state_ptr, pages_ptr, start - before, channels, GROUP, KEY, VALUE, WIDTH, PAGE_STRIDE, PIECE
             )
             kept = tl.load(ring, everywhere_if(start >= before), other=0.0)
-            for back in tl.static_range(before, WIDTH):
-                weight = tl.load(conv_ptr + (WIDTH - 1 - back) * TAP_STRIDE + channels)
-                total += tl.where(tokens == back - before, kept * weight, 0.0)
+            for token in tl.static_range(WIDTH - before):
+                weight = tl.load(conv_ptr + (WIDTH - 1 - before - token) * TAP_STRIDE + channels)
+                total += tl.where(tokens == token, kept * weight, 0.0)
     return silu(total)
 
 

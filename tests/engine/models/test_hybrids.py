@@ -42,7 +42,7 @@ def assert_same_logits(logits, model):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
 def test_chunked_and_cached_prompts_give_transformers_tokens(tiny_model, family):
-    path, prompts = tiny_model(family), random_prompts(2, 150)
+    path, prompts = tiny_model(family), random_prompts(2, 260)
     engine = LocalEngine(path, chunked_prefill_size=100)
     answers = engine.generate(prompts, 6)
     assert all(is_greedy_answer(path, *each) for each in zip(prompts, answers, strict=True))

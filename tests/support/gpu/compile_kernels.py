@@ -48,6 +48,7 @@ def main():
         MlaRope,
         Rope,
     )
+    from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
@@ -169,6 +170,18 @@ def main():
         norm = IndexerRope(torch.zeros(9, 64), torch.ones(128), torch.ones(128), 1e-6, heads == 8)
         sparse.select_tokens(floats(51, index_heads, 128), key, weights, keys.view(4, 16, 128), batch, norm)
         sparse.attend(floats(51, heads, 576), latents.view(4, 16, 576), batch)
+
+    # These are the shapes of Qwen3.5-27B and of Kimi Linear, with the values of a head in one page.
+    for net, piece in (
+        (DeltaNetShape(16, 3, 128, 128, 4), 1024),
+        (DeltaNetShape(32, 1, 128, 128, 4, True), 128),
+    ):
+        backend = kernels.delta_net(net)
+        batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 144))
+        widths = [net.num_heads * net.channels, net.value_heads * 128, net.value_heads, net.num_decays]
+        inputs = DeltaNetInputs(*floats(51, sum(widths)).split(widths, 1))
+        state = torch.zeros(4, net.num_heads, 4, piece)[:, :, 1]
+        backend.attend(inputs, DeltaNetWeights(*torch.zeros(4, 16), 1e-6), state, batch)
 
 
 main()
