@@ -172,8 +172,9 @@ class KvAllocator:
         if kv.state and not kv.num_tokens_in_page_table:
             for group, pages in self._state_by_group(request).items():
                 output.page_updates.append(PageUpdate(request.row, 0, pages, group))
-            output.page_copies += zip(kv.state.source, kv.state.pages, strict=False)
-            kv.state.source = []
+            if kv.state.source:
+                output.page_copies += zip(kv.state.source, kv.state.pages, strict=True)
+                kv.state.source = []
         if kv.borrows_last_page:
             borrowed, own = kv.page_table[-num_groups:], self._pool.allocate(num_groups)
             kv.page_table[-num_groups:], kv.borrows_last_page = own, False

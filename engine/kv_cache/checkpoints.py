@@ -9,8 +9,9 @@ KV of thousands of tokens, so a request saves only these, each at a multiple of 
   second request with a system prompt makes that prompt resumable.
 - A *rolling* one every 256 output tokens, for a next turn that repeats the answer. Each replaces the last.
 
-None is saved if an earlier one lies within 256 tokens. A prefill chunk has to end where a checkpoint is
-saved, so this rule also spares a short prompt a second forward pass.
+A request skips a checkpoint if its previous one, or the start of the prompt, is within 256 tokens of the end
+of the prefix that the new one would serve. A prefill chunk has to end where a checkpoint is saved, so this
+rule also spares a short prompt a second forward pass.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class Checkpoints:
         self._is_enabled = config.prefix_cache
         self._page_size = config.page_size
         self._interval = spec.checkpoint_interval * config.page_size
-        self._max_gap = 2 * spec.checkpoint_tokens
+        self._min_tokens_spared = 2 * spec.checkpoint_tokens
         self._margin = spec.checkpoint_tokens // 4
 
     def plan(self, request: Request, state: RecurrentState, shared_tokens: int) -> None:
@@ -61,7 +62,7 @@ class Checkpoints:
             candidates.append((branch, branch + 1))
         last = state.last_checkpoint
         for position, end in sorted(candidates):
-            if end - last > self._max_gap and position > last:
+            if end - last > self._min_tokens_spared and position > last:
                 state.planned.append(last := position)
 
     def schedule(
@@ -73,13 +74,14 @@ class Checkpoints:
         """
         state, end = request.kv.state, span.start + len(span.tokens)
         assert state is not None
+        # The previous rolling checkpoint stays until the new one is far enough from the answer's end.
         if len(state.rolling) > 1 and span.start >= state.rolling[-1] + self._margin:
             self._pool.discard(self._names(request, state.rolling.pop(0)))
         if end % self._interval or not self._is_enabled:
             return None
         if is_planned := end in state.planned:
             state.planned.remove(end)
-        elif span.sampling is None or end - state.last_checkpoint < self._max_gap:
+        elif span.sampling is None or end - state.last_checkpoint < self._min_tokens_spared:
             return None
         if state.kept and not is_planned:  # The prompt's checkpoint must not age out during a long answer.
             self._pool.touch(self._names(request, state.kept[-1]))
@@ -104,9 +106,10 @@ class Checkpoints:
         self._pool.release(pages)
 
     def release_pages(self, request: Request, state: RecurrentState, num_groups: int) -> None:
-        """Releases the KV pages of a request that ends, and keeps its rolling checkpoints for good.
+        """Releases the KV pages of a request that ends, and makes its rolling checkpoints final.
 
-        Each checkpoint is evicted after the pages that follow it, and before the pages that it needs.
+        The order of the releases makes the pool evict each checkpoint after the KV pages that follow it, and
+        before the KV pages that precede it, without which it is useless.
         """
         while state.rolling:
             self._keep(request, state, state.rolling.pop(0))
@@ -119,6 +122,7 @@ class Checkpoints:
         self._pool.release(request.kv.pages(0, stop))
 
     def _keep(self, request: Request, state: RecurrentState, num_tokens: int) -> None:
+        """Records a checkpoint that no later one will replace, so that the cache tiers may copy it."""
         state.kept.append(num_tokens)
         if self.on_kept is not None:
             self.on_kept(request, num_tokens)

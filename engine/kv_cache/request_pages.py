@@ -13,10 +13,11 @@ class RecurrentState:
     pages: list[int]  # group after group; empty while a sample that has forked waits for a row
     # A checkpoint or a forked prompt's state, which the request's first step copies into `pages`.
     source: list[int] = field(default_factory=list)
-    last_checkpoint: int = 0  # the latest that it has resumed from or scheduled
-    planned: list[int] = field(default_factory=list)  # where its prefill has yet to save one, in order
-    kept: list[int] = field(default_factory=list)  # those that it has resumed from, or saved for good
-    rolling: list[int] = field(default_factory=list)  # those that its next ones will replace, oldest first
+    # The other fields are positions of checkpoints. `checkpoints.py` explains the kinds.
+    last_checkpoint: int = 0  # the latest checkpoint that the request has resumed from or scheduled
+    planned: list[int] = field(default_factory=list)  # checkpoints that its prefill has yet to save, in order
+    kept: list[int] = field(default_factory=list)  # checkpoints that it resumed from, or will not replace
+    rolling: list[int] = field(default_factory=list)  # checkpoints that it will replace, oldest first
 
 
 @dataclass(slots=True)

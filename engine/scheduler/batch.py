@@ -63,10 +63,10 @@ class ScheduledBatch:
         self.requests.append(request)
 
     def advance_states(self, checkpoints: Checkpoints) -> None:
-        """Completes the batch of a model with recurrent layers. Call it after the last `add`.
+        """Records how far each recurrent state advances, and adds the checkpoints that are due.
 
-        No position may be applied to a state twice. So a position that is scheduled again, because its
-        grammar mask was late, is only sampled again.
+        Call it after the last `add`. No position may be applied to a state twice. So a position that is
+        scheduled again, because its grammar mask was late, is only sampled again.
         """
         output = self.output
         for index, (span, request) in enumerate(self.spans()):

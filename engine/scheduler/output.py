@@ -61,8 +61,10 @@ class SchedulerOutput(Struct, array_like=True):
     # The rest is only for models with recurrent layers, whose `page_copies` also bring in a row's state, from
     # a checkpoint or from another sample. A span at position 0 starts from a zero state instead.
     checkpoint_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), after the pass
-    kept_spans: list[int] = field(default_factory=list)  # their grammar masks may be late; see resampling.py
-    resampled_spans: list[int] = field(default_factory=list)  # already computed, and only sampled again
+    # These two are indices into `spans`. The runner keeps the last hidden state of a span whose grammar mask
+    # may be late, and a later step samples from it again without computing (see `runner/resampling.py`).
+    kept_spans: list[int] = field(default_factory=list)
+    resampled_spans: list[int] = field(default_factory=list)
 
 
 class ProcessorInput(Struct, gc=False):
