@@ -1,4 +1,4 @@
-"""The two kinds of `WeightSource`: safetensors files, and random weights for `--load-format dummy`."""
+"""The kinds of `WeightSource`: safetensors files, random weights, and a stand-in for an FP8 checkpoint."""
 
 import re
 import zlib
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...common.errors import SetupError
 from ..layers.parameter import ShardRange
-from .hub import read_json
+from .hub import weight_files
 from .weight_digest import digest_files
 
 UNQUANTIZED_DTYPES = {
@@ -26,6 +26,7 @@ UNQUANTIZED_DTYPES = {
 _BYTES_BEFORE_CLOSING = 2**26
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
 _TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
+_WITHOUT_PREFIX = re.compile(r"^(?!lm_head\.|model\.)")
 
 
 class _StoredTensor(NamedTuple):
@@ -38,13 +39,7 @@ class Checkpoint:
     """Reads tensors from a folder's safetensors files, under the names that a text-only model gives them."""
 
     def __init__(self, folder: Path, cache_folder: Path) -> None:
-        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-        # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
-        is_sharded = index.exists() and not single.exists()
-        weight_map = read_json(index).get("weight_map") if is_sharded else {"": single.name}
-        if not isinstance(weight_map, dict):
-            raise SetupError(f"cannot read {index}: it has no weight_map")
-        self._files = sorted({folder / str(name) for name in weight_map.values()})
+        self._files = weight_files(folder)
         self._cache_folder = cache_folder
         self._tensors: dict[str, _StoredTensor] = {}
         self._open_files: dict[Path, safe_open] = {}
@@ -57,6 +52,10 @@ class Checkpoint:
                         self._tensors[name] = _StoredTensor(path, stored, file.get_slice(stored).get_dtype())
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None
+        # A base model, such as `Qwen3Model`, is saved without the prefix that it has inside a causal LM.
+        self.is_base_model = "embed_tokens.weight" in self._tensors
+        if self.is_base_model:
+            self._tensors = {_WITHOUT_PREFIX.sub("model.", name): t for name, t in self._tensors.items()}
 
     def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
         tensor = self.read(name)
@@ -134,3 +133,13 @@ class DummyWeights:
     def digest(self) -> str:
         device = self._generator.device  # the random numbers of a GPU depend on how many SMs it has
         return f"dummy on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}"
+
+
+class AssumedFp8Weights(DummyWeights):
+    """Stands in for an FP8 checkpoint while a model is sized before its download.
+
+    Publishers quantise every linear layer but the LM head, or fewer, so the size is not overestimated.
+    """
+
+    def dtype_of(self, name: str) -> str | None:
+        return None if name.startswith("lm_head.") else "F8_E4M3"

@@ -42,6 +42,7 @@ from ..speculation.draft_config import build_draft_config, draft_model_errors
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Drafter, Speculator
+from .hub import download_weights
 from .memory_plan import MemoryPlan, plan_memory
 from .rank_config import RankConfig, build_rank_config
 
@@ -87,13 +88,24 @@ def load_rank(
     # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
     # between operations instead of spinning, which slows a decode step by half.
     torch.set_num_threads(1)
+
+    def configure() -> tuple[RankConfig, RankConfig | None]:
+        model = build_rank_config(settings, ranks, device, cache_folder)
+        return model, None if ranks.rank else build_draft_config(model, cache_folder)
+
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        model = build_rank_config(settings, ranks, device, cache_folder)
-        draft = None if ranks.rank else build_draft_config(model, cache_folder)
+        model, draft = configure()
         collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
         plan, draft_plan = plan_memory(model, draft, ranks)
+        # That plan has shown that the model fits. If it had only config.json, the weights give an exact one.
+        absent = [each.settings.model_path for each in (model, draft) if each and each.lacks_weights]
+        for name in absent:
+            download_weights(name, progress)
+        if any(ranks.gather(bool(absent), bool)):
+            model, draft = configure()
+            plan, draft_plan = plan_memory(model, draft, ranks)
         loaded_draft = _load_draft(draft, draft_plan, progress) if draft and draft_plan else None
         return _load(str(device), model, plan, ranks, collectives, progress, loaded_draft, pipeline)
     except torch.OutOfMemoryError:

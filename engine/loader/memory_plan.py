@@ -1,29 +1,31 @@
 """Sizes the KV pool and sets the scheduler's limits, from the settings and the device's memory.
 
-The loader calls `plan_memory` before it loads any weight, so a model that does not fit is refused at once.
+The loader calls `plan_memory` before it downloads any weight, so a model that does not fit is refused early.
 Unlike vLLM, it runs no profiling pass: the scratch memory of a step is estimated from the model's shape.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import NamedTuple
 
-import psutil
 import torch
 
+from ...common.cgroups import host_memory
 from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.distributed.ranks import Ranks
-from ...common.errors import SetupError
+from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
 from ..pdmux.green_contexts import SPLITS
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MAX_SPEC_SPANS
+from .fit_advice import suggest_flags
 from .rank_config import RankConfig
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # CUDA graphs, library workspaces and staging buffers
 _DRAFT_POOL_SHARE = 0.1  # of the memory that is left for the two models' KV pools
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_USEFUL_CONTEXT = 4096  # advice leaves room for a request of this many tokens, unless flags say how many
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,20 @@ class MemoryPlan:
     step_tokens: int  # the most prompt tokens in one step
     rows: int  # of the device's per-request tables, which is also the most spans in one step
     limits: SchedulerConfig
+
+
+class _Budget(NamedTuple):
+    """One rank's part of its device's memory, and what the weights and the steps take of it, in bytes."""
+
+    free: int
+    total: int
+    share: int  # the most that `--mem-fraction-static` allows for the weights and the KV pools
+    weights: int
+    scratch: int
+
+    @property
+    def for_pools(self) -> int:
+        return min(self.free - self.scratch, self.share) - self.weights
 
 
 def plan_memory(
@@ -69,6 +85,7 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         draft_tokens=settings.draft_tokens,
         weight_tokens=1 + model.weight_bytes * model.layout.page_size // _position_bytes(model),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
+        has_lm_head=model.has_lm_head,
     )
     step_tokens = max(limits.chunk_tokens, limits.context_length if chunk == -1 else 0)
     rows = max(settings.max_running_requests, MAX_SPEC_SPANS if settings.draft_tokens else 0)
@@ -115,24 +132,58 @@ def _scratch_bytes(model: RankConfig) -> int:
     return partitions * step_bytes + rope_bytes + sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
 
 
-def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
-    """Returns what weights and scratch leave of this rank's memory. It must hold the smallest pools."""
+def _budget_of(model: RankConfig, draft: RankConfig | None, memory: tuple[int, int]) -> _Budget:
     settings, device, models = model.settings, model.device, [model, draft] if draft else [model]
     shares_memory = device.type == "cpu" or settings.gpu_id_step == 0
-    scratch_bytes = sum(map(_scratch_bytes, models))
-    free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in memory_of(device))
+    free, total = (n // (settings.ranks_per_host if shares_memory else 1) for n in memory)
     default = 1 if settings.max_total_tokens else DEFAULT_MEM_FRACTION[device.type]
     share = int((settings.mem_fraction_static or default) * total)
-    pool_bytes = min(free - scratch_bytes, share) - sum(each.weight_bytes for each in models)
-    if pool_bytes < sum(_min_pages(each) * each.layout.page_bytes for each in models):
+    weights = sum(each.weight_bytes for each in models)
+    return _Budget(free, total, share, weights, sum(map(_scratch_bytes, models)))
+
+
+def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
+    """Returns what weights and scratch leave of this rank's memory. It must hold the smallest pools."""
+    budget = _budget_of(model, draft, memory := memory_of(model.device))
+    if budget.for_pools < sum(_min_pages(each) * each.layout.page_bytes for each in (model, draft) if each):
+        on_gpu, pool_bytes = model.device.type == "cuda", _useful_pool_bytes(model, draft)
+        precision = "FP8" if on_gpu and model.ctx.quant.name else model.layout.dtype
         of_draft = f", the draft model's {_gib(draft.weight_bytes)}," if draft else ""
+        each_rank = f"this one of its {model.settings.ranks} ranks" if model.settings.ranks > 1 else "it"
         raise SetupError(
-            f"the model does not fit on {device}: its {model.layout.dtype} weights take "
-            f"{_gib(model.weight_bytes)}{of_draft} and its steps {_gib(scratch_bytes)}; "
-            f"{_gib(free)} is free, and this worker's share of the memory (--mem-fraction-static) is "
-            f"{_gib(share)} for weights and KV pool"
+            f"{MODEL_DOES_NOT_FIT} on {model.device}: its {precision} weights take "
+            f"{_gib(model.weight_bytes)}{of_draft} and its steps {_gib(budget.scratch)}, so with a small KV "
+            f"pool {each_rank} needs {_gib(budget.weights + budget.scratch + pool_bytes)}; "
+            f"{_gib(budget.free)} is free, and this worker's share of the memory (--mem-fraction-static) is "
+            f"{_gib(budget.share)} for weights and KV pool; {_advise(model, draft, memory)}"
         )
-    return pool_bytes
+    return budget.for_pools
+
+
+def _useful_pool_bytes(model: RankConfig, draft: RankConfig | None) -> int:
+    """Returns the room for KV pools that a suggested set of flags must leave."""
+    settings, limits = model.settings, _plan_without_pool(model).limits
+    pages = limits.max_prefill_pages(settings.context_length or min(limits.context_length, _USEFUL_CONTEXT))
+    if settings.max_total_tokens:
+        pages = settings.max_total_tokens // limits.page_size * len(model.kv_specs.paged)
+    pool_bytes = max(pages, _min_pages(model)) * model.layout.page_bytes
+    return math.ceil(pool_bytes / (1 - _DRAFT_POOL_SHARE)) if draft else pool_bytes
+
+
+def _advise(model: RankConfig, draft: RankConfig | None, memory: tuple[int, int]) -> str:
+    """Says with which flags the model would fit on devices that have this free and total memory."""
+
+    def fits(rank: RankConfig) -> bool:
+        own_draft = draft if rank.place.stage == rank.place.stages - 1 else None
+        return _budget_of(rank, own_draft, memory).for_pools >= _useful_pool_bytes(rank, own_draft)
+
+    options, budget = suggest_flags(model, fits), _budget_of(model, draft, memory)
+    static_bytes = budget.weights + _useful_pool_bytes(model, draft)
+    if static_bytes + budget.scratch <= budget.free and model.settings.pp_size == 1:  # stages differ in size
+        options.insert(0, f"--mem-fraction-static {math.ceil(100 * static_bytes / budget.total) / 100}")
+    if not options:
+        return "no --tp-size or --pp-size would make it fit; use devices with more free memory"
+    return f"it would fit with {', or with '.join(options)}"
 
 
 def _count_pages(model: RankConfig, pool_bytes: int) -> int:
@@ -161,10 +212,7 @@ def memory_of(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)
-    host = psutil.virtual_memory()
-    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
-    total = min([host.total, *(int(limit) for limit in limits if limit.isdigit())])
-    return min(host.available, total - psutil.Process().memory_info().rss), total
+    return host_memory()
 
 
 def _gib(size_bytes: float) -> str:

@@ -1,14 +1,14 @@
 """Decides what one rank will load: the dtype, the quantisation, its slice of the model, and the kernels.
 
-This happens before any weight is loaded, so that the memory planner can refuse a model that does not fit.
+This happens before any weight is downloaded, so that the memory planner can refuse a model that does not
+fit. The loader repeats it after a download, because only the checkpoint says exactly which matrices it has.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from ...common.config.engine import EngineSettings
 from ...common.distributed.ranks import RankPosition, Ranks
@@ -27,8 +27,17 @@ from ..models.sharding import Sharding
 from ..models.source import ModelSource, read_model
 from ..quantization.base import UNQUANTIZED
 from ..quantization.config import choose_quant_config
-from .checkpoint import Checkpoint, DummyWeights
-from .hub import model_folder
+from .checkpoint import AssumedFp8Weights, Checkpoint, DummyWeights
+from .hub import model_folder, weight_files
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's folder, as far as it has been downloaded."""
+
+    folder: Path
+    cache_folder: Path  # for the weights' digests
+    checkpoint: Checkpoint | None  # None if the weights are random, or are not in the folder
 
 
 @dataclass(frozen=True)
@@ -43,9 +52,25 @@ class RankConfig:
     kv_specs: KvCacheSpecs
     layout: KvLayout  # of this rank's part of a page
     ctx: LayerContext  # the loader adds the real checkpoint, the collectives and the RoPE tables
-    open_weights: Callable[[], WeightSource]  # the first call downloads them
+    files: ModelFiles
     weight_bytes: int  # including the LoRA adapters
     adapters: dict[str, Adapter]  # by name
+    has_lm_head: bool  # if False, the embedding stands in for it, so that warm-up and health checks can run
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether the weights are still to be downloaded, so that `weight_bytes` is only a lower bound."""
+        return self.files.checkpoint is None and self.settings.load_format != "dummy"
+
+    def open_weights(self) -> WeightSource:
+        if self.settings.load_format == "dummy":
+            return DummyWeights(self.device)
+        # If a file was absent, opening the checkpoint now raises the error that names it.
+        return self.files.checkpoint or Checkpoint(self.files.folder, self.files.cache_folder)
+
+    def resized(self, settings: EngineSettings, rank: int) -> "RankConfig":
+        """Returns what one rank of a worker with other settings would load of the same model."""
+        return _configure(settings, rank, settings.ranks, self.device, self.source, self.files, self.adapters)
 
 
 def build_rank_config(
@@ -55,51 +80,85 @@ def build_rank_config(
 
     All ranks of a worker call this together, and it fails unless they make the same choices.
     """
-    source = read_model(model_folder(settings.model_path, with_weights=False), settings.model_impl)
+    folder = model_folder(settings.model_path, with_weights=False)
+    source = read_model(folder, settings.model_impl)
+    has_weights = settings.load_format != "dummy" and all(map(Path.exists, weight_files(folder)))
+    files = ModelFiles(folder, cache_folder, Checkpoint(folder, cache_folder) if has_weights else None)
+    model = _configure(settings, ranks.rank, ranks.size, device, source, files, adapters=None)
+    ranks.agree(
+        {
+            # GPUs of two kinds would pad a step differently, and their collectives would not match.
+            "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
+            "quantization": model.ctx.quant.name or "none",
+            "kv_cache_dtype": model.layout.kv_cache_dtype,
+            "dtype": model.layout.dtype,
+            "config": source.config.digest(),
+        }
+    )
+    ranks.agree({"--lora-paths": str(digests_of(model.adapters))})
+    return model
+
+
+def _configure(
+    settings: EngineSettings,
+    rank: int,
+    num_ranks: int,
+    device: torch.device,
+    source: ModelSource,
+    files: ModelFiles,
+    adapters: dict[str, Adapter] | None,
+) -> RankConfig:
+    """Checks the settings against the model, and sizes one rank. It reads the adapters if none are given."""
     if source.config.arch.transformers:
         _check_transformers_settings(settings)
+    if not (has_lm_head := _has_lm_head(settings, source, files)):
+        source = replace(source, config=structs.replace(source.config, tied_embeddings=True))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
     if settings.quantization and config.arch.moe:
         raise SetupError("--quantization is not implemented for experts; leave it out")
     dtype, quant = getattr(torch, dtype_name), choose_quant_config(settings, source.quant)
     kv_specs = _build_kv_specs(settings, config, dtype_name)
     whole = kv_specs[0].layout
-    ranks.agree(
-        {
-            # GPUs of two kinds would pad a step differently, and their collectives would not match.
-            "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
-            "quantization": quant.name or "none",
-            "kv_cache_dtype": whole.kv_cache_dtype,
-            "dtype": dtype_name,
-            "config": config.digest(),
-        }
-    )
     if settings.pp_size > whole.layers:
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
-    place = RankPosition.of(ranks.rank, ranks.size, settings.pp_size)
+    place = RankPosition.of(rank, num_ranks, settings.pp_size)
     layout, stage_layout = kv_specs[0].rank_layout(place), whole.of_stage(place.stage, place.stages)
     sharding = Sharding.of(config, stage_layout, place.rank, place.ranks, settings.ep_size)
     no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(device, dtype)
     ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
-    open_weights = cache(partial(_open_weights, settings, device, cache_folder))
-    model = _build_for_sizing(source, ctx, open_weights)
-    adapters = _read_adapters(settings, source, ctx)
-    ranks.agree({"--lora-paths": str(digests_of(adapters))})
+    model = _build_for_sizing(source, ctx, files.checkpoint)
+    adapters = _read_adapters(settings, source, ctx) if adapters is None else adapters
     size = model.total_bytes() + adapter_bytes(adapters.values(), model.linears(), dtype)
     return RankConfig(
-        settings, device, place, source, dtype, kv_specs, layout, ctx, open_weights, size, adapters
+        settings, device, place, source, dtype, kv_specs, layout, ctx, files, size, adapters, has_lm_head
     )
 
 
-def _build_for_sizing(
-    source: ModelSource, ctx: LayerContext, open_weights: Callable[[], WeightSource]
-) -> CausalLM:
-    """Builds the model without allocating it. Only a quantised checkpoint on a GPU is downloaded for this."""
+def _has_lm_head(settings: EngineSettings, source: ModelSource, files: ModelFiles) -> bool:
+    """Returns False for an embedding checkpoint that neither stores an LM head nor ties it.
+
+    Any other checkpoint without a head is damaged, and loading it fails. Before the download, a model with
+    sentence-transformers files is taken to have no head, so that its size is not overestimated.
+    """
+    if source.config.tied_embeddings or settings.load_format == "dummy":
+        return True
+    if source.config.arch.transformers:  # that back end loads every tensor of transformers' causal LM
+        return True
+    is_for_embeddings, checkpoint = (files.folder / "modules.json").exists(), files.checkpoint
+    if checkpoint is None:
+        return not is_for_embeddings
+    return bool(checkpoint.dtype_of("lm_head.weight")) or not (is_for_embeddings or checkpoint.is_base_model)
+
+
+def _build_for_sizing(source: ModelSource, ctx: LayerContext, checkpoint: Checkpoint | None) -> CausalLM:
+    """Builds the model without allocating it. A quantised checkpoint says which matrices are quantised."""
     model = source.family(replace(ctx, quant=UNQUANTIZED))  # refuses a head shape that the kernels lack
     if ctx.device.type == "cpu":  # the CPU kernels dequantise the weights, so quantisation saves nothing
         return model
-    return source.family(replace(ctx, checkpoint=open_weights()) if ctx.quant is source.quant else ctx)
+    if ctx.quant is source.quant:
+        ctx = replace(ctx, checkpoint=checkpoint or AssumedFp8Weights(torch.device("cpu")))
+    return source.family(ctx)
 
 
 def _read_adapters(settings: EngineSettings, source: ModelSource, ctx: LayerContext) -> dict[str, Adapter]:
@@ -138,12 +197,6 @@ def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -
     layout = config.kv_layout(settings.page_size, dtype, asked if asked == "fp8_e4m3" else "auto")
     windows = [config.window_at(layer) for layer, kind in enumerate(config.pattern) if kind != LINEAR]
     return KvCacheSpecs.from_layout(layout, windows, is_mla=config.arch.mla is not None)
-
-
-def _open_weights(settings: EngineSettings, device: torch.device, cache_folder: Path) -> WeightSource:
-    if settings.load_format == "dummy":
-        return DummyWeights(device)
-    return Checkpoint(model_folder(settings.model_path, with_weights=True), cache_folder)
 
 
 def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -25,7 +25,10 @@ def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | No
         return None
     with draft_model_errors(path):
         _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)
-        return build_rank_config(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+        draft = build_rank_config(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
+        if not (draft.has_lm_head or draft.lacks_weights):
+            raise SetupError("its checkpoint has no LM head; choose a model that generates")
+        return draft
 
 
 @contextmanager
