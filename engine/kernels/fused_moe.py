@@ -58,11 +58,13 @@ def _route(
     bias_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    identity_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     rows: int,
     FIRST: tl.constexpr,
     LOCAL: tl.constexpr,
+    ZERO_EXPERTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
@@ -76,7 +78,8 @@ def _route(
     """Picks one token's top-k experts from `logits`, [rows, EXPERTS], and lists its pairs by expert.
 
     It writes the routing `weights`, [rows, TOP_K], in which an expert on another rank gets 0. It appends each
-    local pair to `lists`, [LOCAL, rows], whose lengths are in `counts`, [LOCAL].
+    local pair to `lists`, [LOCAL, rows], whose lengths are in `counts`, [LOCAL]. `identity`, [rows], gets the
+    total weight of the token's zero experts, which are the last `ZERO_EXPERTS`.
     """
     token, experts = tl.program_id(0), tl.arange(0, BLOCK)
     mask = experts < EXPERTS
@@ -108,6 +111,9 @@ def _route(
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     if scales_ptr is not None:
         scores *= tl.load(scales_ptr + experts, mask, other=0.0)
+    if identity_ptr is not None:
+        is_zero = chosen & (experts >= EXPERTS - ZERO_EXPERTS)
+        tl.store(identity_ptr + token, tl.sum(tl.where(is_zero, scores * SCALE, 0.0)))
     is_local = chosen & (own >= 0) & (own < LOCAL)
     tl.store(weights_ptr + pairs, tl.where(is_local, scores * SCALE, 0.0), chosen)
     slots = tl.atomic_add(counts_ptr + own, 1, is_local, sem="relaxed")
@@ -195,13 +201,18 @@ def _moe_sum(
     pairs_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     shared_ptr: tl.tensor,
+    identity_ptr: tl.tensor,
+    x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes the weighted sum of a token's rows of [pairs, WIDTH], plus `shared`, to [tokens, WIDTH]."""
+    """Writes the weighted sum of a token's rows of [pairs, WIDTH], plus `shared`, to [tokens, WIDTH].
+
+    With zero experts it also adds the token's input `x`, weighted by its entry of `identity`.
+    """
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, acc = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
     pdl_launch_and_wait(PDL)
@@ -212,6 +223,8 @@ def _moe_sum(
         acc += weight * tl.load(pairs_ptr + pair * WIDTH + columns, is_written, other=0.0)
     if shared_ptr is not None:
         acc += tl.load(shared_ptr + token * WIDTH + columns, inside, other=0.0)
+    if identity_ptr is not None:
+        acc += tl.load(identity_ptr + token) * tl.load(x_ptr + token * WIDTH + columns, inside, other=0.0)
     tl.store(out_ptr + token * WIDTH + columns, acc, inside)
 
 
@@ -224,8 +237,11 @@ def forward(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | 
     top_k, pairs, pdl = routing.top_k, tokens * routing.top_k, pdl_options(x.device)
     weights, counts = logits.new_empty(pairs), logits.new_zeros(local, dtype=torch.int32)
     lists = counts, counts.new_empty(local, tokens), tokens
-    shape = experts.first, local, *routing, max(32, power_of_two(routing.num_experts))
-    _route[(tokens,)](logits, experts.bias, experts.scales, weights, *lists, *shape, num_warps=1, **pdl)
+    identity, inputs = (logits.new_empty(tokens), x) if experts.zero_experts else (None, None)
+    shape = experts.first, local, experts.zero_experts, *routing, max(32, power_of_two(routing.num_experts))
+    _route[(tokens,)](
+        logits, experts.bias, experts.scales, weights, identity, *lists, *shape, num_warps=1, **pdl
+    )
 
     block_m, weight_rows, block_k, warps, stages = tiling_for(pairs / routing.num_experts, tuned)
     max_tiles = min(local, pairs) + pairs // block_m
@@ -244,5 +260,5 @@ def forward(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | 
     activated = gemm(x, experts.gate_up, experts.gate_up_bias, width, True)
     results = gemm(activated, experts.down, experts.down_bias, hidden, False)
     out, grid = torch.empty_like(x), (tokens, -(-hidden // _SUM_BLOCK))
-    _moe_sum[grid](results, weights, shared, out, hidden, top_k, _SUM_BLOCK, **pdl)
+    _moe_sum[grid](results, weights, shared, identity, inputs, out, hidden, top_k, _SUM_BLOCK, **pdl)
     return out

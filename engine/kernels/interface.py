@@ -58,6 +58,9 @@ class ExpertWeights(NamedTuple):
     scales: Tensor | None = None  # multiplies each expert's routing weight: [all experts], float32
     gate_up_bias: Tensor | None = None  # [local experts, 2 * intermediate]
     down_bias: Tensor | None = None  # [local experts, hidden]; of the ranks that split an expert, one has it
+    # This many of the router's last experts have no weights, and return their input. It is 0 on all ranks but
+    # one, because the ranks' outputs are summed.
+    zero_experts: int = 0
 
 
 class AdapterStack(NamedTuple):

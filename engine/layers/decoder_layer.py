@@ -50,3 +50,21 @@ class DecoderLayer(Layer):
     def _reduce(self, output: Tensor, norm: RmsNorm | None) -> Tensor:
         output = self.ctx.collectives.all_reduce(output)
         return norm.forward(None, output) if norm else output
+
+
+class ShortcutMoeLayer(DecoderLayer):
+    """One of the two layers that LongCat-Flash's shortcut-connected MoE spans.
+
+    The routed experts read the input of the first layer's MLP, and their output joins that of the second
+    layer's MLP. So they run in the second layer, whose MLP takes the place of shared experts. That saves an
+    all-reduce, and in the model's last layer they run only for the tokens that need logits.
+    """
+
+    def forward_with_shortcut(
+        self, update: Tensor | None, residual: Tensor, shortcut: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Replaces `forward_mlp`. It returns the next `update`, and the next layer's `shortcut`."""
+        if isinstance(self.mlp, FusedMoe):
+            return self._reduce(self.mlp.forward(update, residual, False, shortcut), None), None
+        x = self.mlp.norm.forward(update, residual)
+        return self._reduce(self.mlp.down_proj.act_forward(self.mlp.gate_up_proj.forward(x)), None), x

@@ -40,7 +40,8 @@ class FusedMoe(Layer):
 
     def __post_init__(self) -> None:
         sharding, num_experts = self.ctx.sharding, self.moe.routing.num_experts
-        local, intermediate = sharding.split_experts(num_experts, self.moe.intermediate_size)
+        with_weights = num_experts - sharding.config.arch.zero_experts
+        local, intermediate = sharding.split_experts(with_weights, self.moe.intermediate_size)
         shard = ExpertShard(
             self.experts_module, self.moe.names, local, intermediate, sharding.hidden, self.is_interleaved
         )
@@ -72,13 +73,22 @@ class FusedMoe(Layer):
         return parameters | self.method.create()
 
     def finish(self) -> None:
-        self.method.finish(self.moe.routing, self.router_bias, self.activation, self.expert_scales)
+        sharding = self.ctx.sharding
+        zero_experts = sharding.config.arch.zero_experts if sharding.tp_rank == 0 else 0
+        self.method.finish(
+            self.moe.routing, self.router_bias, self.activation, self.expert_scales, zero_experts
+        )
 
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()
 
-    def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor:
-        """Like `Mlp.forward`. No MoE kernel adds to the residual, so `add_residual` has no effect."""
+    def forward(
+        self, update: Tensor | None, residual: Tensor, add_residual: bool, shortcut: Tensor | None = None
+    ) -> Tensor:
+        """Like `Mlp.forward`. No MoE kernel adds to the residual, so `add_residual` has no effect.
+
+        If `shortcut` is given, the router and the routed experts read it in place of the normalised residual.
+        """
         x, shared = self.norm.forward(update, residual), None
         if self.shared_experts:
             gate_up_proj, down_proj = self.shared_experts
@@ -86,6 +96,7 @@ class FusedMoe(Layer):
             if self.shared_gate_module:
                 gate = functional.linear(x, self.shared_gate_weight)
                 shared = self.ctx.kernels.sigmoid_mul(shared, gate.expand_as(shared)[:, None])
+        x = x if shortcut is None else shortcut
         routed = self.router_norm.forward(None, residual) if self.router_norm else x
         logits = functional.linear(routed.float(), self.router_weight, self.logit_bias)
         return self.method.apply(x, logits, shared)

@@ -46,8 +46,9 @@ class ScaledRmsNorm(RmsNorm):
         size: int | None = None,
         scale: float = 1.0,
         tensor: str = "weight",
+        eps: float | None = None,
     ) -> None:
-        super().__init__(ctx, module, size)
+        super().__init__(ctx, module, size, eps)
         self._name, self._scale = f"{module}.{tensor}", scale
 
     def _create_weight(self) -> Parameter:

@@ -110,6 +110,9 @@ class ArchConfig(Struct, frozen=True, omit_defaults=True):
     has_rope: bool = True  # without it, attention gets no positions
     partial_rope: bool = False  # RoPE turns only the first `partial_rotary_factor` of each head
     attention_gate: bool = False  # attention's output is multiplied by the sigmoid of a gate from `q_proj`
+    kv_latent_scale: float = 1.0  # multiplies MLA's normalised KV latent
+    shortcut_moe: bool = False  # routed experts read the input of the previous layer's MLP
+    zero_experts: int = 0  # how many of the router's last experts have no weights, and return their input
 
 
 class ModelConfig(Struct, frozen=True, dict=True):

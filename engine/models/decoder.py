@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
 from ..layers.base import LayerContext
-from ..layers.decoder_layer import DecoderLayer
+from ..layers.decoder_layer import DecoderLayer, ShortcutMoeLayer
 from ..layers.embedding import Embedding, LmHead
 from ..layers.norm import RmsNorm
 from .causal_lm import CausalLM
@@ -96,6 +96,7 @@ class Decoder(CausalLM):
         token's row.
         """
         batches, last, update = batch.by_group(len(self.config.pattern)), len(self.layers) - 1, None
+        shortcut: Tensor | None = None
         for position, (index, layer) in enumerate(self.layers.items()):
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position], layer_batch)
@@ -110,12 +111,16 @@ class Decoder(CausalLM):
                     attended.index_select(0, logits_indices),
                     residual.index_select(0, logits_indices),
                 )
+                shortcut = None if shortcut is None else shortcut.index_select(0, logits_indices)
                 logits_indices = None
                 if not len(residual):
                     return residual
             update = layer.project_attention(attended, residual)
             after_layer(position)
-            update = layer.forward_mlp(update, residual)
+            if isinstance(layer, ShortcutMoeLayer):
+                update, shortcut = layer.forward_with_shortcut(update, residual, shortcut)
+            else:
+                update = layer.forward_mlp(update, residual)
             if capture and index in capture.layers:
                 self.final_norm.forward(update, output := residual.clone())  # run only for its residual add
                 capture.outputs[index] = output.to(capture.device)

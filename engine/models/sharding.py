@@ -35,7 +35,7 @@ class Sharding:
                 f"--tp-size {tp_size} cannot divide this model's {config.heads} heads and "
                 f"{layout.describe_heads()} evenly; these sizes can: {', '.join(map(str, valid))}"
             )
-        experts = config.arch.moe.routing.num_experts if config.arch.moe else 0
+        experts = config.arch.moe.routing.num_experts - config.arch.zero_experts if config.arch.moe else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
         return cls(config, config.layers_of(layout.held_layers), tp_rank, tp_size, ep_size)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
@@ -23,6 +22,7 @@ from ..quantization.config import read_quant_config
 from .causal_lm import CausalLM
 from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
+from .hf_config import load_hf_config
 from .registry import check_architecture, find_family, is_native
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
         find_family(model_type)
     quant = read_quant_config(raw, folder)
     try:
-        return read_source(AutoConfig.from_pretrained(folder, trust_remote_code=False), folder, quant)
+        return read_source(load_hf_config(folder, raw), folder, quant)
     except SetupError:
         raise
     except Exception as error:  # transformers has no single exception type for a bad value

@@ -107,6 +107,7 @@ class MoeMethod(QuantMethod[ExpertShard]):
         router_bias: Tensor | None,
         activation: ExpertActivation,
         scales: Tensor | None,
+        zero_experts: int,
     ) -> None:
         """Prepares the kernel's arguments, which `ExpertWeights` describes."""
 
@@ -178,10 +179,11 @@ class UnquantizedMoeMethod(MoeMethod):
         router_bias: Tensor | None,
         activation: ExpertActivation,
         scales: Tensor | None,
+        zero_experts: int,
     ) -> None:
         first, biases = self._shard.experts.kept.start, (self.gate_up_bias, self.down_bias)
         self._experts = ExpertWeights(
-            routing, router_bias, first, self.gate_up, self.down, activation, scales, *biases
+            routing, router_bias, first, self.gate_up, self.down, activation, scales, *biases, zero_experts
         )
 
     def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:

@@ -83,9 +83,11 @@ def choose_quant_config(settings: EngineSettings, stored: QuantConfig | None) ->
 
 def read_quant_config(config_json: dict[str, Any], folder: Path) -> QuantConfig | None:
     """Returns the format of the checkpoint in `folder`, or None if none of its matrices is quantised."""
-    # Older releases of compressed-tensors used the second name.
-    if stated := config_json.get("quantization_config") or config_json.get("compression_config"):
-        return _parse(stated, folder / "config.json")
+    text_config = config_json.get("text_config")  # Kimi K2.5 states its quantisation only there
+    for fields in (config_json, text_config if isinstance(text_config, dict) else {}):
+        # Older releases of compressed-tensors used the second name.
+        if stated := fields.get("quantization_config") or fields.get("compression_config"):
+            return _parse(stated, folder / "config.json")
     modelopt_file = folder / "hf_quant_config.json"
     return _parse(read_json(modelopt_file), modelopt_file) if modelopt_file.exists() else None
 

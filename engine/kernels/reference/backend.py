@@ -112,6 +112,9 @@ def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor 
     """Implements `Kernels.fused_moe`, with two GEMMs for each expert that has tokens."""
     chosen, weights = route(logits, experts)
     total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
+    if experts.zero_experts:
+        is_zero = chosen >= experts.routing.num_experts - experts.zero_experts
+        total += x * (weights * is_zero).sum(-1, keepdim=True)
     counts = chosen.flatten().bincount(minlength=experts.routing.num_experts).tolist()
     lists = torch.split(chosen.flatten().argsort(), counts)[experts.first :]
     for local, pairs in enumerate(lists[: len(experts.down)]):

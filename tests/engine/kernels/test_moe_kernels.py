@@ -62,6 +62,30 @@ def test_experts_with_biases_scales_and_another_activation(dtype, activation):
     assert_close(fused_moe.forward(x, logits, layer, None, True), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("zero_experts", [5, 0], ids=["first rank", "another rank"])
+def test_zero_experts_return_their_input_on_one_rank(dtype, zero_experts):
+    x, logits, layer = expert_case(Routing(11, 3, scale=6.0), 5, dtype, own=range(3, 6))
+    logits[0, -3:] += 9
+    layer = layer._replace(bias=random(11) / 50, zero_experts=zero_experts)
+    output = fused_moe.forward(x, logits, layer, None, False)
+    assert_close(output, TorchKernels.fused_moe(*widened(x, logits, layer, None)))
+    assert_close(output[0], x[0] * (6 * logits[0].softmax(0)[-3:].sum() if zero_experts else 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("routing", "zero_experts"),
+    [(Routing(384, 8, True, True, 2.827), 0), (Routing(768, 12, scale=6.0), 256)],
+    ids=["Kimi K2", "LongCat-Flash"],
+)
+def test_routing_among_hundreds_of_experts(routing, zero_experts):
+    x, logits, layer = expert_case(routing, 33, torch.bfloat16, own=range(routing.num_experts - zero_experts))
+    layer = layer._replace(zero_experts=zero_experts)
+    expected = TorchKernels.fused_moe(*widened(x, logits, layer, None))
+    assert_close(fused_moe.forward(x, logits, layer, None, True), expected)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["softmax", "groups by two, with a bias"])
 def test_a_nan_token_stays_nan_and_affects_no_other_token(name):
@@ -80,6 +104,7 @@ def test_a_nan_token_stays_nan_and_affects_no_other_token(name):
         (3, 32, 16, False, [(0, 1), (300, 1), (37, 20), (63, 1), (0, 7)]),
         (20, 64, 32, True, [(70, 1), (15, 3)]),
         pytest.param(16, 512, 64, True, RAGGED, marks=pytest.mark.gpu),
+        pytest.param(20, 512, 64, True, RAGGED, marks=pytest.mark.gpu),
     ],
 )
 def test_mla_stores_latents_and_attends_to_them(dtype, heads, rank, rotary, interleaved, spans):

@@ -75,6 +75,7 @@ def test_bf16_logits_are_within_twice_the_error_of_peft(model, tiny_adapters):
         ("qwen3", "all-linear"),
         ("qwen3_moe", ATTENTION),
         ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+        ("longcat_flash", ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
 )
 def test_adapters_of_other_families_give_pefts_logits(tiny_model, tmp_path, family, targets):

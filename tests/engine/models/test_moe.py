@@ -11,9 +11,19 @@ from transformers import AutoModelForCausalLM
 
 from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
-from support.models.tiny_models import reference_model
+from support.models.tiny_models import reference_model, write_model
 from twostroke.engine.loader import checkpoint as weights
 from twostroke.engine.models.source import read_model
+
+MOE_FAMILIES = [
+    "qwen3_moe",
+    "mixtral",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "longcat_flash",
+]
 
 
 def expected_logits(folder):
@@ -22,7 +32,7 @@ def expected_logits(folder):
 
 
 @pytest.mark.parametrize(("ranks", "ep_size"), [(2, 1), (4, 2), (4, 4)])
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_any_tp_and_ep_size_gives_transformers_logits(tiny_model, family, ranks, ep_size):
     logits = logits_on_ranks(tiny_model(family), ranks, ep_size=ep_size)
     torch.testing.assert_close(logits, expected_logits(tiny_model(family)), atol=1e-4, rtol=1e-4)
@@ -117,11 +127,40 @@ def test_fp8_experts_and_kv_b_proj_are_dequantised_while_they_load(tiny_model, t
     torch.testing.assert_close(logits_on_ranks(fp8, 2), expected_logits(plain), atol=1e-4, rtol=1e-4)
 
 
+def with_heads(count, **sizes):
+    return {
+        "spread": 0.05,
+        "hidden_size": 512,
+        "num_attention_heads": count,
+        "num_key_value_heads": count,
+    } | sizes
+
+
+# Each family's published attention heads, in a narrow model.
+MLA_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+PUBLISHED_HEADS = {
+    "glm4_moe": with_heads(24, num_key_value_heads=2, head_dim=128),
+    "glm4_moe_lite": with_heads(
+        20, **MLA_SIZES | {"qk_nope_head_dim": 192, "v_head_dim": 256}, q_lora_rank=768
+    ),
+    "longcat_flash": with_heads(8, **MLA_SIZES, head_dim=64),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("family", PUBLISHED_HEADS)
+def test_bf16_logits_with_published_heads(tmp_path, family):
+    assert_within_twice_the_error_of_transformers(write_model(tmp_path, family, **PUBLISHED_HEADS[family]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_bf16_logits_are_within_twice_the_error_of_transformers(tiny_model, family):
+    assert_within_twice_the_error_of_transformers(tiny_model(family))
+
+
+def assert_within_twice_the_error_of_transformers(folder):
     """Compares the median prompt, because rounding sometimes makes either side pick another expert."""
-    folder = tiny_model(family)
     ours = last_logits(LocalEngine(folder, device="cuda", dtype="bfloat16").loaded.runner)
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()

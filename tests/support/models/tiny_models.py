@@ -38,6 +38,15 @@ DEEPSEEK = EXPERTS | {
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
 }
+GLM = EXPERTS | {"n_routed_experts": 8, "routed_scaling_factor": 1.8}
+MLA = {name: value for name, value in DEEPSEEK.items() if name.endswith(("_dim", "_rank", "_heads"))}
+LONGCAT = {
+    "num_hidden_layers": 4,  # two of its layers, each with two attention blocks
+    "q_lora_rank": 24,
+    "head_dim": 16,
+    "n_routed_experts": 8,
+    "zero_expert_num": 4,
+}
 GEMMA = {
     "num_hidden_layers": 5,
     "sliding_window_pattern": 2,
@@ -113,6 +122,9 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": False},
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24},
+    "glm4_moe": GLM | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": GLM | MLA | {"q_lora_rank": 24},
+    "longcat_flash": EXPERTS | MLA | LONGCAT,
     "gemma3_text": GEMMA,
     "gemma4_text": GEMMA4,
     "gpt_oss": GPT_OSS,
