@@ -100,7 +100,8 @@ class RankCoordinator:
         self._broadcast(Drop(peer, exited))
 
     def allow(self, ticket: int, pages: list[int], done: Callable[[CommandResult], None]) -> None:
-        self._broadcast(Allow(self._register(CommandResult(self.size, done)), ticket, pages))
+        """Lets writes with the ticket land in these pages, which a transport takes in ascending order."""
+        self._broadcast(Allow(self._register(CommandResult(self.size, done)), ticket, sorted(pages)))
 
     def revoke(self, ticket: int) -> bool:
         """Revokes a ticket on every rank. Returns True if its pages may be reused at once.

@@ -42,6 +42,7 @@ class FaultyTransport:
         return _Channel(self, self.worker.world.workers_by_boot_id[boot_id].transports[int(rank)])
 
     def allow(self, ticket: int, extents: list[tuple[int, int]]) -> None:
+        assert extents == sorted(extents), "the TCP transport searches the extents by bisection"
         self.tickets.add(ticket)
 
     def revoke(self, ticket: int) -> bool:
