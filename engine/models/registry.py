@@ -1,5 +1,6 @@
 """The supported model families. To add one, write its file in this folder and add one line here."""
 
+import re
 from importlib import import_module
 
 from ...common.errors import SetupError
@@ -32,6 +33,15 @@ ARCHITECTURES = {
     "Gemma4ForConditionalGeneration": "gemma4",
     "GptOssForCausalLM": "gpt_oss",
 }
+
+
+def causal_lm_name(architecture: str) -> str:
+    """Returns `Qwen3ForCausalLM` for the base model `Qwen3Model`, and so on. Other names stay as they are.
+
+    Embedding checkpoints are often published as base models, which have no LM head.
+    """
+    name = re.sub(r"(?:Text)?Model$", "ForCausalLM", architecture)
+    return name if name in ARCHITECTURES else architecture
 
 
 def check_architecture(name: str) -> None:

@@ -23,7 +23,7 @@ from .causal_lm import CausalLM
 from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
 from .hf_config import load_hf_config
-from .registry import check_architecture, find_family, is_native
+from .registry import causal_lm_name, check_architecture, find_family, is_native
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     raw = read_json(folder / "config.json")
     # Only `model_type` selects the family. But a listed architecture can show that this is a classifier.
     names, model_type, read_source = raw.get("architectures"), str(raw.get("model_type")), _read_source
-    architecture = str(names[0] if isinstance(names, list) else names) if names else None
+    architecture = causal_lm_name(str(names[0] if isinstance(names, list) else names)) if names else None
     if model_impl == "transformers" or (model_impl == "auto" and not is_native(architecture, model_type)):
         from .transformers_backend.source import check_is_causal_lm  # native models do not wait for it
 
