@@ -68,7 +68,7 @@ class DeepseekV2ForCausalLM(LlamaForCausalLM):
 class DeepseekV3ForCausalLM(DeepseekV2ForCausalLM):
     """V3 has V2's layers. Its router scores with a sigmoid, and has a correction bias."""
 
-    model_types = ("deepseek_v3", "kimi_k2")
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "kimi_k2")
 
     @classmethod
     def read_arch(cls, hf: Any) -> ArchConfig:

@@ -27,6 +27,8 @@ ARCHITECTURES = {
     "Glm4MoeForCausalLM": "glm",
     "Glm4MoeLiteForCausalLM": "glm",
     "LongcatFlashForCausalLM": "longcat_flash",
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "GlmMoeDsaForCausalLM": "deepseek_v32",
     "Gemma3ForCausalLM": "gemma3",
     "Gemma3ForConditionalGeneration": "gemma3",
     "Gemma4ForCausalLM": "gemma4",

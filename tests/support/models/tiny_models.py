@@ -47,6 +47,8 @@ LONGCAT = {
     "n_routed_experts": 8,
     "zero_expert_num": 4,
 }
+# With few indexer heads, many scores would be exactly 0, and transformers breaks ties in no fixed order.
+SPARSE_MLA = DEEPSEEK | {"q_lora_rank": 24, "index_n_heads": 32, "index_head_dim": 32}
 GEMMA = {
     "num_hidden_layers": 5,
     "sliding_window_pattern": 2,
@@ -125,6 +127,8 @@ FAMILIES = {
     "glm4_moe": GLM | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": GLM | MLA | {"q_lora_rank": 24},
     "longcat_flash": EXPERTS | MLA | LONGCAT,
+    "deepseek_v32": SPARSE_MLA | {"index_topk": 24},
+    "glm_moe_dsa": SPARSE_MLA | {"index_topk": 5, "num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
     "gemma3_text": GEMMA,
     "gemma4_text": GEMMA4,
     "gpt_oss": GPT_OSS,
