@@ -17,7 +17,7 @@ class ApiFormat:
         return data
 
     async def pass_events(self, events: bytes) -> tuple[bytes, bool]:
-        """Returns what the client gets for the next run of events, and whether the stream ends with it."""
+        """Returns what the client gets for the worker's next events, and whether they end the stream."""
         return events, events.endswith(DONE)
 
     def for_client(self, error: ApiError) -> ApiError:

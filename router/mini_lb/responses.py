@@ -32,7 +32,7 @@ _ITEM_PATH = re.compile(r"input\[(\d+)\]")
 T = TypeVar("T")
 
 
-class _ItemHead(msgspec.Struct):
+class _ItemIdentity(msgspec.Struct):
     """The fields of an input item that show whether it is an `item_reference`, whose type is optional."""
 
     type: Any = None
@@ -51,28 +51,28 @@ class ResponsesFormat(ApiFormat):
 
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
-        self._is_stored = False
+        self._will_store = False
         self._previous_id: str | None = None
         self._input_items: list[bytes] = []
         self._num_history_items = 0
         self._initial_response: dict[str, Any] = {}
-        self._last_events = b""  # the run that was passed on last
-        self._unsent_events = b""  # those that came in one run with an end that could not be stored
+        self._last_events = b""  # the events that the client got last, for their sequence number
+        self._unsent_events = b""  # events that are withheld because storing the response failed
 
     async def expand(self, request: web.Request, fields: Fields) -> None:
         """Changes a request's fields in place, so that the workers need no store."""
         wants_storing = _decode_field(fields, "store", bool | None) is not False
-        self._is_stored = wants_storing and self._store.is_enabled and request.path == "/v1/responses"
+        self._will_store = wants_storing and self._store.is_enabled and request.path == "/v1/responses"
         self._previous_id = _decode_field(fields, "previous_response_id", str | None)
         own_items, references = await _off_loop_if_large(len(fields.get("input", b"")), _split_input, fields)
         stored = await self._store.load_input(self._previous_id, references)
-        if self._is_stored:
+        if self._will_store:
             await self._store.check_writable()
         await charge_stored_input(request, stored.num_bytes)
         items, self._num_history_items = stored.expand(own_items), len(stored.history)
         if stored.num_bytes:
             fields["input"] = msgspec.Raw(b"[%b]" % b",".join(items))
-        if self._is_stored:
+        if self._will_store:
             self._store.check_size(items)
             self._input_items = items
             fields.pop("request_id", None)  # SGLang would make it the id, under which the response is stored
@@ -130,12 +130,12 @@ class ResponsesFormat(ApiFormat):
         """Decodes the top level of a worker's response object, and gives it the fields that `expand` took."""
         return {
             **_decode_reply(Fields, data),
-            "store": self._is_stored,
+            "store": self._will_store,
             "previous_response_id": self._previous_id,
         }
 
     async def _save(self, response: dict[str, Any], num_bytes: int) -> None:
-        if self._is_stored:
+        if self._will_store:
             output = await _off_loop_if_large(num_bytes, _without_logprobs, response.get("output", b""))
             response_id = _decode_reply(str, response.get("id", b""))
             await self._store.save(response_id, response | {"output": output}, self._input_items)
@@ -150,8 +150,8 @@ def _split_input(fields: Fields) -> tuple[list[bytes], dict[int, str]]:
     given = _decode_field(fields, "input", str | list[msgspec.Raw] | None)
     if isinstance(given, str):
         return [to_json({"type": "message", "role": "user", "content": given})], {}
-    heads = _decode_field(fields, "input", list[_ItemHead] | None) or ()
-    references = {index: head.id for index, head in enumerate(heads) if head.is_reference}
+    identities = _decode_field(fields, "input", list[_ItemIdentity] | None) or ()
+    references = {index: identity.id for index, identity in enumerate(identities) if identity.is_reference}
     return list(map(bytes, given or ())), references
 
 

@@ -12,7 +12,7 @@ A sample is described by its shape, a string with one letter for each message:
     B, R, X      an assistant's message with one call, and beside it text, reasoning or both
 
 For example, "UCT" is a question, a call and its result. A shape that ends in ">" is rendered with
-`continue_final_message`.
+`continue_final_message`. Other modules spell a shape with the constants below:  `USER + CALL + RESULT`.
 """
 
 import itertools
@@ -33,6 +33,13 @@ Json = dict[str, Any]
 FIRST_SENTINEL = 730_510_000_000  # sentinels count up from here; digits survive escaping and changes of case
 # The `reasoning_key` of a template that takes reasoning as a block of the content.
 REASONING_BLOCK = "content"
+
+# These are the letters of a shape.
+SYSTEM, USER, ASSISTANT, RESULT = "S", "U", "A", "T"
+CALL, PARALLEL_CALLS, CALL_WITHOUT_ARGUMENTS = "C", "P", "E"
+CALL_WITH_TEXT, CALL_WITH_REASONING, CALL_WITH_TEXT_AND_REASONING = "B", "R", "X"
+EMPTY_SYSTEM, EMPTY_USER, EMPTY_ASSISTANT, EMPTY_RESULT = "s", "u", "a", "t"
+CONTINUED = ">"
 
 _ROLES = {"S": "system", "U": "user", "T": "tool"}
 _NUM_CALLS = {"C": 1, "P": 2, "E": 1, "B": 1, "R": 1, "X": 1}

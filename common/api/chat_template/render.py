@@ -2,22 +2,30 @@
 
 `conversation/template.py` calls `render`. A conversation that the template shows whole gives the same
 prompt as transformers' `apply_chat_template`. Any other is adapted first, by `tool_definitions.py`,
-`tool_results.py` and `roles.py`. Two problems remain that no change to the messages can solve, and `_Escapes`
-solves them with placeholders that it replaces in the rendered prompt.
+`tool_results.py` and `roles.py`. `placeholders.py` solves the two problems that no change to the messages
+can solve.
 """
 
 import json
 import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 from ..conversation.messages import Conversation, Message, Tool, ToolCall
 from ..errors import ApiError
 from ..reasoning_formats.base import ReasoningFormat, TaggedReasoning
-from .probe import ChatTemplate, Json, add_reasoning
+from .placeholders import CallPreambles, MarkerEscaper
+from .probe import (
+    ASSISTANT,
+    CALL_WITH_REASONING,
+    CALL_WITH_TEXT,
+    CALL_WITH_TEXT_AND_REASONING,
+    RESULT,
+    USER,
+    ChatTemplate,
+    Json,
+    add_reasoning,
+)
 from .roles import fit_roles
 from .thinking import thinking_options
 from .tool_definitions import present_tools
@@ -39,23 +47,25 @@ def render(
     definitions, instructions = present_tools(tools, template)
     paired = pair_results(_with_instructions(conversation.messages, instructions), template)
     # No probe says anything about a template that rewrites its input, or that needs the request's variables.
-    is_probed = template.shows("U")
+    is_probed = template.shows(USER)
     messages = fit_roles(paired, template, continues) if is_probed else paired
 
     tags = reasoning_format if isinstance(reasoning_format, TaggedReasoning) else None
-    escapes = _Escapes(template, tags, thinking.variables)
+    escaper, preambles = MarkerEscaper(template, tags, thinking.variables), CallPreambles(template)
     last_answer = max((i for i, each in enumerate(messages) if _is_answer(each)), default=-1)
-    inputs = [_template_message(each, i < last_answer, template, escapes) for i, each in enumerate(messages)]
+    inputs = [
+        _template_message(each, i < last_answer, template, escaper, preambles)
+        for i, each in enumerate(messages)
+    ]
     try:
-        prompt = escapes.resolve(
-            template.render(inputs, definitions, thinking.variables, continues, starts_reply)
-        )
+        prompt = template.render(inputs, definitions, thinking.variables, continues, starts_reply)
     except ApiError as error:
         # transformers refuses to continue a text that the template reformats, as Qwen3's does with reasoning.
         if not (continues and len(inputs) > 1 and tags):
             raise ApiError(error.status, str(error), conversation.param) from None
-        prompt = escapes.resolve(template.render(inputs[:-1], definitions, thinking.variables))
+        prompt = template.render(inputs[:-1], definitions, thinking.variables)
         prompt = _with_unfinished_reply(prompt, messages[-1].text, tags.opener)
+    prompt = preambles.insert_into(escaper.unescape(prompt))
     if is_probed:
         _check_nothing_lost(paired, prompt, tags)
     if thinking.closes_reasoning and reasoning_format and starts_reply and not continues:
@@ -88,7 +98,11 @@ def _with_unfinished_reply(prompt: str, text: str, opener: str) -> str:
 
 
 def _template_message(
-    message: Message, precedes_answer: bool, template: ChatTemplate, escapes: "_Escapes"
+    message: Message,
+    precedes_answer: bool,
+    template: ChatTemplate,
+    escaper: MarkerEscaper,
+    preambles: CallPreambles,
 ) -> Json:
     """Returns the message in the form that chat templates take."""
     fields: Json = {"role": message.role, "content": message.text}
@@ -99,24 +113,25 @@ def _template_message(
     if message.role != "assistant":
         return fields
 
-    fields["content"] = escapes.protect_reply(message)
+    fields["content"] = escaper.escape_reply(message)
     if message.calls:
         fields["tool_calls"] = [_template_call(call, template) for call in message.calls]
         if message.text and not _shows_text_beside_calls(message, precedes_answer, template):
             function, fields["content"] = fields["tool_calls"][0]["function"], ""
             if message.text.strip():
-                function["name"] = escapes.insert_before_call(message.text) + function["name"]
+                function["name"] = preambles.add(message.text) + function["name"]
     # A template for a model that does not reason may even refuse reasoning.
     if message.reasoning is not None and (
-        template.reasoning_key or template.shows("URT") or not message.calls
+        template.reasoning_key or template.shows(USER + CALL_WITH_REASONING + RESULT) or not message.calls
     ):
-        add_reasoning(fields, template.reasoning_key, escapes.protect(message.reasoning))
+        add_reasoning(fields, template.reasoning_key, escaper.escape(message.reasoning))
     return fields
 
 
 def _shows_text_beside_calls(reply: Message, precedes_answer: bool, template: ChatTemplate) -> bool:
     # gpt-oss's template takes such text for reasoning, and so drops it once an answer follows.
-    shape = ("UXT" if reply.reasoning else "UBT") + ("AU" if precedes_answer else "")
+    call = CALL_WITH_TEXT_AND_REASONING if reply.reasoning else CALL_WITH_TEXT
+    shape = USER + call + RESULT + (ASSISTANT + USER if precedes_answer else "")
     return not template.shows_calls or (template.shows(shape) and template.writes_text_before_results)
 
 
@@ -127,73 +142,6 @@ def _template_call(call: ToolCall, template: ChatTemplate) -> Json:
     elif isinstance(arguments, str) and not template.takes_text_arguments:
         arguments = {"arguments": arguments}  # the model wrote something other than a JSON object
     return {"type": "function", "function": {"name": call.name, "arguments": arguments}, "id": call.id}
-
-
-class _Escapes:
-    """Carries text past a template that would cut it or leave it out.
-
-    Templates search a reply for their own markers, and then drop part of it or raise an error. So a random
-    token is put inside each marker, and removed from the prompt. Some templates also ignore text beside a
-    call. So a numbered token is put in front of the call's name, and the text is inserted before that call.
-    """
-
-    def __init__(
-        self, template: ChatTemplate, reasoning_format: TaggedReasoning | None, variables: Mapping[str, Any]
-    ) -> None:
-        self._template = template
-        self._format = reasoning_format
-        self._variables = variables
-        self._token = secrets.token_hex(8)
-        self._inserts: dict[str, str] = {}
-
-    def protect(self, text: str) -> str:
-        if "<" in text or "[" in text:
-            for marker in self._template.markers:  # one pattern for all would hold the GIL for much longer
-                text = text.replace(marker, f"{marker[0]}{self._token};{marker[1:]}")
-        return text
-
-    def protect_reply(self, reply: Message) -> str:
-        """Protects a reply's text, except for reasoning at its start, which the template may drop."""
-        start = 0 if reply.reasoning else self._inline_reasoning_end(reply.text)
-        return reply.text[:start] + self.protect(reply.text[start:])
-
-    def insert_before_call(self, text: str) -> str:
-        """Returns the placeholder to put in front of a call's name."""
-        number = str(len(self._inserts))
-        self._inserts[number] = self._template.tool_format.format_preamble(text)
-        return f"{self._token}{number};"
-
-    def resolve(self, prompt: str) -> str:
-        """Replaces the placeholders in a rendered prompt."""
-        first, *rest = prompt.split(self._token)
-        pieces, inserts = [first], dict(self._inserts)
-        for piece in rest:
-            number, _, following = piece.partition(";")
-            if number in inserts and pieces[-1].endswith(prefix := self._template.call_prefix):
-                pieces[-1] = pieces[-1].removesuffix(prefix) + inserts.pop(number) + prefix
-            pieces.append(following)
-        return "".join(pieces)
-
-    def _inline_reasoning_end(self, text: str) -> int:
-        """Returns the length of reasoning at the start of a text, as under `separate_reasoning: false`."""
-        if self._format is None:
-            return 0
-        opener, closer = self._format.opener, self._format.closer
-        reasoning, found, _ = text.partition(closer)
-        if not found or not self._template.drops_inline_reasoning(opener, closer):
-            return 0
-        # If the prompt opens the section, a reply has only the closer. After a space or quote, that is prose.
-        is_quoted = reasoning.endswith((" ", "`", "'", '"'))
-        is_reasoning = reasoning.lstrip().startswith(opener) or (
-            not is_quoted and self._prompt_opens_reasoning
-        )
-        return len(reasoning + closer) if is_reasoning else 0
-
-    @cached_property
-    def _prompt_opens_reasoning(self) -> bool:
-        prompt = self._template.render_question(self._variables)
-        section = self._format.section_after(prompt) if self._format else None
-        return section is not None and section.state == "opened"
 
 
 def _check_nothing_lost(

@@ -14,7 +14,7 @@ from dataclasses import replace
 from ..conversation.messages import Message, ToolCall
 from ..errors import ApiError
 from ..http.json_decoding import MAX_NESTING, is_too_deep
-from .probe import ChatTemplate, Json
+from .probe import ASSISTANT, CALL, PARALLEL_CALLS, RESULT, USER, ChatTemplate, Json
 
 NO_RESULT = "(This call has no result.)"
 
@@ -60,9 +60,11 @@ class _Pairing:
     def _add_calls(self, replies: list[Message], matches: list[Message | None]) -> None:
         """Adds the replies and the results of their calls. `matches` has one entry for each call."""
         template, remaining = self._template, iter(matches)
-        splits_calls = template.shows_calls and not template.shows("UPTT")
+        splits_calls = template.shows_calls and not template.shows(USER + PARALLEL_CALLS + RESULT + RESULT)
         # Some templates name a result after the message before it, or look for results only there.
-        results_follow_calls = splits_calls or (template.shows_calls and not template.shows("UCAT"))
+        results_follow_calls = splits_calls or (
+            template.shows_calls and not template.shows(USER + CALL + ASSISTANT + RESULT)
+        )
         waiting: list[tuple[ToolCall, Message | None]] = []
         for reply in replies:
             for part in _one_call_each(reply) if splits_calls else [reply]:
@@ -103,7 +105,7 @@ class _Pairing:
         """Adapts a result whose call is not in its round, because the result is late or has no call."""
         template, call = self._template, self._unanswered.pop(result.call_id, None)
         is_ambiguous = follows_calls or bool(self._unanswered)
-        if is_ambiguous and not (template.shows_call_ids and template.shows("UT")):
+        if is_ambiguous and not (template.shows_call_ids and template.shows(USER + RESULT)):
             origin = f"the earlier call of {call.name}" if call else "a call that is not shown"
             result = replace(result, text=f"(This is the result of {origin}.)\n{result.text}")
         if call:

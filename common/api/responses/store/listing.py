@@ -35,7 +35,7 @@ def list_items(response_id: str, stored: Sequence[bytes], query: Mapping[str, st
     if (after := query.get("after")) is not None:
         if after not in items:
             raise ApiError(
-                400, f"`after` is {after[:128]!r}, which is no input item of the response", "after"
+                400, f"`after` is {after[:128]!r}, which is not an input item of the response", "after"
             )
         ids = ids[ids.index(after) + 1 :]
     page = ids[: int(limit)]
@@ -51,6 +51,7 @@ def list_items(response_id: str, stored: Sequence[bytes], query: Mapping[str, st
 
 
 def _complete_item(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored item with the fields that a client may leave out, but that a listed item must have."""
     item: dict[str, Any] = {"type": "message", "status": "completed"}
     item |= {name: value for name, value in given.items() if value is not None}
     if item["type"] == "message":
@@ -58,15 +59,15 @@ def _complete_item(given: dict[str, Any]) -> dict[str, Any]:
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         item["content"] = [_complete_part(part, item.get("role") == "assistant") for part in parts]
     elif item["type"] == "function_call_output" and isinstance(item.get("output"), list):
-        item["output"] = [_complete_part(part, is_assistants=False) for part in item["output"]]
+        item["output"] = [_complete_part(part, is_from_assistant=False) for part in item["output"]]
     elif item["type"] == "reasoning":
         item.setdefault("summary", [])
     return item
 
 
-def _complete_part(part: Any, is_assistants: bool) -> Any:
+def _complete_part(part: Any, is_from_assistant: bool) -> Any:
     if not (isinstance(part, dict) and part.get("type") in _TEXT_PART_TYPES):
         return part
-    if is_assistants:
+    if is_from_assistant:
         return {"type": "output_text", "text": part.get("text"), "annotations": []}
     return {"type": "input_text", "text": part.get("text")}

@@ -50,12 +50,12 @@ class MemoryBackend:
 
     async def write(self, response_id: str, record: Record) -> None:
         unshared_bytes = sum(len(value) + _VALUE_OVERHEAD_BYTES for value in set(_values_in(record)))
-        self.check_size(_own_bytes(record) + unshared_bytes)
+        self.check_size(_overhead_bytes(record) + unshared_bytes)
         self._remove_expired()
         self._remove(response_id)
         self._records[response_id] = {section: self._share(values) for section, values in record.items()}
         self._expiry_times[response_id] = self._clock() + self._ttl_s
-        self.num_bytes += _own_bytes(record)
+        self.num_bytes += _overhead_bytes(record)
         while self.num_bytes > self._max_bytes:
             self._remove(next(iter(self._records)))
 
@@ -85,7 +85,7 @@ class MemoryBackend:
         if (record := self._records.pop(response_id, None)) is None:
             return False
         del self._expiry_times[response_id]
-        self.num_bytes -= _own_bytes(record)
+        self.num_bytes -= _overhead_bytes(record)
         for value in _values_in(record):
             shared = self._values[value]
             shared.num_references -= 1
@@ -107,6 +107,6 @@ def _values_in(record: Record) -> Iterator[bytes]:
     return (value for values in record.values() for value in values)
 
 
-def _own_bytes(record: Record) -> int:
+def _overhead_bytes(record: Record) -> int:
     """Returns the size of a record without the values that it may share."""
     return _RECORD_OVERHEAD_BYTES + _REFERENCE_BYTES * sum(map(len, record.values()))

@@ -16,10 +16,10 @@ from .numbers import is_number
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _LATEST_DRAFT = 2020
 _DRAFT_URI = re.compile(r"https?://json-schema\.org/draft(?:-0([467])|/(2019|2020)-\d\d)/schema#?")
-_LAST_DRAFT_WITH_LONE_REF = 7  # up to this draft, the keywords beside a `$ref` have no effect
+_LAST_DRAFT_WHERE_REF_HIDES_SIBLINGS = 7  # the keywords beside a `$ref` then have no effect
 
 
-class _Shape(NamedTuple):
+class _ExpectedValue(NamedTuple):
     """What the value of a keyword must be."""
 
     description: str
@@ -39,31 +39,37 @@ def _is_type(value: Any) -> bool:
     return _is_names(names) and bool(names) and TYPES.issuperset(names)
 
 
-_ANY = _Shape("a JSON value", lambda _: True)
-_BOOLEAN = _Shape("true or false", lambda value: isinstance(value, bool))
-_STRING = _Shape("a string", lambda value: isinstance(value, str))
-_NUMBER = _Shape("a number", is_number)
-_EXCLUSIVE_BOUND = _Shape("a number", lambda value: is_number(value) or isinstance(value, bool))  # draft 4
-_COUNT = _Shape("an integer that is not negative", _is_count)
-_ARRAY = _Shape("an array", lambda value: isinstance(value, list))
-_OBJECT = _Shape("an object", lambda value: isinstance(value, dict))
-_SCHEMA = _Shape("a schema: an object, true or false", lambda value: isinstance(value, dict | bool))
-_SCHEMA_LIST = _Shape("an array of schemas", _ARRAY.fits)
-_SCHEMA_MAP = _Shape("an object of schemas", _OBJECT.fits)
-_BRANCHES = _Shape("an array of one or more schemas", lambda value: isinstance(value, list) and bool(value))
-_ITEMS = _Shape("a schema or an array of schemas", lambda value: isinstance(value, dict | bool | list))
+_ANY = _ExpectedValue("a JSON value", lambda _: True)
+_BOOLEAN = _ExpectedValue("true or false", lambda value: isinstance(value, bool))
+_STRING = _ExpectedValue("a string", lambda value: isinstance(value, str))
+_NUMBER = _ExpectedValue("a number", is_number)
+_EXCLUSIVE_BOUND = _ExpectedValue(
+    "a number", lambda value: is_number(value) or isinstance(value, bool)
+)  # draft 4
+_COUNT = _ExpectedValue("an integer that is not negative", _is_count)
+_ARRAY = _ExpectedValue("an array", lambda value: isinstance(value, list))
+_OBJECT = _ExpectedValue("an object", lambda value: isinstance(value, dict))
+_SCHEMA = _ExpectedValue("a schema: an object, true or false", lambda value: isinstance(value, dict | bool))
+_SCHEMA_LIST = _ExpectedValue("an array of schemas", _ARRAY.fits)
+_SCHEMA_MAP = _ExpectedValue("an object of schemas", _OBJECT.fits)
+_BRANCHES = _ExpectedValue(
+    "an array of one or more schemas", lambda value: isinstance(value, list) and bool(value)
+)
+_ITEMS = _ExpectedValue(
+    "a schema or an array of schemas", lambda value: isinstance(value, dict | bool | list)
+)
 
 
 class Keyword(NamedTuple):
     """A keyword that affects which instances are valid."""
 
-    shape: _Shape
+    expected: _ExpectedValue
     instance_type: str | None = None  # the only type of instance that it restricts
     first_draft: int = 4
 
 
 KEYWORDS = {
-    "type": Keyword(_Shape(f"one or more of {', '.join(sorted(TYPES))}", _is_type)),
+    "type": Keyword(_ExpectedValue(f"one or more of {', '.join(sorted(TYPES))}", _is_type)),
     "const": Keyword(_ANY),
     "enum": Keyword(_ARRAY),
     "$ref": Keyword(_STRING),
@@ -81,7 +87,7 @@ KEYWORDS = {
     "exclusiveMinimum": Keyword(_EXCLUSIVE_BOUND, "number"),
     "exclusiveMaximum": Keyword(_EXCLUSIVE_BOUND, "number"),
     "multipleOf": Keyword(
-        _Shape("a number above 0", lambda value: is_number(value) and value != 0), "number"
+        _ExpectedValue("a number above 0", lambda value: is_number(value) and value != 0), "number"
     ),
     "minLength": Keyword(_COUNT, "string"),
     "maxLength": Keyword(_COUNT, "string"),
@@ -100,15 +106,15 @@ KEYWORDS = {
     "additionalProperties": Keyword(_SCHEMA, "object"),
     "unevaluatedProperties": Keyword(_SCHEMA, "object", 2019),
     "propertyNames": Keyword(_SCHEMA, "object", 6),
-    "required": Keyword(_Shape("an array of strings", _is_names), "object"),
+    "required": Keyword(_ExpectedValue("an array of strings", _is_names), "object"),
     "minProperties": Keyword(_COUNT, "object"),
     "maxProperties": Keyword(_COUNT, "object"),
     "dependencies": Keyword(_SCHEMA_MAP, "object"),
     "dependentRequired": Keyword(_OBJECT, "object", 2019),
     "dependentSchemas": Keyword(_SCHEMA_MAP, "object", 2019),
 }
-_SHAPES = {name: keyword.shape for name, keyword in KEYWORDS.items()}
-_SHAPES |= {"$defs": _SCHEMA_MAP, "definitions": _SCHEMA_MAP}
+_EXPECTED_VALUES = {name: keyword.expected for name, keyword in KEYWORDS.items()}
+_EXPECTED_VALUES |= {"$defs": _SCHEMA_MAP, "definitions": _SCHEMA_MAP}
 
 
 def type_names(schema: dict[str, Any]) -> frozenset[str]:
@@ -167,7 +173,7 @@ class Node:
             return {} if self.schema else {"enum": []}
         if not isinstance(self.schema, dict):
             raise ValueError(f"{self.path} must be {_SCHEMA.description}")
-        if self._has_lone_ref:
+        if self._ref_hides_siblings:
             return {"$ref": self._checked("$ref")}
         if "type" in self.schema:
             self._checked("type")
@@ -194,20 +200,20 @@ class Node:
         if found is None or keyword == "$ref" or not isinstance(found.schema, dict):
             return found
         anchor = ("$dynamicAnchor", fragment) if keyword == "$dynamicRef" else ("$recursiveAnchor", True)
-        rivals = {node for node in index.values() if anchor in node._anchors()}
-        if found not in rivals or len(rivals) == 1:
+        same_anchor = {node for node in index.values() if anchor in node._anchors()}
+        if found not in same_anchor or len(same_anchor) == 1:
             return found
         # The outermost resource with the anchor wins. Only the root's is outermost on every path to here.
-        return next((node for node in rivals if node._base_uri == self._root._base_uri), None)
+        return next((node for node in same_anchor if node._base_uri == self._root._base_uri), None)
 
     @property
-    def _has_lone_ref(self) -> bool:
-        return "$ref" in self.schema and self._draft <= _LAST_DRAFT_WITH_LONE_REF
+    def _ref_hides_siblings(self) -> bool:
+        return "$ref" in self.schema and self._draft <= _LAST_DRAFT_WHERE_REF_HIDES_SIBLINGS
 
     def _checked(self, name: str) -> Any:
-        value, shape = self.schema[name], KEYWORDS[name].shape
-        if not shape.fits(value):
-            raise ValueError(f"`{name}` at {self.path} must be {shape.description}, not {value!r:.60}")
+        value, expected = self.schema[name], KEYWORDS[name].expected
+        if not expected.fits(value):
+            raise ValueError(f"`{name}` at {self.path} must be {expected.description}, not {value!r:.60}")
         return value
 
     def _anchors(self) -> list[tuple[str, Any]]:
@@ -219,7 +225,7 @@ class Node:
             self._draft = int(draft[1] or draft[2])
         identifier = self.schema.get("id" if self._draft == 4 else "$id")
         anchors = [value for _, value in self._anchors() if isinstance(value, str)]
-        if isinstance(identifier, str) and (self is self._root or not self._has_lone_ref):
+        if isinstance(identifier, str) and (self is self._root or not self._ref_hides_siblings):
             self._base_uri, fragment = self._resolve(identifier)
             self._uris += [] if identifier.startswith("#") else [self._base_uri]
             anchors += [fragment] if fragment else []
@@ -258,17 +264,17 @@ class Node:
                 index.setdefault(uri, node)
 
     def _subschemas(self) -> Iterator["Node"]:
-        """Yields this node and the subschemas below it. An object in `const` or `default` is none."""
+        """Yields this node and the subschemas below it. It does not look inside `const` or `default`."""
         if not isinstance(self.schema, dict):
             return
         yield self
         for name, value in self.schema.items():
-            shape = _SHAPES.get(name)
-            if isinstance(value, list) and shape in (_SCHEMA_LIST, _BRANCHES, _ITEMS):
+            expected = _EXPECTED_VALUES.get(name)
+            if isinstance(value, list) and expected in (_SCHEMA_LIST, _BRANCHES, _ITEMS):
                 children = [self.child(name, index) for index in range(len(value))]
-            elif isinstance(value, dict) and shape is _SCHEMA_MAP:
+            elif isinstance(value, dict) and expected is _SCHEMA_MAP:
                 children = [self.child(name, key) for key in value]
             else:
-                children = [self.child(name)] if shape in (_SCHEMA, _ITEMS) else []
+                children = [self.child(name)] if expected in (_SCHEMA, _ITEMS) else []
             for child in children:
                 yield from child._subschemas()

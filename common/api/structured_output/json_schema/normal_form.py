@@ -28,7 +28,7 @@ class Union:
 
 @dataclass(eq=False)
 class Constants:
-    """Listed numbers, strings, booleans and null, each under its `identity`."""
+    """Listed numbers, strings, booleans and null, each under its `equality_key`."""
 
     values: dict[object, Any]
     is_integer: bool = False  # if so, the constant 1.0 is written as 1
@@ -87,14 +87,15 @@ class Objects:
 Alternative = Constants | NumberSet | Strings | Arrays | Objects
 
 
-def identity(value: Any) -> object:
+def equality_key(value: Any) -> object:
     """Returns a key under which JSON's equal scalars are equal: 1 equals 1.0, but not true."""
     return ("number", exact(value)) if is_number(value) else value
 
 
 def contains(alternative: Alternative, scalar: Any) -> bool:
+    """Returns whether a number, a string, a boolean or null is one of the alternative's values."""
     if isinstance(alternative, Constants):
-        return identity(scalar) in alternative.values
+        return equality_key(scalar) in alternative.values
     if isinstance(alternative, NumberSet):
         return is_number(scalar) and exact(scalar) in alternative
     return isinstance(alternative, Strings) and isinstance(scalar, str) and scalar in alternative
@@ -124,13 +125,13 @@ def possibly_overlapping(alternatives: Sequence[Alternative]) -> Iterator[tuple[
     """
     objects = [each for each in alternatives if isinstance(each, Objects)]
     names = (name for first in objects[:1] for name in first.listed)
-    tag = max(names, key=lambda name: _count_tags(objects, name), default="")
+    tag = max(names, key=lambda name: _count_discriminator_values(objects, name), default="")
     groups: dict[object, list[int]] = defaultdict(list)
     ungrouped = []
     for index, each in enumerate(alternatives):
         if isinstance(each, Constants):
             keys: Iterable[object] = each.values
-        elif isinstance(each, Objects) and (tags := _tags(each, tag)):
+        elif isinstance(each, Objects) and (tags := _discriminator_values(each, tag)):
             keys = [("tag", key) for key in tags]
         else:
             ungrouped.append(index)
@@ -142,15 +143,16 @@ def possibly_overlapping(alternatives: Sequence[Alternative]) -> Iterator[tuple[
     yield from itertools.product(ungrouped, sorted(set(range(len(alternatives))).difference(ungrouped)))
 
 
-def _tags(objects: Objects, name: str) -> set[object]:
+def _discriminator_values(objects: Objects, name: str) -> set[object]:
     """Returns the values of a property if it is required and can only be a constant, and otherwise none."""
     values = objects.listed[name].alternatives if name in objects.required else []
     constants = [each for each in values if isinstance(each, Constants)]
     return {key for each in constants for key in each.values} if len(constants) == len(values) else set()
 
 
-def _count_tags(objects: list[Objects], name: str) -> int:
-    return len({key for each in objects for key in _tags(each, name)})
+def _count_discriminator_values(objects: list[Objects], name: str) -> int:
+    """Counts the constants that a property has over all the objects. The best discriminator has most."""
+    return len({key for each in objects for key in _discriminator_values(each, name)})
 
 
 class DisjointnessProver:

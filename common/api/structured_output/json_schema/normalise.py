@@ -21,7 +21,7 @@ from .normal_form import (
     Objects,
     Union,
     contains,
-    identity,
+    equality_key,
     possibly_overlapping,
     remove_empty_alternatives,
 )
@@ -53,7 +53,7 @@ class _Branch(NamedTuple):
 
     nodes: tuple[Node, ...] = ()
     scalars: tuple[Constants, ...] = ()  # from `const` and `enum`; the value must be in each
-    picks: frozenset[tuple[Node, int]] = frozenset()  # the subschema that it takes from each `oneOf`
+    one_of_choices: frozenset[tuple[Node, int]] = frozenset()  # its subschema in each `oneOf`
 
 
 class _KeyRules(NamedTuple):
@@ -88,7 +88,9 @@ def normalise(schema: dict[str, Any], strict: bool, only_objects: bool) -> Union
     if union := normaliser.build([root, *objects]):
         return union
     if strict:
-        raise ValueError(f"no JSON {'object' if only_objects else 'value'} fits it{normaliser.culprit()}")
+        raise ValueError(
+            f"no JSON {'object' if only_objects else 'value'} fits it{normaliser.describe_contradiction()}"
+        )
     normaliser.free_contradictory_properties()
     return union or _Normaliser(strict).build(
         objects or [Node({"type": root.keywords.get("type", [*TYPES])})]
@@ -103,7 +105,7 @@ class _Normaliser:
         self._unions: dict[tuple[Node, ...], Union] = {}
         self._unbuilt: deque[tuple[Node, ...]] = deque()
         self._branches: dict[Node, list[_Branch]] = {}
-        self._typed: dict[tuple[Node, ...], list[Alternative]] = {}
+        self._alternatives_by_nodes: dict[tuple[Node, ...], list[Alternative]] = {}
         self._key_rules: dict[Node, _KeyRules] = {}
         self._one_ofs: list[tuple[Union, list[tuple[_Branch, Alternative]]]] = []
         self._before_removal: dict[Union, list[Alternative]] = {}
@@ -116,15 +118,17 @@ class _Normaliser:
             branches = self._conjunction((node, "allOf", self._expand(node)) for node in key)
             found = [(branch, each) for branch in branches for each in self._alternatives(branch)]
             self._unions[key].alternatives = list(dict.fromkeys(each for _, each in found))
-            if any(branch.picks for branch in branches):
+            if any(branch.one_of_choices for branch in branches):
                 self._one_ofs.append((self._unions[key], found))
         self._before_removal = remove_empty_alternatives(list(self._unions.values()))
         for union, found in self._one_ofs:
             kept = set(union.alternatives)
-            _check_one_of([(branch, each) for branch, each in found if branch.picks and each in kept])
+            _check_one_of(
+                [(branch, each) for branch, each in found if branch.one_of_choices and each in kept]
+            )
         return root
 
-    def culprit(self) -> str:
+    def describe_contradiction(self) -> str:
         """Names a required property that has no value, for the error about a schema that nothing fits."""
         empty = {objects.listed[name] for objects, name in self._contradictory_properties()}
         paths = [nodes[0].path for nodes, union in self._unions.items() if union in empty]
@@ -160,7 +164,7 @@ class _Normaliser:
         """Expands the references, combinators and constants of a subschema into disjunctive normal form."""
         if node not in self._branches:
             self._branches[node] = []  # a subschema that only refers to itself describes no value
-            factors = [(node, each, self._factor(node, each)) for each in node.keywords]
+            factors = [(node, each, self._keyword_branches(node, each)) for each in node.keywords]
             if node.keywords.keys() - _EXPANDED:
                 # Properties are generated in the order of the schema's text, also around an `allOf`.
                 index = list(node.keywords).index("properties") if "properties" in node.keywords else 0
@@ -168,7 +172,7 @@ class _Normaliser:
             self._branches[node] = self._conjunction(factors)
         return self._branches[node]
 
-    def _factor(self, node: Node, keyword: str) -> list[_Branch]:
+    def _keyword_branches(self, node: Node, keyword: str) -> list[_Branch]:
         """Returns the branches of one keyword. One empty branch allows every value."""
         if keyword in _REFERENCES:
             if target := node.target(keyword):
@@ -179,7 +183,9 @@ class _Normaliser:
         elif keyword in ("anyOf", "oneOf"):
             is_checked = keyword == "oneOf" and self._strict
             return [
-                branch._replace(picks=branch.picks | {(node, index)}) if is_checked else branch
+                branch._replace(one_of_choices=branch.one_of_choices | {(node, index)})
+                if is_checked
+                else branch
                 for index, child in enumerate(node.children(keyword))
                 for branch in self._expand(child)
             ]
@@ -203,15 +209,19 @@ class _Normaliser:
             elif min(len(product), len(branches)) > 1 and len(product) * len(branches) > limit:
                 self._skip(node, keyword, f"its subschemas combine in over {limit} ways")
             elif branches != [_Branch()]:
-                product = list(dict.fromkeys(itertools.starmap(_both, itertools.product(product, branches))))
+                product = list(
+                    dict.fromkeys(
+                        itertools.starmap(_intersect_branches, itertools.product(product, branches))
+                    )
+                )
         return product
 
     def _alternatives(self, branch: _Branch) -> list[Alternative]:
         types = TYPES.intersection(*(type_names(node.keywords) for node in branch.nodes))
         if not branch.scalars:
-            if branch.nodes not in self._typed:
-                self._typed[branch.nodes] = list(self._of_types(branch.nodes, types))
-            return self._typed[branch.nodes]
+            if branch.nodes not in self._alternatives_by_nodes:
+                self._alternatives_by_nodes[branch.nodes] = list(self._of_types(branch.nodes, types))
+            return self._alternatives_by_nodes[branch.nodes]
         first, *others = branch.scalars
         needed = {"string"} if any(isinstance(each, str) for each in first.values) else set()
         allowed = list(
@@ -261,7 +271,7 @@ class _Normaliser:
                 )
         return strings
 
-    def _remainder(self, node: Node, keyword: str, unevaluated: str) -> list[Node]:
+    def _subschema_for_unlisted(self, node: Node, keyword: str, unevaluated: str) -> list[Node]:
         """Returns the subschema, if any, for the items or properties that the node does not list."""
         if keyword in node.keywords:
             return [node.child(keyword)]
@@ -282,7 +292,9 @@ class _Normaliser:
                 self._skip(node, "contains")
             is_old_tuple = isinstance(node.keywords.get("items"), list)  # the spelling before draft 2020-12
             prefix, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
-            layouts.append((node.children(prefix), self._remainder(node, rest, "unevaluatedItems")))
+            layouts.append(
+                (node.children(prefix), self._subschema_for_unlisted(node, rest, "unevaluatedItems"))
+            )
         num_listed = max((len(listed) for listed, _ in layouts), default=0)
         *first, further = (
             self._union(node for listed, rest in layouts for node in listed[index : index + 1] or rest)
@@ -319,7 +331,10 @@ class _Normaliser:
             else:
                 owner = next(each.node for each in rules if each.patterns)
                 self._skip(owner, "patternProperties", "too many of its patterns can match the same key")
-                widened = (self._widened(each.additional, [n for _, n in each.patterns]) for each in rules)
+                widened = (
+                    self._with_skipped_patterns(each.additional, [n for _, n in each.patterns])
+                    for each in rules
+                )
                 others = [(keys, self._union(itertools.chain.from_iterable(widened)))]
         least, most = _count_range(nodes, "minProperties", "maxProperties")
         num_optional = len(names) - len(required)
@@ -343,11 +358,13 @@ class _Normaliser:
                 else:
                     self._skip(node, "patternProperties", f"in {pattern!r:.60}, {_PATTERN_LIMITS}")
                     skipped.append(child)
-            additional = self._remainder(node, "additionalProperties", "unevaluatedProperties")
-            self._key_rules[node] = _KeyRules(node, patterns, self._widened(additional, skipped))
+            additional = self._subschema_for_unlisted(node, "additionalProperties", "unevaluatedProperties")
+            self._key_rules[node] = _KeyRules(
+                node, patterns, self._with_skipped_patterns(additional, skipped)
+            )
         return self._key_rules[node]
 
-    def _widened(self, additional: list[Node], skipped: list[Node]) -> list[Node]:
+    def _with_skipped_patterns(self, additional: list[Node], skipped: list[Node]) -> list[Node]:
         """Lets an additional key also have the values of skipped patterns, because it may match one."""
         if not (additional and skipped):
             return additional
@@ -363,21 +380,26 @@ class _Normaliser:
         children = [Node({"type": "string"}), *(node.child("propertyNames") for node in owners)]
         branches = self._conjunction((owners[0], "propertyNames", self._expand(each)) for each in children)
         found = [(branch, each) for branch in branches for each in self._alternatives(branch)]
-        _check_one_of([(branch, each) for branch, each in found if branch.picks])
+        _check_one_of([(branch, each) for branch, each in found if branch.one_of_choices])
         if all(each.can_be_keys for _, each in found if isinstance(each, Strings)):
             return [each for _, each in found]
         self._skip(owners[0], "propertyNames", "its pattern may use only the flags i, s and u")
         return [Strings()]
 
 
-def _both(first: _Branch, second: _Branch) -> _Branch:
+def _intersect_branches(first: _Branch, second: _Branch) -> _Branch:
+    """Returns the branch for the values that fit both branches."""
     nodes = tuple(dict.fromkeys(first.nodes + second.nodes))
-    return _Branch(nodes, tuple(dict.fromkeys(first.scalars + second.scalars)), first.picks | second.picks)
+    return _Branch(
+        nodes,
+        tuple(dict.fromkeys(first.scalars + second.scalars)),
+        first.one_of_choices | second.one_of_choices,
+    )
 
 
 def _constant_branches(values: list[Any], node: Node) -> Iterator[_Branch]:
     """Yields one branch for the scalars of an `enum`, and one for each of its arrays and objects."""
-    if scalars := {identity(each): each for each in values if not isinstance(each, dict | list)}:
+    if scalars := {equality_key(each): each for each in values if not isinstance(each, dict | list)}:
         yield _Branch(scalars=(Constants(scalars),))
     for value in values:
         schema: dict[str, Any]
@@ -441,9 +463,9 @@ def _check_one_of(found: list[tuple[_Branch, Alternative]]) -> None:
     prover = DisjointnessProver()
     for indices in possibly_overlapping([each for _, each in found]):
         (first, a), (second, b) = (found[index] for index in indices)
-        picks = first.picks | second.picks
-        if len(dict(picks)) < len(picks) and not prover.are_disjoint(a, b):
-            path = min(node.path for node, index in picks if dict(picks)[node] != index)
+        one_of_choices = first.one_of_choices | second.one_of_choices
+        if len(dict(one_of_choices)) < len(one_of_choices) and not prover.are_disjoint(a, b):
+            path = min(node.path for node, index in one_of_choices if dict(one_of_choices)[node] != index)
             raise unenforceable(
                 "oneOf", path, "a value may fit two of its subschemas, which `anyOf` would allow"
             )

@@ -65,6 +65,7 @@ class Strings:
 
     @property
     def can_be_keys(self) -> bool:
+        """Whether `as_keys` can write the set as a Lark terminal."""
         try:
             return bool(self.as_keys())
         except ValueError:  # `search_as_full_match` does not know the syntax
@@ -98,6 +99,7 @@ def enforceable_regex(pattern: str) -> str | None:
 
 
 def finds_match(regex: str, text: str) -> bool:
+    """Returns whether the regex matches somewhere in the text, as llguidance reads that regex."""
     matcher = _regex_matcher(regex).deep_copy()
     spelled = json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
     return (

@@ -122,7 +122,7 @@ class LarkWriter:
         items = [self._union(each) for each in listed]
         tail = ""
         if len(items) == num_listed < most and arrays.rest:
-            tail = _more(f"COMMA {self._union(arrays.rest)}", least - len(items), most - len(items))
+            tail = _further_items(f"COMMA {self._union(arrays.rest)}", least - len(items), most - len(items))
         for index in range(len(items) - 1, max(least, 1) - 1, -1):
             tail = self._rule(f"(COMMA {items[index]} {tail})?")
         choices = [] if least else ['LBRACKET "]"']
@@ -145,30 +145,34 @@ class LarkWriter:
         for is_required, run in itertools.groupby(members, lambda member: member[1]):
             texts = [text for text, _ in run]
             steps += [(texts, True)] if is_required else [([text], False) for text in texts]
-        # `rests[count]` lists what may follow `count` members. All counts from `cap` up are alike.
-        cap = min(len(members), max(objects.least, 1) if most == MAX_COUNT else most + 1)
-        fewest = min(len(objects.required), cap)
-        rests = [self._ending(objects, syntax, count) if count >= fewest else [] for count in range(cap + 1)]
+        # `continuations[count]` lists what may follow `count` members.
+        # All counts from `max_tracked` up are alike.
+        max_tracked = min(len(members), max(objects.least, 1) if most == MAX_COUNT else most + 1)
+        fewest = min(len(objects.required), max_tracked)
+        continuations = [
+            self._object_ending(objects, syntax, count) if count >= fewest else []
+            for count in range(max_tracked + 1)
+        ]
         num_before, num_required_before = len(members), len(objects.required)
         for texts, is_required in reversed(steps):
             num_before -= len(texts)
             num_required_before -= len(texts) * is_required
-            later, rests = rests, [[] for _ in range(cap + 1)]
-            for count in range(min(num_required_before, cap), min(num_before, cap) + 1):
-                after = self._any_of(later[min(count + len(texts), cap)])
+            later, continuations = continuations, [[] for _ in range(max_tracked + 1)]
+            for count in range(min(num_required_before, max_tracked), min(num_before, max_tracked) + 1):
+                after = self._any_of(later[min(count + len(texts), max_tracked)])
                 run_of_members = f" {syntax.comma} ".join(texts)
                 choices = [f"{syntax.comma if count else ''} {run_of_members} {after}"] if after else []
                 skipped = [] if is_required else later[count]
                 # llguidance's parser holds 2,000 items at once. An alternative takes one and a rule another,
                 # so one rule holds the alternatives for several optional members.
                 is_full = len(skipped) >= _MEMBERS_PER_RULE
-                rests[count] = choices + ([self._rule(" | ".join(skipped))] if is_full else skipped)
-        if not rests[0]:
+                continuations[count] = choices + ([self._rule(" | ".join(skipped))] if is_full else skipped)
+        if not continuations[0]:
             reason = "the grammar cannot keep that many unlisted keys distinct"
             raise unenforceable("minProperties", objects.distinct_keys_path or "#", reason)
-        return self._rule(f"{syntax.opener} {self._any_of(rests[0])}")
+        return self._rule(f"{syntax.opener} {self._any_of(continuations[0])}")
 
-    def _ending(self, objects: Objects, syntax: ObjectSyntax, count: int) -> list[str]:
+    def _object_ending(self, objects: Objects, syntax: ObjectSyntax, count: int) -> list[str]:
         """Matches the unlisted members and the closing brace, after `count` listed members."""
         least, most = objects.least - count, objects.most - count
         choices = [syntax.closer if count else syntax.empty_closer] if least <= 0 <= most else []
@@ -180,7 +184,7 @@ class LarkWriter:
         num_first = 1
         if least > 1 and objects.distinct_keys_path:
             first, num_first = self._distinct_members(others, syntax, least), least
-        more = _more(f"{syntax.comma} {other}", least - num_first, most - num_first)
+        more = _further_items(f"{syntax.comma} {other}", least - num_first, most - num_first)
         return choices + (
             [f"{syntax.comma if count else ''} {first} {more} {syntax.closer}"] if first else []
         )
@@ -222,7 +226,7 @@ def constant_terminal(value: Any, is_integer: bool = False) -> str:
     return quoted(json.dumps(value, ensure_ascii=False))
 
 
-def _more(item: str, least: int, most: int) -> str:
+def _further_items(item: str, least: int, most: int) -> str:
     """Matches further items, each with its comma. A `most` near `MAX_COUNT` stands for no upper bound."""
     upper = "" if most > MAX_COUNT // 2 >= least else most
     return f"({item}){{{max(least, 0)},{upper}}}" if most else ""

@@ -70,7 +70,7 @@ class _RawTextWriter(LarkWriter):
     def _literal(self, text: str) -> str:
         return literal(text, self._added_tokens)
 
-    def _closed(self, text: str) -> str:
+    def _with_closer(self, text: str) -> str:
         """Matches the text of a terminal, and then the closing tag."""
         closer = self._closer
         split = min((closer.find(each) for each in self._added_tokens if each in closer), default=len(closer))
@@ -96,8 +96,8 @@ class _RawTextWriter(LarkWriter):
     def _raw_constants(self, values: list[Any]) -> list[str]:
         return [quoted(each) for each in values if isinstance(each, str) and not self._endings.search(each)]
 
-    def _unwritable(self, alternatives: Sequence[Alternative]) -> list[str]:
-        """Handles values of which the format can write none: a 400 in strict mode, and else any string."""
+    def _fallback_strings(self, alternatives: Sequence[Alternative]) -> list[str]:
+        """Allows any string where the format can write none of the values. Strict mode raises instead."""
         if not self._strict:
             return self._raw_strings(Strings())
         keyword = "`const` or `enum`" if isinstance(alternatives[0], Constants) else "`pattern`"
@@ -113,7 +113,7 @@ class _RawTextWriter(LarkWriter):
                 f"{name!r:.100}. Rename it, or turn `strict` off"
             )
 
-    def _with_keys(self, objects: Objects, any_key: str) -> Objects:
+    def _with_writable_keys(self, objects: Objects, any_key: str) -> Objects:
         """Narrows the unlisted keys to those that the format can write."""
         others = []
         for keys, value in objects.others:
@@ -142,16 +142,16 @@ class _GemmaWriter(_RawTextWriter):
                 others.append(each)
         choices = [super()._union_body(Union(others))] if others else []
         if texts or not others:
-            choices.append(self._quoted(texts or self._unwritable(union.alternatives)))
+            choices.append(self._quoted(texts or self._fallback_strings(union.alternatives)))
         return " | ".join(choices)
 
     def _quoted(self, texts: list[str]) -> str:
-        return f"{self._literal(GEMMA_QUOTE)} {self._closed(' | '.join(dict.fromkeys(texts)))}"
+        return f"{self._literal(GEMMA_QUOTE)} {self._with_closer(' | '.join(dict.fromkeys(texts)))}"
 
     def _object(self, objects: Objects, syntax: ObjectSyntax | None = None) -> str:
         """The template sorts keys without regard to case, so the model writes them in that order."""
         listed = {name: objects.listed[name] for name in sorted(objects.listed, key=str.lower)}
-        return super()._object(self._with_keys(replace(objects, listed=listed), _GEMMA_KEY))
+        return super()._object(self._with_writable_keys(replace(objects, listed=listed), _GEMMA_KEY))
 
     def _listed_member(self, name: str, value: Union) -> str:
         if _BARE_GEMMA_KEY.fullmatch(name):
@@ -178,7 +178,7 @@ class _XmlWriter(_RawTextWriter):
         branches = (
             self._with_all_listed_keys(each) for each in root.alternatives if isinstance(each, Objects)
         )
-        return " | ".join(self._object(self._with_keys(each, _XML_KEY), syntax) for each in branches)
+        return " | ".join(self._object(self._with_writable_keys(each, _XML_KEY), syntax) for each in branches)
 
     def _with_all_listed_keys(self, objects: Objects) -> Objects:
         """Lists the keys that other branches of the schema list, since the parser types a key by them all."""
@@ -206,8 +206,8 @@ class _XmlWriter(_RawTextWriter):
             return self._element(self._terminal(keys), value, self._types.of(None))
         # Most schemas allow further arguments of any type. Any text is one, which halves a tool's grammar.
         openers = dict.fromkeys(map(self._value_opener, (self._xml.string_opener, self._xml.json_opener)))
-        text = self._closed(*self._raw_strings(Strings()))
-        return self._keyed(self._terminal(keys), [f"({' | '.join(openers)}) {text}"])
+        text = self._with_closer(*self._raw_strings(Strings()))
+        return self._element_rule(self._terminal(keys), [f"({' | '.join(openers)}) {text}"])
 
     def _element(self, key: str, value: Union, types: ValueTypes) -> str:
         """Matches one argument. `types` says how the parser will read its value."""
@@ -215,13 +215,13 @@ class _XmlWriter(_RawTextWriter):
         texts = self._string_values(value, types) if "string" in types else []
         json_values = self._json_values(value, types)
         if not (texts or json_values):
-            texts = self._unwritable(value.alternatives)
+            texts = self._fallback_strings(value.alternatives)
         choices = [f"{self._value_opener(xml.json_opener)} {each}" for each in json_values]
         if texts:
-            choices.append(f"{self._value_opener(xml.string_opener)} {self._closed(' | '.join(texts))}")
-        return self._keyed(key, choices)
+            choices.append(f"{self._value_opener(xml.string_opener)} {self._with_closer(' | '.join(texts))}")
+        return self._element_rule(key, choices)
 
-    def _keyed(self, key: str, values: list[str]) -> str:
+    def _element_rule(self, key: str, values: list[str]) -> str:
         opener = self._rule(self._literal(self._xml.key_opener))
         return self._rule(f'{opener} {key} ({" | ".join(values)}) "\\n"?')
 
@@ -237,7 +237,7 @@ class _XmlWriter(_RawTextWriter):
         is_declared, texts = self._xml.declares_types, []
         for each in value.alternatives:
             if isinstance(each, Strings):
-                texts += self._raw_strings(each, [] if is_declared else self._other_readings(types))
+                texts += self._raw_strings(each, [] if is_declared else self._non_string_texts(types))
             elif isinstance(each, Constants):
                 values = [v for v in each.values.values() if is_declared or self._is_read_as_string(v, types)]
                 texts += self._raw_constants(values)
@@ -248,7 +248,7 @@ class _XmlWriter(_RawTextWriter):
             return False
         return types.as_json(value, self._xml.python_literals) is None
 
-    def _other_readings(self, types: ValueTypes) -> list[str]:
+    def _non_string_texts(self, types: ValueTypes) -> list[str]:
         """Returns terminals for the text that the parser may read as something other than a string."""
         words = {word: word for word in PYTHON_LITERALS.values()}
         words |= PYTHON_LITERALS if self._xml.python_literals else {}
@@ -266,7 +266,7 @@ class _XmlWriter(_RawTextWriter):
         is_ambiguous = "string" in types and not self._xml.declares_types
         scalars: list[str] = []
         others: list[Alternative] = []
-        for each in _readable(value, types):
+        for each in _non_string_values(value, types):
             if isinstance(each, Constants):
                 scalars += (constant_terminal(constant, each.is_integer) for constant in each.values.values())
             elif isinstance(each, NumberSet) and is_ambiguous:
@@ -276,14 +276,14 @@ class _XmlWriter(_RawTextWriter):
                 others.append(each)
         if self._xml.python_literals:
             scalars += [quoted(python) for python, word in PYTHON_LITERALS.items() if quoted(word) in scalars]
-        choices = [self._closed(" | ".join(dict.fromkeys(scalars)))] if scalars else []
+        choices = [self._with_closer(" | ".join(dict.fromkeys(scalars)))] if scalars else []
         if others:
             union = value if others == value.alternatives else Union(others)
             choices.append(f"{self._union(union)} {self._literal(self._closer)}")
         return choices
 
 
-def _readable(value: Union, types: ValueTypes) -> list[Alternative]:
+def _non_string_values(value: Union, types: ValueTypes) -> list[Alternative]:
     """Returns the values other than strings that the parser reads back, which as a rule are all of them."""
     found: list[Alternative] = []
     for each in value.alternatives:

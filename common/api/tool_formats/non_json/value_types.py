@@ -90,7 +90,7 @@ ANY_VALUE = ValueTypes(frozenset(kind for kinds in _KINDS_OF_TYPE.values() for k
 ONLY_STRING = ValueTypes(frozenset({"string"}))
 NOT_STRING = ValueTypes(ANY_VALUE.kinds - {"string"})
 
-# Gets a subschema and the document that its `$ref`s point into. None means that the subschema has no opinion.
+# Gets a subschema and the document that its `$ref`s point into. It returns None to restrict nothing.
 _Visitor = Callable[[dict[str, Any], Any], ValueTypes | None]
 
 
@@ -164,9 +164,9 @@ class ArgumentTypes:
             subschemas = list(_field(schema, "patternProperties", dict).values())
             if (additional := schema.get("additionalProperties", True)) is not True:
                 subschemas.append(additional)
-        return _union(self._walk(each, base, self._own_types, ()) for each in subschemas)
+        return _union(self._walk(each, base, self._types_from_keywords, ()) for each in subschemas)
 
-    def _own_types(self, schema: dict[str, Any], base: Any) -> ValueTypes:
+    def _types_from_keywords(self, schema: dict[str, Any], base: Any) -> ValueTypes:
         types = ANY_VALUE
         if names := schema.get("type"):
             types = (
@@ -192,10 +192,10 @@ def _field(schema: dict[str, Any], keyword: str, expected: type) -> Any:
 
 def _union(options: Iterable[ValueTypes | None]) -> ValueTypes | None:
     known = [each.kinds for each in options if each]
-    return _with_few_numbers(frozenset[Kind]().union(*known)) if known else None
+    return _limit_listed_numbers(frozenset[Kind]().union(*known)) if known else None
 
 
-def _with_few_numbers(kinds: frozenset[Kind]) -> ValueTypes:
+def _limit_listed_numbers(kinds: frozenset[Kind]) -> ValueTypes:
     names = {kind for kind in kinds if isinstance(kind, str)}
     is_short = len(kinds) - len(names) <= _MAX_NUMBER_CONSTANTS
     return ValueTypes(kinds if is_short else frozenset(names | {"integer", "fraction"}))

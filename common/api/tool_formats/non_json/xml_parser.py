@@ -24,7 +24,7 @@ _WORDS = (*PYTHON_LITERALS, *PYTHON_LITERALS.values())
 json_string: Callable[[str], str] = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class _Value:
+class _ValueConverter:
     """Takes the text of one value piece by piece, and emits its JSON as early as that is certain."""
 
     def __init__(self, types: ValueTypes, syntax: XmlSyntax, emit: Sink) -> None:
@@ -151,7 +151,7 @@ class XmlCallParser(ToolCallParser):
         `used`, this returns that key.
         """
         syntax, reader = self.syntax, self._reader
-        value = _Value((yield from self._read_value_opener(types)), syntax, self._emit_arguments)
+        value = _ValueConverter((yield from self._read_value_opener(types)), syntax, self._emit_arguments)
         if self._is_cut_off:  # what is left can only be the start of a tag
             yield from reader.read_rest(lambda _: None)
             return None
