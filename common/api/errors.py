@@ -91,9 +91,10 @@ def headers_for(status: int) -> dict[str, str]:
     """Returns the headers of an error response.
 
     A 503 closes the connection, so that a load balancer can send the client's retry to another server.
+    A 500 says so too, because uvicorn closes the connection after an unhandled exception.
     """
     headers = {"retry-after": str(RETRY_AFTER_S)} if status in (429, 503) else {}
-    return headers | ({"connection": "close"} if status == 503 else {})
+    return headers | ({"connection": "close"} if status in (500, 503) else {})
 
 
 def client_disconnected() -> ApiError:

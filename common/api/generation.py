@@ -34,6 +34,12 @@ MAX_TEMPLATE_VARIABLES = 1024  # Jinja copies them all, which for a huge number 
 TemplateVariables = Annotated[dict[str, Any], Meta(max_length=MAX_TEMPLATE_VARIABLES)]
 
 
+def reasoning_field_advice(off: str, effort: str) -> dict[str, str]:
+    """Returns one API's `advice_for_fields` for the names under which other servers control reasoning."""
+    advice = f"send `{off}` to turn reasoning off, or set `{effort}` to turn it on"
+    return dict.fromkeys(("enable_thinking", "thinking", "think", "reasoning", "reasoning_effort"), advice)
+
+
 class GenerationBody(SamplingFields, kw_only=True):
     """The fields that all four APIs accept. Most are SGLang's extensions."""
 
@@ -97,7 +103,12 @@ class GenerationRequest(ApiRequest):
     ) -> None:
         """Adds the one prompt that asks for the conversation's next message. `_add_prompts` gets `more`."""
         turn = prepare_turn(
-            conversation, self.model, structure, tokenize, separates_reasoning=separates_reasoning
+            conversation,
+            self.model,
+            structure,
+            tokenize,
+            max_tokens=max_tokens.value,
+            separates_reasoning=separates_reasoning,
         )
         self._add_prompts(
             [turn.tokens],

@@ -127,7 +127,9 @@ def cases():
     for number, names in enumerate(itertools.combinations(FEATURES, 2)):
         (one, its_routes), (other, others_routes) = map(FEATURES.get, names)
         routes = [route for route in its_routes if route in others_routes]
-        if routes and not GRAMMARS.issuperset(names):
+        # A prefill is refused beside any grammar that does not begin with free text.
+        is_refused = "continue" in names and not (GRAMMARS - {"structural_tag"}).isdisjoint(names)
+        if routes and not GRAMMARS.issuperset(names) and not is_refused:
             route = routes[number % len(routes)]
             biases = {"logit_bias": one.get("logit_bias", {}) | other.get("logit_bias", {})}
             yield pytest.param(route, one | other | biases, id=f"{' + '.join(names)} {route}")

@@ -4,6 +4,7 @@
 `CountTokensBody`. One method translates both, so the count equals the usage of the same request.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,7 +12,7 @@ from msgspec import Meta, field
 
 from ..conversation.messages import MAX_MESSAGES, Conversation, Message, Tool, ToolChoice, join_text
 from ..errors import ApiError
-from ..generation import GenerationBody, TemplateVariables
+from ..generation import GenerationBody, TemplateVariables, reasoning_field_advice
 from ..http.body import Fields
 from ..http.json_decoding import encode_exactly
 from ..inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS, Natural
@@ -131,20 +132,33 @@ class ConversationBody(GenerationBody, kw_only=True):
     without_effect: ClassVar[frozenset[str]] = GenerationBody.without_effect | {
         *("cache_control", "metadata", "service_tier", "speed", "inference_geo", "diagnostics", "betas")
     }
+    advice_for_fields: ClassVar[Mapping[str, str]] = reasoning_field_advice(
+        '"thinking": {"type": "disabled"}', "output_config.effort"
+    )
 
     def conversation(self) -> Conversation:
         messages = self._messages()
         choice = self.tool_choice.translate() if self.tool_choice else ToolChoice()
-        efforts = (self.output_config, *(each.output_config for each in self.messages))
+        effort_param, effort = self._last_effort()
+        thinking = self.thinking
         return Conversation(
             messages=messages,
             tools=self._tools(choice),
             tool_choice=choice,
-            thinking=self.thinking.type in ("enabled", "adaptive") if self.thinking else None,
-            reasoning_effort=next((each.effort for each in reversed(efforts) if each and each.effort), None),
+            thinking=thinking.type in ("enabled", "adaptive") if thinking else None,
+            reasoning_effort=effort,
+            effort_param=effort_param,
+            reasoning_budget=thinking.budget_tokens if thinking and thinking.type != "disabled" else None,
             continue_final_message=bool(messages[-1].text) and not messages[-1].calls,
             template_variables=self.chat_template_kwargs,
         )
+
+    def _last_effort(self) -> tuple[str, str | None]:
+        """Returns the field and the value of the effort that applies. A message's replaces the request's."""
+        for index in reversed(range(len(self.messages))):
+            if (config := self.messages[index].output_config) and config.effort:
+                return f"messages[{index}].output_config.effort", config.effort
+        return "output_config.effort", self.output_config.effort or None
 
     def _messages(self) -> list[Message]:
         system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
@@ -188,14 +202,3 @@ class MessagesBody(ConversationBody, kw_only=True):
     def needs_grammar_check(self) -> bool:
         has_format = self.output_config.format or self.output_format
         return super().needs_grammar_check or bool(self.tools or has_format or self.thinking)
-
-    def reasoning_budget(self, context_length: int) -> int | None:
-        """Returns `thinking.budget_tokens` if the reasoning can reach it and leave room for an answer.
-
-        A budget needs a grammar, which costs a mask for each token. Claude Code's budget is `max_tokens` - 1,
-        so its requests do not pay that.
-        """
-        if not self.thinking or self.thinking.type == "disabled" or self.thinking.budget_tokens is None:
-            return None
-        budget = max(self.thinking.budget_tokens, 1)  # llguidance cannot limit a text to no tokens
-        return budget if budget + 1 < min(self.max_tokens, context_length) else None

@@ -16,8 +16,6 @@ from .signature import reasoning_in
 # the whole prompt miss the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 
-Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
-
 
 class Tagged(Fields, tag_field="type", kw_only=True):
     """An object whose `type` selects its schema. The prefix cache is automatic, so it needs no markers."""
@@ -137,7 +135,7 @@ _BLOCKS_BY_ROLE = {
 
 
 class EffortConfig(Fields, kw_only=True):
-    effort: Effort | None = None
+    effort: str | None = None  # `chat_template/thinking.py` checks it, because a template may have its own
 
 
 class InputMessage(Fields):

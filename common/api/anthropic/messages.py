@@ -5,7 +5,6 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...protocol.engine import Role
@@ -37,7 +36,7 @@ class MessagesRequest(GenerationRequest):
         self._omits_reasoning = body.thinking is not None and body.thinking.display == "omitted"
         # Agents ask for tens of thousands of tokens however long the prompt is, so the limit must shrink.
         self._add_conversation(
-            replace(body.conversation(), reasoning_budget=body.reasoning_budget(model.context_length)),
+            body.conversation(),
             _structured_output(body, model),
             FieldValue("max_tokens", body.max_tokens, shrinks_to_fit=True),
         )

@@ -10,12 +10,14 @@ import weakref
 from typing import Any, NamedTuple
 
 from ..conversation.messages import Conversation
+from ..errors import ApiError
 from .probe import FIRST_SENTINEL, ChatTemplate
 
 _SWITCHES = ("enable_thinking", "thinking")
 _EFFORT = "reasoning_effort"
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL_EFFORTS = ("low", "medium", "high")
+_NONSENSE = str(FIRST_SENTINEL + 999)  # an effort that no template knows
 
 
 class ThinkingOptions(NamedTuple):
@@ -33,11 +35,17 @@ _CONTROLS: weakref.WeakKeyDictionary[ChatTemplate, _Controls] = weakref.WeakKeyD
 
 
 def thinking_options(conversation: Conversation, template: ChatTemplate) -> ThinkingOptions:
+    """Returns the template's variables. Raises a 400 for an unknown reasoning effort."""
     explicit, effort = conversation.template_variables, conversation.reasoning_effort
-    if conversation.thinking is None and effort is None:
+    thinking = False if conversation.reasoning_budget == 0 else conversation.thinking
+    if thinking is None and effort is None:
         return ThinkingOptions(dict(explicit), False)
     controls = _CONTROLS.get(template) or _CONTROLS.setdefault(template, _find_controls(template))
-    thinks = effort != "none" if conversation.thinking is None else conversation.thinking
+    if effort not in (None, "none", *_EFFORTS) and not _knows_effort(template, controls, str(effort)):
+        param, efforts = conversation.effort_param, ", ".join(("none", *_EFFORTS))
+        problem = f"is {str(effort)[:100]!r}, which is not supported"
+        raise ApiError(400, f"`{param}` {problem}; supported here: {efforts}", param)
+    thinks = effort != "none" if thinking is None else thinking
     has_switch = bool(controls.switches) or controls.takes_none
 
     variables: dict[str, Any] = {}
@@ -53,8 +61,21 @@ def thinking_options(conversation: Conversation, template: ChatTemplate) -> Thin
     return ThinkingOptions(variables | dict(explicit), not (thinks or has_switch or is_overridden))
 
 
+def _knows_effort(template: ChatTemplate, controls: _Controls, effort: str) -> bool:
+    """Returns whether the template has an effort of its own by this name, and does not merely print it."""
+    quoted = f'"{effort}"', f"'{effort}'"
+    lines = [line for line in template.source.splitlines() if any(each in line for each in quoted)]
+    if not lines:
+        return False
+    switched_on: dict[str, Any] = dict.fromkeys(controls.switches, True)
+    prompt = template.render_question(switched_on | {_EFFORT: effort})
+    fallback = template.render_question(switched_on | {_EFFORT: _NONSENSE}).replace(_NONSENSE, effort)
+    # The template's default effort gives the same prompt as nonsense, so only its source shows that one.
+    return bool(prompt) and (prompt != fallback or any(_EFFORT in line for line in lines))
+
+
 def _nearest_effort(effort: str, accepted: list[str]) -> str:
-    """Returns the nearest accepted effort, the higher of two equally near. An unknown name is left alone."""
+    """Returns the nearest accepted effort, the higher of two equally near. A template's own is unchanged."""
     if effort not in _EFFORTS or not accepted:
         return effort
     return min(reversed(accepted), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
@@ -71,7 +92,6 @@ def _find_controls(template: ChatTemplate) -> _Controls:
         and re.search(f"[\"']{effort}[\"']", template.source)
         and render(thinking | {_EFFORT: effort})
     ]
-    nonsense = str(FIRST_SENTINEL + 999)
-    if nonsense in render(thinking | {_EFFORT: nonsense}):  # the template prints any value, as gpt-oss's does
+    if _NONSENSE in render(thinking | {_EFFORT: _NONSENSE}):  # gpt-oss's template prints any value
         named += _USUAL_EFFORTS
     return _Controls(switches, [effort for effort in _EFFORTS if effort in named], "none" in named)

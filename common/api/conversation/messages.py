@@ -51,7 +51,8 @@ class ToolChoice:
     """Which tools the model may call. "named" asks for exactly one call of the only tool in `names`."""
 
     mode: Literal["none", "auto", "required", "named"] = "auto"
-    names: Sequence[str] | None = None  # restricts the calls to these tools; None allows all
+    # Restricts the calls to these tools; None allows all. Except under "named", the prompt still shows all.
+    names: Sequence[str] | None = None
     parallel: bool = True  # whether one reply may hold several calls
 
 
@@ -64,16 +65,29 @@ class Conversation:
     tool_choice: ToolChoice = ToolChoice()
     thinking: bool | None = None  # turns reasoning on or off; None leaves the chat template's default
     reasoning_effort: str | None = None  # "none" turns reasoning off
-    reasoning_budget: int | None = None  # the most tokens of reasoning, after which the model must answer
+    effort_param: str = field(default="reasoning_effort", compare=False)
+    reasoning_budget: int | None = None  # the most tokens of reasoning; 0 turns reasoning off
     continue_final_message: bool = False  # has an effect only if the final message is the assistant's
     add_generation_prompt: bool = True  # False ends the prompt without opening the assistant's turn
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
+    documents: Sequence[Mapping[str, str]] = ()  # for the template's variable of that name
     param: str = "messages"
 
     @property
     def continues(self) -> bool:
         """Whether the model continues the final message instead of starting a new one."""
         return self.continue_final_message and self.messages[-1].role == "assistant"
+
+    def budget_within(self, max_tokens: int | None, context_length: int) -> int | None:
+        """Returns the reasoning budget if the reasoning can reach it and leave room for an answer.
+
+        A budget needs a grammar, which costs a mask for each token. Claude Code's budget is `max_tokens` - 1,
+        so its requests do not pay that.
+        """
+        if self.reasoning_budget is None:
+            return None
+        budget = max(self.reasoning_budget, 1)  # llguidance cannot limit a text to no tokens
+        return budget if budget + 1 < min(max_tokens or context_length, context_length) else None
 
 
 def join_text(parts: Iterable[str]) -> str:

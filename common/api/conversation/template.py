@@ -4,6 +4,7 @@ The package `chat_template` adapts the conversation to what that template can sh
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..backend import ServedModel
 from ..chat_template import deepseek_v32
@@ -38,7 +39,21 @@ def render_conversation(
     reasoning_format = reasoning_format or REASONING_FORMATS.get(
         detect_reasoning_format(template.source) or ""
     )
-    return render(conversation, tools, template, reasoning_format)
+    return render(_with_documents(conversation, template), tools, template, reasoning_format)
+
+
+def _with_documents(conversation: Conversation, template: ChatTemplate) -> Conversation:
+    """Passes the documents to the template as a variable. Raises a 400 if the template would ignore them."""
+    documents, variables = conversation.documents, dict(conversation.template_variables)
+    if not documents:
+        return conversation
+    if "documents" in variables:
+        raise ApiError(400, "`documents` is also given in `chat_template_kwargs`; give one", "documents")
+    sample = template.render_question(variables | {"documents": documents[:1]})
+    if sample and sample == template.render_question(variables):
+        cause = "this model's chat template does not show documents; put their text into a message"
+        raise ApiError(400, f"`documents` is not supported, because {cause}", "documents")
+    return replace(conversation, template_variables=variables | {"documents": documents})
 
 
 def _replacement_template(model: ServedModel) -> str | None:

@@ -10,11 +10,11 @@ from ..backend import ServedModel
 from ..errors import ApiError
 from ..inputs.prompt import TokenizeOptions, tokenize_prompt, within_text_limit
 from ..parsers.answer_parser import ParserSettings
-from ..reasoning_formats.base import ReasoningSection
+from ..reasoning_formats.base import ReasoningFormat, ReasoningSection, TaggedReasoning
 from ..structured_output.fields import StructuredOutput
 from ..structured_output.grammar import Constraint, build_grammar
 from ..tool_formats.base import ToolFormat
-from ..tool_formats.constraint import allowed_tools, check_tools, tool_constraint
+from ..tool_formats.constraint import allowed_tools, check_tools, no_calls_constraint, tool_constraint
 from .formats import ModelFormats, model_formats
 from .messages import Conversation, Tool
 from .template import render_conversation
@@ -47,6 +47,7 @@ def prepare_turn(
     structure: StructuredOutput,
     tokenize: TokenizeOptions,
     *,
+    max_tokens: int | None = None,
     separates_reasoning: bool,
 ) -> Turn:
     """Builds the turn whose text must match `structure`. It blocks while a grammar is checked."""
@@ -57,6 +58,7 @@ def prepare_turn(
     # The template may already have opened or closed the reasoning section, which the parser must know.
     continued = conversation.messages[-1].text if conversation.continues else ""
     reasoning = formats.reasoning.section_after(text, continued) if formats.reasoning else None
+    _check_prefill(_answer_in_prefill(continued, formats.reasoning, reasoning), conversation, structure)
     tools = allowed_tools(conversation.tools, conversation.tool_choice)
     tool_format = formats.tools if tools else None
     parsers = ParserSettings(
@@ -70,9 +72,10 @@ def prepare_turn(
         marker for each in (tool_format, formats.reasoning) if each for marker in each.markers
     )
     kept_tokens = {token for content, token in model.tokenizer.added_tokens.items() if content in markers}
+    budget = conversation.budget_within(max_tokens, model.context_length)
     return Turn(
         tokens,
-        _grammar(conversation, model, structure.constraint, formats.tools, reasoning),
+        _grammar(conversation, model, structure.constraint, formats.tools, reasoning, budget),
         structure.kept_tokens | kept_tokens,
         parsers if reasoning or tool_format else None,
         formats.tools.end_of_turn,
@@ -90,9 +93,42 @@ def _render(conversation: Conversation, model: ServedModel, formats: ModelFormat
 
 def _shown_tools(conversation: Conversation) -> list[Tool]:
     """Returns the tools that the prompt describes. A list of allowed tools leaves the prompt unchanged."""
-    if conversation.tool_choice.mode in ("none", "named"):
-        return allowed_tools(conversation.tools, conversation.tool_choice)
+    choice = conversation.tool_choice
+    if choice.mode == "named" or (choice.mode == "none" and choice.names is None):
+        return allowed_tools(conversation.tools, choice)
     return list(conversation.tools)
+
+
+def _answer_in_prefill(
+    prefill: str, reasoning_format: ReasoningFormat | None, section: ReasoningSection | None
+) -> str:
+    """Returns the part of a continued message that follows its reasoning."""
+    if section and section.state == "continued":
+        return ""
+    if isinstance(reasoning_format, TaggedReasoning):
+        return prefill.rpartition(reasoning_format.closer)[2]
+    return prefill
+
+
+def _check_prefill(answer: str, conversation: Conversation, structure: StructuredOutput) -> None:
+    """Raises a 400 if a prefill has begun an answer that a grammar would begin again, as `{` does for JSON.
+
+    An engine starts a grammar at the first token that it generates, and not in the prompt.
+    """
+    if not answer.strip():
+        return
+    if conversation.tool_choice.mode in ("required", "named"):
+        field = "tool_choice"
+    elif structure.constraint and not structure.allows_as_free_text(answer):
+        field = structure.constraint.field
+    else:
+        return
+    raise ApiError(
+        400,
+        f"`{field}` cannot be combined with the prefill in `{conversation.messages[-1].param}`, because it "
+        "constrains the answer from its first character; leave out one of them",
+        field,
+    )
 
 
 def _grammar(
@@ -101,14 +137,16 @@ def _grammar(
     structure: Constraint | None,
     tool_format: ToolFormat,
     reasoning: ReasoningSection | None,
+    budget: int | None,
 ) -> str | None:
     """Combines structured output, constrained calls and a reasoning budget into one grammar, if needed."""
     added_tokens = model.tokenizer.added_tokens
+    tools, choice = conversation.tools, conversation.tool_choice
+    if not structure and _shown_tools(conversation) and not allowed_tools(tools, choice):
+        structure = no_calls_constraint(tool_format)
     if structure and reasoning and (header := reasoning.format.text_header(reasoning.state, added_tokens)):
         structure = replace(structure, expression=f"{header} ({structure.expression})")
-    tools, choice = conversation.tools, conversation.tool_choice
     constraint = tool_constraint(tool_format, tools, choice, added_tokens, structure)
-    budget = conversation.reasoning_budget
     if (
         budget
         and reasoning

@@ -25,6 +25,8 @@ _ON_BY_DEFAULT_ELSEWHERE = frozenset(
         "use_activation",
     }
 )
+# These empty values ask for something: OpenAI's web search, any JSON, and an answer without text.
+_MEANINGFUL_EMPTY_VALUES = {"web_search_options": {}, "guided_json": {}, "guided_regex": ""}
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -40,6 +42,8 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     unsupported_field_defaults: ClassVar[Mapping[str, object]] = {}
     # These fields count as left out if they are false or empty, as unknown fields do.
     absent_if_empty: ClassVar[frozenset[str]] = frozenset()
+    # What to send instead of another server's field. It also applies to a boolean in our field of that name.
+    advice_for_fields: ClassVar[Mapping[str, str]] = {}
     keeps_null: ClassVar[frozenset[str]] = frozenset()  # fields where null differs from leaving them out
     holds_json: ClassVar[frozenset[str]] = frozenset()  # fields whose string is parsed as JSON later
     # In a tagged union, an object without a tag is this variant if it has this field, such as `role`.
@@ -91,6 +95,11 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
         if may_be_empty and _is_empty_default(name, each):
             continue
         param = f"{path}.{name}" if path else name
+        if advice := schema.advice_for_fields.get(name):
+            if name not in schema.__struct_encode_fields__:
+                raise ApiError(400, f"`{param}` is not supported; {advice}", param)
+            if type(each) is bool:
+                raise ApiError(400, f"`{param}` is not supported as a boolean; {advice}", param)
         if name in schema.holds_json and type(each) is str:
             budget.charge_string(each, param)
         if type(each) is dict and name in _list_only_fields(schema):
@@ -106,8 +115,8 @@ def _drop_unused_fields(value: Any, variants: _Variants, path: str, budget: Json
 
 def _is_empty_default(name: str, value: object) -> bool:
     """Returns whether an unknown field asks for nothing. Some proxies add such fields to every request."""
-    if name == "web_search_options":  # an empty object turns OpenAI's search on
-        return value is False
+    if name in _MEANINGFUL_EMPTY_VALUES and value == _MEANINGFUL_EMPTY_VALUES[name]:
+        return False
     return name not in _ON_BY_DEFAULT_ELSEWHERE if value is False else value in ("", [], {})
 
 

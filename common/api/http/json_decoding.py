@@ -224,4 +224,12 @@ def decode_as(kind: type[T], data: bytes | msgspec.Raw, problem: str, param: str
     try:
         return msgspec.json.decode(data, type=kind)
     except INVALID_JSON as error:
-        raise ApiError(400, f"{problem}: {error}", param) from None
+        raise ApiError(400, f"{problem}: {describe_json_error(error, len(data))}", param) from None
+
+
+def describe_json_error(error: Exception, length: int) -> str:
+    """Rewords msgspec's error for a text of this length, so that a syntax error says what and where it is."""
+    message = str(error)
+    if message == "Input data was truncated":
+        return f"it is not valid JSON: it ends at position {length}, before its value is complete"
+    return message.replace("JSON is malformed", "it is not valid JSON", 1)

@@ -9,7 +9,6 @@ calls, as a whole message or as the deltas of a stream.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
@@ -21,7 +20,7 @@ from ..conversation.formats import model_formats
 from ..conversation.messages import MAX_MESSAGES, Conversation
 from ..conversation.parts import CallStart, Reasoning, Text
 from ..errors import ApiError
-from ..generation import TemplateVariables
+from ..generation import TemplateVariables, reasoning_field_advice
 from ..http.body import Fields
 from ..http.json_encoding import HOLE
 from ..inputs.sampling_params import FieldValue, Natural
@@ -84,6 +83,9 @@ class ChatBody(OpenAiBody, kw_only=True):
     absent_if_empty: ClassVar[frozenset[str]] = OpenAiBody.absent_if_empty | {
         *("verbosity", "documents", "reasoning", "thinking")
     }
+    advice_for_fields: ClassVar[Mapping[str, str]] = reasoning_field_advice(
+        '"reasoning_effort": "none"', "reasoning_effort"
+    )
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -100,18 +102,26 @@ class ChatBody(OpenAiBody, kw_only=True):
 
     def conversation(self) -> Conversation:
         reasoning, thinking = self.reasoning or ReasoningOptions(), self.thinking
-        variables = {name: value for name in ("verbosity", "documents") if (value := getattr(self, name))}
+        variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
         is_on = thinking.type != "disabled" if thinking else reasoning.enabled
-        effort = thinking.effort if thinking else None
+        efforts = {
+            "thinking.effort": thinking.effort if thinking else None,
+            "reasoning.effort": reasoning.effort,
+            "reasoning_effort": self.reasoning_effort,
+        }
+        effort_param = next((param for param, effort in efforts.items() if effort), "reasoning_effort")
         return Conversation(
             messages=translate_messages(self.messages),
             tools=[each.translate(f"tools[{index}]") for index, each in enumerate(self.tools or ())],
             tool_choice=translate_tool_choice(self.tool_choice, self.parallel_tool_calls),
-            thinking=False if self.reasoning_budget.value == 0 else is_on,
-            reasoning_effort=effort or reasoning.effort or self.reasoning_effort,
+            thinking=is_on,
+            reasoning_effort=efforts[effort_param] or None,
+            effort_param=effort_param,
+            reasoning_budget=self.reasoning_budget.value,
             continue_final_message=self.continue_final_message or self.messages[-1].prefix,
             add_generation_prompt=self.add_generation_prompt,
             template_variables=variables | (self.chat_template_kwargs or {}),
+            documents=self.documents or (),
         )
 
 
@@ -138,7 +148,9 @@ class ChatRequest(OpenAiRequest):
             raise ApiError(400, f"`{limit.param}` is invalid: Expected `int` >= 1", limit.param)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        conversation = replace(body.conversation(), reasoning_budget=_binding_budget(body, model))
+        conversation = body.conversation()
+        if conversation.reasoning_budget and conversation.budget_within(limit.value, model.context_length):
+            _check_budget_is_enforceable(model, body.reasoning_budget.param)
         last_message = conversation.messages[-1]
         self._style = MessageStyle(
             echoed_text=last_message.text if body.echo and last_message.role == "assistant" else "",
@@ -158,15 +170,11 @@ class ChatRequest(OpenAiRequest):
         return ChatChoice(output, self._details, self._answer_reader(output), self._style)
 
 
-def _binding_budget(body: ChatBody, model: ServedModel) -> int | None:
-    """Returns the reasoning budget if an answer can reach it. Raises a 400 if no grammar can enforce it."""
-    param, budget, _ = body.reasoning_budget
-    if budget is None or budget >= min(body.token_limit.value or model.context_length, model.context_length):
-        return None
+def _check_budget_is_enforceable(model: ServedModel, param: str) -> None:
+    """Only chat refuses such a budget. The Messages API cannot, since its clients must always send one."""
     reasoning_format = model_formats(model).reasoning
     if reasoning_format and not reasoning_format.can_enforce_budget(model.tokenizer.added_tokens):
         raise ApiError(400, f"`{param}` is not supported with this model's reasoning format", param)
-    return max(budget, 1)  # a grammar cannot limit a text to no tokens
 
 
 class ChatChoice(Choice):

@@ -63,4 +63,4 @@ def translate_tool_choice(choice: ChatToolChoice, parallel: bool) -> ToolChoice:
     if not names and mode == "required":
         param = "tool_choice.allowed_tools.tools"
         raise ApiError(400, f'`{param}` is empty, but the mode "required" needs a tool', param)
-    return ToolChoice(mode, names, parallel) if names else ToolChoice("none")
+    return ToolChoice(mode if names else "none", names, parallel)

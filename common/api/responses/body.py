@@ -12,7 +12,7 @@ from msgspec import Meta, field
 from ...protocol.engine import MAX_TOP_LOGPROBS
 from ..conversation.messages import MAX_MESSAGES, Conversation, Message, Tool, ToolChoice
 from ..errors import ApiError
-from ..generation import GenerationBody, TemplateVariables
+from ..generation import GenerationBody, TemplateVariables, reasoning_field_advice
 from ..http.body import Fields
 from ..structured_output.grammar import Constraint, json_object_constraint, json_schema_constraint
 from .items import Item, ItemReference, MessageItem, Name, qualified_name
@@ -105,7 +105,7 @@ class TextOptions(Fields):
 
 
 class ReasoningOptions(Fields):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: str | None = None  # `chat_template/thinking.py` checks it, because a template may have its own
     summary: _Summary | None = None
     generate_summary: _Summary | None = None  # the older name of `summary`
 
@@ -157,6 +157,9 @@ class ResponsesBody(GenerationBody, kw_only=True):
         "background": False,
         "n": 1,
     }
+    advice_for_fields: ClassVar[Mapping[str, str]] = reasoning_field_advice(
+        '"reasoning": {"effort": "none"}', "reasoning.effort"
+    )
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -186,7 +189,8 @@ class ResponsesBody(GenerationBody, kw_only=True):
             messages=messages,
             tools=list(self._translate_tools()),
             tool_choice=self._translate_tool_choice(),
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort or None,
+            effort_param="reasoning.effort",
             template_variables=variables | (self.chat_template_kwargs or {}),
             param="input",
         )

@@ -38,6 +38,11 @@ class StructuredOutput(NamedTuple):
 
     constraint: Constraint | None = None
     kept_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, as part of a tag
+    triggers: tuple[str, ...] = ()  # of a structural tag, which allows free text until one of them
+
+    def allows_as_free_text(self, text: str) -> bool:
+        """Returns whether an answer may begin with the text, and leave the whole constraint still to come."""
+        return bool(self.triggers) and not any(trigger in text for trigger in self.triggers)
 
     def grammar(self, tokenizer: Tokenizer) -> str | None:
         """Builds and checks the grammar for an answer that has no reasoning section and no tools. Blocks."""
@@ -103,4 +108,4 @@ def parse_structural_tag(
     parsed: Any = decode_exactly(tag) if isinstance(tag, str) else tag
     delimiters = "\n".join(each[side] for each in parsed["structures"] for side in ("begin", "end"))
     kept_tokens = frozenset(token for text, token in tokenizer.added_tokens.items() if text in delimiters)
-    return StructuredOutput(constraint, kept_tokens)
+    return StructuredOutput(constraint, kept_tokens, tuple(parsed["triggers"]))

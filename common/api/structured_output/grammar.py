@@ -19,7 +19,7 @@ from llguidance import LLMatcher
 from ...protocol.engine import MAX_GRAMMAR_CHARS
 from ...protocol.grammar_cost import mark_as_slow
 from ..errors import ApiError
-from ..http.json_decoding import decode_exactly, encode_exactly
+from ..http.json_decoding import decode_exactly, describe_json_error, encode_exactly
 from ..reasoning_formats.base import ReasoningSection
 from ..tool_formats.non_json.syntax import ArgumentSyntax
 from .json_schema.plain import plain_schema
@@ -226,7 +226,7 @@ def _json_object(value: dict[str, Any] | str, field: str) -> dict[str, Any]:
     except RecursionError:
         raise invalid(field, _TOO_DEEP) from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise invalid(field, str(error)) from None
+        raise invalid(field, describe_json_error(error, len(value))) from None
     if not isinstance(parsed, dict):
         raise invalid(field, "it must be a JSON object")
     _check_shape(parsed, field)

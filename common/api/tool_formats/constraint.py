@@ -12,7 +12,7 @@ from ..conversation.messages import Tool, ToolChoice
 from ..errors import ApiError
 from ..parsers.tool_calls import TOOL_NAME_CHARACTER
 from ..structured_output.grammar import Constraint, collect_parts, invalid
-from ..structured_output.lark import AddedTokens
+from ..structured_output.lark import ANY_TEXT, AddedTokens, quoted
 from .base import ToolFormat
 
 MAX_TOOLS = 512
@@ -61,6 +61,12 @@ def tool_constraint(
         return Constraint(otherwise.field, expression, rules + otherwise.rules, otherwise.nested, parts)
     expression, text_rules = tool_format.optional_calls(added_tokens)
     return Constraint("tools", expression, rules + text_rules, parts=parts)
+
+
+def no_calls_constraint(tool_format: ToolFormat) -> Constraint:
+    """Returns the constraint for text that opens no call, for a model that sees tools but may call none."""
+    rule = f"TEXT_WITHOUT_CALLS: {ANY_TEXT} & ~({ANY_TEXT} {quoted(tool_format.opener)} {ANY_TEXT})\n"
+    return Constraint("tool_choice", "TEXT_WITHOUT_CALLS", rule)
 
 
 def allowed_tools(tools: Sequence[Tool], choice: ToolChoice) -> list[Tool]:

@@ -98,7 +98,9 @@ class RedisBackend:
         except (TimeoutError, redis.TimeoutError):
             raise _unusable(f"it has not answered within {_TIMEOUT_S:g} s") from None
         except (redis.OutOfMemoryError, redis.exceptions.ExecAbortError):
-            raise _unusable("it is full, and its maxmemory-policy evicts nothing") from None
+            raise _unusable(
+                "it is full; raise its maxmemory, or set a maxmemory-policy that evicts"
+            ) from None
         except (OSError, SetupError, redis.RedisError) as error:
             # The cause may name the server's address, which is for the operator and not for clients.
             log.warning("cannot use the response store: %s", describe_redis_error(error))
@@ -115,5 +117,6 @@ class RedisBackend:
 
 
 def _unusable(cause: str) -> ApiError:
+    """Returns the 503 for a request that needs the store while it cannot be used."""
     advice = "A request does not need the store if it has `store: false` and refers to no stored response"
     return ApiError(503, f"the response store cannot be used: {cause}. {advice}")

@@ -70,7 +70,11 @@ class ResponseStore:
         else:
             self._why_missing = "It was not stored, or it has been deleted or evicted, or it has expired."
             if not options.response_store_url:
-                self._why_missing += " Servers share their responses only with --response-store-url."
+                self._why_missing += (
+                    " Or another router stored it: a store in memory belongs to one router or worker. To "
+                    "share responses, start them all with the same --response-store-url "
+                    "(router.responseStoreUrl in the Helm chart)."
+                )
 
     async def check_writable(self) -> None:
         """Raises a 503 if the store is unreachable or full, before any GPU time is spent on a response."""

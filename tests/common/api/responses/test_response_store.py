@@ -235,6 +235,8 @@ def test_routers_share_a_valkey_server_and_report_its_failures(start_pair, monke
         assert len(pair.engine.submits) == num_submits
         create(one, {"input": "Hi", "store": False})
 
+    # On a busy machine, compressing a large record could outlast the store's usual timeout.
+    monkeypatch.setattr(redis_backend, "_TIMEOUT_S", 60)
     # A new ZeroMQ context starts its I/O thread inside the namespace, where the fake engines listen.
     monkeypatch.setattr(zmq.Context, "_instance", None)
     with namespaces.private() as namespace, valkey(namespace) as (process, client), start_pair() as pair:
@@ -253,7 +255,10 @@ def test_routers_share_a_valkey_server_and_report_its_failures(start_pair, monke
         (key,) = client.keys("twostroke:response:*")
         assert 86_000 < client.ttl(key) <= 86_400
 
-        client.config_set("maxmemory", client.info("memory")["used_memory"] + 2**20)
+        # Valkey must finish evicting before each command, and the record's random bytes alone fill it.
+        client.config_set("lazyfree-lazy-eviction", "no")
+        client.config_set("maxmemory-eviction-tenacity", 100)
+        client.config_set("maxmemory", 2**21)
         too_large = {"input": [HI | {"id": secrets.token_hex(2**21)}]}
         assert_error(one.post(RESPONSES, too_large), 503, "maxmemory")
         client.config_set("maxmemory-policy", "noeviction")
@@ -265,6 +270,7 @@ def test_routers_share_a_valkey_server_and_report_its_failures(start_pair, monke
         process.send_signal(signal.SIGSTOP)
         assert_unusable("has not answered")
         process.send_signal(signal.SIGCONT)
+        monkeypatch.setattr(redis_backend, "_TIMEOUT_S", 60)
         wait_until(lambda: one.post(RESPONSES, {"input": "Hi"})[0] == 200)
         process.kill()
         process.wait()

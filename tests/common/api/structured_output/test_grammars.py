@@ -191,7 +191,7 @@ def refusal(make):
 @pytest.mark.parametrize(
     ("make", "value", "reason"),
     [
-        (json_schema_constraint, "{", "truncated"),
+        (json_schema_constraint, "{", "not valid JSON: it ends at position 1"),
         (json_schema_constraint, "[]", "JSON object"),
         (json_schema_constraint, {"type": "word"}, "word"),
         (json_schema_constraint, {"type": "array", "uniqueItems": True}, "uniqueItems"),
