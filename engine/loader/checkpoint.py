@@ -27,6 +27,8 @@ _BYTES_BEFORE_CLOSING = 2**26
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
 _TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 _WITHOUT_PREFIX = re.compile(r"^(?!lm_head\.|model\.)")
+# transformers saves Kimi K2.5's decoder layers under the first prefix, and Moonshot under the second.
+_KIMI_K25_LAYERS = "language_model.model.blocks.", "language_model.model.layers."
 
 
 class _StoredTensor(NamedTuple):
@@ -48,7 +50,8 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 (it is not a mapping)
-                        name = _TEXT_MODEL_PREFIX.sub(lambda match: match[1] or "model.", stored)
+                        name = stored.replace(*_KIMI_K25_LAYERS)
+                        name = _TEXT_MODEL_PREFIX.sub(lambda match: match[1] or "model.", name)
                         self._tensors[name] = _StoredTensor(path, stored, file.get_slice(stored).get_dtype())
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None

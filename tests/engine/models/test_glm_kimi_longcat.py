@@ -91,8 +91,9 @@ def test_kimi_k2_and_the_text_model_of_k2_5_run_as_deepseek_v3(tmp_path):
 
     whole = REMOTE_CODE | {"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25"}
     whole |= {"tie_word_embeddings": False, "text_config": text}
-    nested = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
-    assert_logits_of(deepseek, logits_on_ranks(write(tmp_path / "k2.5", whole, nested), 1))
+    for layers in ("layers", "blocks"):  # as Moonshot and as transformers save them
+        nested = {f"language_model.{name.replace('layers', layers)}": t for name, t in tensors.items()}
+        assert_logits_of(deepseek, logits_on_ranks(write(tmp_path / "k2.5", whole, nested), 1))
 
     int4 = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 4}}}}
     text["quantization_config"] = int4  # which K2.5 states only in its text model's configuration
