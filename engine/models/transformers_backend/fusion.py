@@ -91,7 +91,7 @@ def _candidates(module: Any, dtype: torch.dtype) -> list[Callable[[LayerContext]
         are_plain = all(_is_plain_linear(each, dtype) and not each._forward_hooks for each in layers)
         return are_plain and len({each.bias is None for each in layers}) == 1
 
-    if _is_norm(module):
+    if _is_norm(module) and module.weight.dtype == dtype:
         return [partial(_build_norm, module, offset) for offset in (0, 1)]
     if not own and children == {*_GATE_UP, "down_proj"} and can_stack(_GATE_UP):
         return [partial(_build_gated_mlp, module)]

@@ -117,6 +117,13 @@ def test_three_layers_of_a_hybrid_are_within_twice_the_error_of_transformers(tmp
     reference.assert_within_twice_the_error(engine.executor, engine.executor)
 
 
+def test_logits_are_as_accurate_on_the_transformers_back_end(reference):
+    engine = reference.start(model_impl="transformers", max_running_requests=8)
+    assert engine.loaded.runner.graph_shapes
+    assert set(engine.loaded.runner._model.fused_modules) == {"Qwen3Attention", "Qwen3MLP", "Qwen3RMSNorm"}
+    reference.assert_within_twice_the_error(engine.engine.executor, engine.engine.executor)
+
+
 def test_logits_are_as_accurate_on_every_sm_partition(reference):
     splits = reference.start(enable_pdmux=True, max_running_requests=8).loaded.sm_partitions
     assert len(splits) > 1

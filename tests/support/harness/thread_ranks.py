@@ -114,7 +114,9 @@ def runners_on_ranks(folder, ranks, quant=None, stages=1, **options):
             decoder, decoder.ctx.kernels, kv_pool.allocate(layout, 256, _CPU), layout, 16, 1, pipeline
         )
 
-    return [load(RankPosition.of(rank, ranks * stages, stages)) for rank in range(ranks * stages)]
+    places = [RankPosition.of(rank, ranks * stages, stages) for rank in range(ranks * stages)]
+    with ThreadPoolExecutor(len(places)) as threads:  # the transformers back end's self-check has collectives
+        return list(threads.map(load, places))
 
 
 def on_all(runners, run):
