@@ -22,15 +22,21 @@ _SIZES = {
     64: "hidden_size n_embd d_model word_embed_proj_dim embedding_size emb_dim",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank
         q_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size""",
-    16: "head_dim kv_channels v_head_dim qk_head_dim global_head_dim hidden_size_per_layer_input",
+    16: """head_dim kv_channels v_head_dim qk_head_dim global_head_dim linear_head_dim linear_key_head_dim
+        linear_value_head_dim""",
     12: "sliding_window sliding_window_size",
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts
         moe_num_experts""",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads
-        n_head n_heads num_heads decoder_attention_heads encoder_attention_heads""",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts n_group",
+        n_head n_heads num_heads decoder_attention_heads encoder_attention_heads linear_num_heads
+        linear_num_value_heads""",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts n_group linear_num_key_heads",
     1: "topk_group first_k_dense_replace n_shared_experts",
-    0: "num_kv_shared_layers",
+    0: "num_kv_shared_layers hidden_size_per_layer_input",
+}
+_OWN_FIELDS: dict[str, dict[str, Any]] = {
+    "gemma3n_text": {"hidden_size_per_layer_input": 16},
+    "kimi_linear": {"num_hidden_layers": 5},  # its first attention layer is the fifth
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _MAY_BE_UNSET = (
@@ -58,25 +64,24 @@ def _shrink(config: Any) -> dict[str, Any]:
             fields[name] = True
     if "kv_lora_rank" in fields:  # MLA expands its latent for every head, and rotates part of each
         fields |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in fields else {})
-    return fields
+    return fields | _OWN_FIELDS.get(config.model_type, {})
 
 
 def write_tiny(folder: Path | str, model_type: str, **overrides: Any) -> Any:
     """Saves the model, and returns it with transformers' eager attention."""
+    causal_lm: Any = AutoModelForCausalLM
     config = AutoConfig.for_model(model_type, **_shrink(AutoConfig.for_model(model_type)) | overrides)
     with torch.device("meta"):
-        if (size := AutoModelForCausalLM.from_config(config).num_parameters()) > _MAX_PARAMETERS:
+        if (size := causal_lm.from_config(config).num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"the smallest configuration found has {size} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = causal_lm.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = parameter.dim() == 1 and name.endswith("weight")
             parameter.normal_(1.0 if is_gain else 0.0, 0.15)
     model.save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    return causal_lm.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()

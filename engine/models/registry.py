@@ -51,14 +51,20 @@ def check_architecture(name: str) -> None:
         raise SetupError(f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
 
 
-def is_native(architecture: str | None, model_type: str) -> bool:
-    """Whether a config.json with these fields asks for one of the families above."""
-    if architecture:
+def is_native(architecture: str | None, model_type: str, is_multimodal: bool) -> bool:
+    """Whether a config.json with these fields asks for one of the families above.
+
+    transformers gives some model types, such as `exaone`, Llama's class with a configuration of their own.
+    No family here reads that configuration, so those types are not native.
+    """
+    if architecture and (is_multimodal or architecture not in ARCHITECTURES):
         return architecture in ARCHITECTURES
     try:
         find_family(model_type)
     except SetupError:
-        return False
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow to import
+
+        return bool(architecture) and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return True
 
 

@@ -60,7 +60,8 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     # Only `model_type` selects the family. But a listed architecture can show that this is a classifier.
     names, model_type, read_source = raw.get("architectures"), str(raw.get("model_type")), _read_source
     architecture = causal_lm_name(str(names[0] if isinstance(names, list) else names)) if names else None
-    if model_impl == "transformers" or (model_impl == "auto" and not is_native(architecture, model_type)):
+    has_family = is_native(architecture, model_type, is_multimodal="text_config" in raw)
+    if model_impl == "transformers" or (model_impl == "auto" and not has_family):
         from .transformers_backend.source import check_is_causal_lm  # native models do not wait for it
 
         check_is_causal_lm(model_type, architecture)

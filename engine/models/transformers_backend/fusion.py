@@ -150,7 +150,7 @@ def _stack(module: Any, names: Sequence[str], ctx: LayerContext) -> LinearKernel
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     if InFloat32.is_active():  # this is a copy for the comparison
         return TorchLinear(ctx.kernels, weight, bias)
-    for layer, view in zip(layers, weight.split([len(layer.weight) for layer in layers]), strict=True):
+    for layer, view in zip(layers, torch.split(weight, [len(layer.weight) for layer in layers]), strict=True):
         layer.weight = nn.Parameter(view, requires_grad=False)
     return ctx.kernels.linear(weight, bias, shared=True)
 

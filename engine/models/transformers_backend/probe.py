@@ -70,7 +70,7 @@ def probe(hf: Any, max_positions: int) -> ModelProbe:
     set_attention(model, _PROBE_ATTENTION)
     tokens, context = torch.zeros(_TOKENS, 1, dtype=torch.int64, device="meta"), _CURRENT_PROBE.set(found)
     try:
-        with torch.no_grad(), _ZerosOnMeta():
+        with torch.no_grad(), _ZerosOnMeta():  # type: ignore[no-untyped-call]
             found.vocab_size = model(input_ids=tokens, position_ids=tokens, use_cache=False).logits.shape[-1]
     except SetupError:
         raise
@@ -92,7 +92,7 @@ def _mentions_attention_interface(model: nn.Module) -> bool:
     return hasattr(inspect.getmodule(type(model)), "ALL_ATTENTION_FUNCTIONS")
 
 
-class _ZerosOnMeta(TorchDispatchMode):
+class _ZerosOnMeta(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Answers the operations that read a tensor's values, which a meta tensor lacks, as if all were zero."""
 
     def __torch_dispatch__(

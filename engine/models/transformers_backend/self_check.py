@@ -56,9 +56,9 @@ class ScratchCache:
 
     def __init__(self, ctx: LayerContext, calls: Sequence[AttentionCall]) -> None:
         head_size = ctx.sharding.config.head_size
-        identity = torch.ones(1, _PROMPT_TOKENS, head_size, device=ctx.device)
-        identity[:, :, head_size // 2 :] = 0
-        self.ctx = replace(ctx, kernels=TorchKernels(), dtype=torch.float32, cos_sin=identity)
+        identity = torch.ones(_PROMPT_TOKENS, head_size, device=ctx.device)
+        identity[:, head_size // 2 :] = 0
+        self.ctx = replace(ctx, kernels=TorchKernels(), dtype=torch.float32, cos_sin=[identity])
         self._layers = [PagedAttention(self.ctx, call) for call in calls]
         shape = 2, len(ctx.sharding.kv_heads.kept), 2, _PROMPT_TOKENS, head_size
         self._kv = [torch.zeros(shape, device=ctx.device) for _ in calls]

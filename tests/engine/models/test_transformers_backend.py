@@ -167,6 +167,12 @@ def test_the_fingerprint_covers_every_field_and_the_implementation_but_not_the_p
     assert digest(native) == digest(native, "native") != digest(native, "transformers")
 
 
+def test_a_model_type_that_only_borrows_a_native_architectures_name_falls_back(tmp_path):
+    config = {"model_type": "internlm3", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_model(tmp_path).config.arch.transformers
+
+
 @pytest.mark.slow
 def test_a_cluster_hands_kv_off_between_unequal_tp_sizes(tiny):
     folder, prompts = write_tokenizer(tiny("granite")[0]), random_prompts(70, 9)
