@@ -25,6 +25,7 @@ from twostroke.engine.kernels.interface import ExpertWeights
 from twostroke.engine.kernels.reference.backend import route
 from twostroke.engine.layers.moe import FusedMoe
 from twostroke.engine.loader import load
+from twostroke.engine.models.decoder import Decoder
 from twostroke.engine.request import Request
 
 from .engine import measure_rates
@@ -142,7 +143,7 @@ def step_bytes(loaded: load.LoadedRank, touched: float) -> float:
     """Returns the bytes of weights, KV and state that a step moves, if it uses this share of the experts."""
     config, layout = loaded.source.config, loaded.fingerprint.layout
     model, moe = loaded.runner._model, config.arch.moe
-    assert model.lm_head
+    assert isinstance(model, Decoder) and model.lm_head
     experts_bytes = sum(layer.method.size_bytes() for layer in model.walk() if isinstance(layer, FusedMoe))
     routers_bytes = 4 * len(moe.layers) * moe.routing.num_experts * config.hidden_size if moe else 0
     layers_bytes = sum(layer.total_bytes() for layer in model.layers.values()) - routers_bytes

@@ -28,6 +28,11 @@ def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | No
         draft = build_rank_config(_draft_settings(settings, path, device), Ranks(), device, cache_folder)
         if not (draft.has_lm_head or draft.lacks_weights):
             raise SetupError("its checkpoint has no LM head; choose a model that generates")
+        if draft.kv_specs.state:
+            raise SetupError(
+                "it has recurrent (linear attention) layers, whose state cannot drop a rejected token; "
+                "choose a model with only attention layers"
+            )
         return draft
 
 

@@ -35,11 +35,13 @@ def matrix_pointers(
     PIECE: tl.constexpr,
 ) -> tl.tensor:
     """Returns pointers to [ROWS, KEY] of a state head's matrices, which are stacked by rows."""
-    starts, columns = (first_row + tl.arange(0, ROWS))[:, None] * KEY, tl.arange(0, KEY)[None, :]
-    if PIECE >= KEY:  # a row lies within one page, so it needs one look-up
-        pointers = state_pointers(state_ptr, pages_ptr, starts, PAGE_STRIDE, PIECE) + columns
+    rows, columns = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, KEY)[None, :]
+    if PIECE >= KEY:  # A row lies within one page, so it needs one look-up.
+        pages = tl.load(pages_ptr + rows // (PIECE // KEY)).to(tl.int64)
+        # Triton 3.6 vectorises the accesses only if `KEY` multiplies after the remainder is taken.
+        pointers = state_ptr + (pages * PAGE_STRIDE + (rows % (PIECE // KEY) * KEY + columns))
     else:
-        pointers = state_pointers(state_ptr, pages_ptr, starts + columns, PAGE_STRIDE, PIECE)
+        pointers = state_pointers(state_ptr, pages_ptr, rows * KEY + columns, PAGE_STRIDE, PIECE)
     return pointers
 
 

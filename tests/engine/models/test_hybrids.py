@@ -10,16 +10,21 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, logits_on_ranks, planned_bytes, rank_of
+from support.models.tiny_adapters import ATTENTION, peft_logits, write_adapter
 from support.models.tiny_models import (
     is_greedy_answer,
     random_prompts,
     reference_model,
+    write_model,
 )
 from twostroke.benchmarks.hybrid import CONFIGS
 from twostroke.common.errors import SetupError
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import FP8
 from twostroke.engine.models.source import read_model
+from twostroke.engine.quantization.fp8 import ONLINE_FP8
 from twostroke.engine.runner.page_copies import copy_pages
+from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 
 
 def write_config(folder, config):
@@ -138,6 +143,50 @@ def test_the_published_shapes_are_sized_as_transformers_builds_them(tmp_path, co
 def test_what_transformers_cannot_compute_is_refused_by_name(tiny_model, tmp_path, family, changes):
     with pytest.raises(SetupError, match=next(iter(changes))):
         read_model(write_config(tmp_path, config_of(tiny_model(family)) | changes))
+
+
+def test_a_hybrid_is_refused_as_a_draft_model(tiny_model, model):
+    with pytest.raises(SetupError, match=r"cannot use the draft model .* recurrent"):
+        LocalEngine(
+            model, speculative_algorithm="STANDALONE", speculative_draft_model_path=tiny_model("qwen3_next")
+        )
+
+
+def test_an_adapter_may_target_all_but_the_recurrent_input_projections(tiny_model, tmp_path):
+    folder, prompt = tiny_model("qwen3_5_text"), PROMPTS[0]
+    adapter = write_adapter(folder, tmp_path / "served", target_modules=[*ATTENTION, "out_proj", "up_proj"])
+    loaded = LocalEngine(folder, lora_paths=(f"own={adapter}",)).loaded
+    spans, pages = (
+        [TokenSpan(0, 0, prompt, Sampling(1))],
+        [PageUpdate(0, 0, [2 * n, 2 * n + 1], n) for n in range(3)],
+    )
+    loaded.runner.forward(SchedulerOutput(spans, pages, adapters={0: loaded.adapters["own"]}))
+    torch.testing.assert_close(
+        loaded.runner.logits[0], peft_logits(folder, adapter, prompt)[-1], atol=3e-4, rtol=0
+    )
+    refused = write_adapter(folder, tmp_path / "refused", target_modules=["in_proj_z"])
+    with pytest.raises(SetupError, match="in_proj_z"):
+        LocalEngine(folder, lora_paths=(refused,))
+
+
+def test_fp8_weights_and_an_fp8_kv_cache_stay_close_to_float32(tmp_path):
+    """The model is shallow and has small weights, because the usual one amplifies any rounding."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_model(tmp_path, "qwen3_5_text", spread=0.05, **layers)
+    exact = logits_on_ranks(folder, 1)
+    for rounded in (
+        logits_on_ranks(folder, 2, ONLINE_FP8),
+        logits_on_ranks(folder, 1, kv_cache_dtype="fp8_e4m3"),
+    ):
+        assert 0 < torch.dist(rounded, exact) < 0.2 * exact.norm()
+
+
+def test_pdmux_and_pages_that_a_nan_has_passed_through_do_not_change_the_answer(tiny_model):
+    path, prompts = tiny_model("qwen3_5_text"), random_prompts(1, 2, 70)
+    engine = LocalEngine(path, enable_pdmux=True, cpu_threads=2, chunked_prefill_size=50)
+    engine.loaded.kv.fill_(torch.nan)
+    answers = engine.generate(prompts, 5)
+    assert all(is_greedy_answer(path, *each) for each in zip(prompts, answers, strict=True))
 
 
 def test_ranks_may_not_outnumber_the_state_heads(tiny_model, tmp_path):
