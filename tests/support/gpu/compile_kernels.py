@@ -156,6 +156,9 @@ def main():
         norms = torch.zeros(head), torch.zeros(head), 1e-6, True
         backend.rope_and_store(qkv, kv, own, Rope(torch.zeros(9, head), *norms), None)
         backend.attend(qkv, kv, own, None, window, sinks)
+    matrices = floats(2, 512, 6144), floats(2, 6144, 256)  # LongCat-Flash's, on one of eight ranks
+    experts = ExpertWeights(Routing(768, 12, scale=6.0), torch.zeros(768), 0, *matrices, zero_experts=256)
+    kernels.fused_moe(floats(8, 6144), torch.zeros(8, 768), experts, floats(8, 6144))
     queries = floats(51, 16, 576)
     cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
     mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
