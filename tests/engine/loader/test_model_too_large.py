@@ -91,7 +91,7 @@ def on(count, devices="GPUs"):
             "bfloat16 weights take 131.41",
             f"--tp-size 8 {on(8)}, or with --quantization fp8 --tp-size 4 {on(4)}",
         ),
-        (LLAMA_70B | FP8, "cuda", 48, {}, "FP8 weights take 69.66", f"--tp-size 2 {on(2)}"),
+        (LLAMA_70B | FP8, "cuda", 48, {}, "FP8 and bfloat16 weights take 69.66", f"--tp-size 2 {on(2)}"),
         (LLAMA_8B, "cuda", 80, {"mem_fraction_static": 0.18}, "14.96", "--mem-fraction-static 0.2, or with"),
         (MIXTRAL, "cuda", 80, {}, "86.99", f"--tp-size 2 {on(2)}"),
         (
