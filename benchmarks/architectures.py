@@ -37,7 +37,11 @@ _SMALL_ENGINE: dict[str, Any] = {
 }
 _PAGE = """# Architectures
 
-`python -m benchmarks.architectures --write docs/reference/architectures.md` generates this page. It builds a tiny random model of each of the {total} causal LMs in transformers {version},
+```sh
+python -m benchmarks.architectures --write docs/reference/architectures.md
+```
+
+That command generates this page. It builds a tiny random model of each of the {total} causal LMs in transformers {version},
 and compares Twostroke's float32 tokens with transformers'. Names are values of `model_type` in `config.json`. A checkpoint whose settings differ from transformers' defaults
 may be refused although its type is served here, or the reverse. [Models](models.md) describes both implementations.
 """  # noqa: E501
