@@ -1,4 +1,4 @@
-"""The supported model families. To add one, write its file in this folder and add one line here."""
+"""The supported model families. To add one, write its file in `families/` and add one line here."""
 
 import re
 from importlib import import_module
@@ -71,7 +71,7 @@ def is_native(architecture: str | None, model_type: str, is_multimodal: bool) ->
 def find_family(model_type: str) -> type[Decoder]:
     """Returns the family that serves a `model_type`. As in transformers, that field decides the family."""
     for name, module in ARCHITECTURES.items():
-        family: type[Decoder] = getattr(import_module(f".{module}", __package__), name)
+        family: type[Decoder] = getattr(import_module(f".families.{module}", __package__), name)
         if model_type in family.model_types:
             return family
     raise SetupError(f"model_type={model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")

@@ -7,15 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..kernels.interface import Routing
-from ..layers.attention import MlaAttention
-from ..layers.linear import Linear, RowParallelLinear
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from ..layers.parameter import MatrixShard, ShardRange
-from ..layers.rope import MlaRotaryEmbedding
-from .config import ArchConfig, MlaConfig, MoeConfig, make_moe_config, require
+from ...kernels.interface import Routing
+from ...layers.attention import MlaAttention
+from ...layers.linear import Linear, RowParallelLinear
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ...layers.parameter import MatrixShard, ShardRange
+from ...layers.rope import MlaRotaryEmbedding
+from ..config import ArchConfig, MlaConfig, MoeConfig, make_moe_config, require
 from .llama import LlamaForCausalLM
 
 _LATENT_NORM_EPS = 1e-6  # DeepSeek's own code ignores `rms_norm_eps` for the two norms inside MLA

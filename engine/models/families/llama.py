@@ -6,16 +6,16 @@ A relative subclasses `LlamaForCausalLM`, reads its own configuration in `read_a
 
 from typing import Any, ClassVar
 
-from ..layers.attention import Attention, GatedAttention, MlaAttention
-from ..layers.decoder_layer import DecoderLayer
-from ..layers.delta_net import DeltaNet
-from ..layers.linear import ColumnParallelLinear, Linear, QkvParallelLinear, RowParallelLinear
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from ..layers.rope import RotaryEmbedding
-from .config import FULL, GATED_MLP_MODULES, LINEAR, ArchConfig
-from .decoder import Decoder
+from ...layers.attention import Attention, GatedAttention, MlaAttention
+from ...layers.decoder_layer import DecoderLayer
+from ...layers.delta_net import DeltaNet
+from ...layers.linear import ColumnParallelLinear, Linear, QkvParallelLinear, RowParallelLinear
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ...layers.rope import RotaryEmbedding
+from ..config import FULL, GATED_MLP_MODULES, LINEAR, ArchConfig
+from ..decoder import Decoder
 
 
 class LlamaForCausalLM(Decoder):

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from ...common.errors import SetupError
-from ..kernels.attention.interface import IndexerShape
-from ..layers.attention import MlaAttention
-from ..layers.indexer import Indexer
-from ..layers.norm import RmsNorm
-from .config import ArchConfig, IndexerConfig, require
+from ....common.errors import SetupError
+from ...kernels.attention.interface import IndexerShape
+from ...layers.attention import MlaAttention
+from ...layers.indexer import Indexer
+from ...layers.norm import RmsNorm
+from ..config import ArchConfig, IndexerConfig, require
 from .deepseek import DeepseekV3ForCausalLM
 
 _LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # earlier transformers wrote the second

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..kernels.interface import ExpertActivation, Routing
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from .config import ArchConfig, make_moe_config, read_window
+from ...kernels.interface import ExpertActivation, Routing
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ..config import ArchConfig, make_moe_config, read_window
 from .llama import LlamaForCausalLM
 
 

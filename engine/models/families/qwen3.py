@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..layers.norm import RmsNorm
-from ..layers.rope import RotaryEmbedding
-from .config import ArchConfig, read_window
+from ...layers.norm import RmsNorm
+from ...layers.rope import RotaryEmbedding
+from ..config import ArchConfig, read_window
 from .llama import LlamaForCausalLM
 
 

@@ -8,11 +8,11 @@ of their own.
 import math
 from typing import Any
 
-from ..layers.decoder_layer import DecoderLayer
-from ..layers.mlp import Mlp
-from ..layers.norm import OffsetRmsNorm, RmsNorm
-from ..layers.rope import RotaryEmbedding
-from .config import ArchConfig, read_window, require
+from ...layers.decoder_layer import DecoderLayer
+from ...layers.mlp import Mlp
+from ...layers.norm import OffsetRmsNorm, RmsNorm
+from ...layers.rope import RotaryEmbedding
+from ..config import ArchConfig, read_window, require
 from .llama import LlamaForCausalLM
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .config import ArchConfig, read_window
+from ..config import ArchConfig, read_window
 from .llama import LlamaForCausalLM
 
 

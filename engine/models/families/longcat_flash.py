@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...common.errors import SetupError
-from ..kernels.interface import Routing
-from ..layers.base import LayerContext
-from ..layers.decoder_layer import DecoderLayer, ShortcutMoeLayer
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm, ScaledRmsNorm
-from .config import ArchConfig, make_moe_config, require
+from ....common.errors import SetupError
+from ...kernels.interface import Routing
+from ...layers.base import LayerContext
+from ...layers.decoder_layer import DecoderLayer, ShortcutMoeLayer
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm, ScaledRmsNorm
+from ..config import ArchConfig, make_moe_config, require
 from .deepseek import DeepseekV2ForCausalLM, read_mla
 
 

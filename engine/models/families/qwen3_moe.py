@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..kernels.interface import Routing
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from .config import ArchConfig, make_moe_config, read_window
+from ...kernels.interface import Routing
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ..config import ArchConfig, make_moe_config, read_window
 from .qwen3 import Qwen3ForCausalLM
 
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...common.errors import SetupError
-from ..kernels.interface import ExpertActivation, Routing
-from ..layers.decoder_layer import DecoderLayer
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm, ScaledRmsNorm
-from ..layers.parameter import Parameter, Parameters, ShardRange
-from ..layers.rope import RotaryEmbedding
-from .config import FULL, ArchConfig, config_of_layers, make_moe_config, read_window, require
+from ....common.errors import SetupError
+from ...kernels.interface import ExpertActivation, Routing
+from ...layers.decoder_layer import DecoderLayer
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm, ScaledRmsNorm
+from ...layers.parameter import Parameter, Parameters, ShardRange
+from ...layers.rope import RotaryEmbedding
+from ..config import FULL, ArchConfig, config_of_layers, make_moe_config, read_window, require
 from .llama import LlamaForCausalLM
 
 

@@ -8,16 +8,16 @@ Of a multimodal checkpoint only the text model is loaded, without the vision tow
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ...common.errors import SetupError
-from ..kernels.delta_net.interface import DeltaNetShape
-from ..kernels.interface import Routing
-from ..layers.decoder_layer import DecoderLayer
-from ..layers.delta_net import GatedDeltaNet, InterleavedGatedDeltaNet
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import OffsetRmsNorm, RmsNorm
-from ..layers.rope import RotaryEmbedding
-from .config import ArchConfig, MoeConfig, make_moe_config, read_recurrent_layers, require
+from ....common.errors import SetupError
+from ...kernels.delta_net.interface import DeltaNetShape
+from ...kernels.interface import Routing
+from ...layers.decoder_layer import DecoderLayer
+from ...layers.delta_net import GatedDeltaNet, InterleavedGatedDeltaNet
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import OffsetRmsNorm, RmsNorm
+from ...layers.rope import RotaryEmbedding
+from ..config import ArchConfig, MoeConfig, make_moe_config, read_recurrent_layers, require
 from .llama import LlamaForCausalLM
 
 

@@ -6,12 +6,12 @@ A checkpoint also has a multi-token prediction (MTP) layer after its last decode
 from collections.abc import Sequence
 from typing import Any
 
-from ...common.errors import SetupError
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from ..layers.rope import RotaryEmbedding
-from .config import ArchConfig
+from ....common.errors import SetupError
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ...layers.rope import RotaryEmbedding
+from ..config import ArchConfig
 from .deepseek import DeepseekV3ForCausalLM, build_moe, read_moe, read_v3_routing
 from .qwen3 import Qwen3ForCausalLM
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..kernels.delta_net.interface import DeltaNetShape
-from ..kernels.interface import Routing
-from ..layers.decoder_layer import DecoderLayer
-from ..layers.delta_net import KimiDeltaAttention
-from ..layers.mlp import Mlp
-from ..layers.moe import FusedMoe
-from ..layers.norm import RmsNorm
-from .config import ArchConfig, MlaConfig, make_moe_config, read_recurrent_layers, require
+from ...kernels.delta_net.interface import DeltaNetShape
+from ...kernels.interface import Routing
+from ...layers.decoder_layer import DecoderLayer
+from ...layers.delta_net import KimiDeltaAttention
+from ...layers.mlp import Mlp
+from ...layers.moe import FusedMoe
+from ...layers.norm import RmsNorm
+from ..config import ArchConfig, MlaConfig, make_moe_config, read_recurrent_layers, require
 from .deepseek import DeepseekV2ForCausalLM
 
 

@@ -1,0 +1,1 @@
+"""The native model families. Each file composes the layers of `engine/layers/` for one family."""
