@@ -1,0 +1,45 @@
+"""Each family with its own layers or caches gives transformers' tokens through a cluster with unequal TP."""
+
+import pytest
+
+from support.models.tiny_models import is_greedy_answer, random_prompts
+from support.servers.clusters import CPU, SPLIT, Cluster, generate_together, stream, wait_until_empty
+
+pytestmark = pytest.mark.slow
+
+FLAGS = (*CPU, "--chunked-prefill-size", 40, "--disaggregation-enable-kv-checksum")
+PREFILL = ("--tp-size", 2, "--max-total-tokens", 8192)
+# The decode worker admits more requests than its pool can hold once they have grown.
+DECODE = ("--max-total-tokens", 512, "--num-reserved-decode-tokens", 1, "--max-running-requests", 16)
+FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "kimi_linear", "gpt_oss", "gemma4_text"]
+FAMILIES += ["glm4_moe", "glm4_moe_lite", "longcat_flash", "deepseek_v32", "glm_moe_dsa"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, family):
+    model = tiny_model(family)
+
+    def ask(prompts, count):
+        answers = generate_together(cluster.router, prompts, count)
+        assert all(is_greedy_answer(model, *each) for each in zip(prompts, answers, strict=True))
+        return answers
+
+    with Cluster(model, *FLAGS, prefill=PREFILL, decode=DECODE, router=SPLIT) as cluster:
+        prompts = random_prompts(1, 48, 300)
+        answers = ask(prompts, 12)
+        assert ask(prompts, 12) == answers
+        assert cluster.prefill.metric("twostroke_prompt_tokens_cached_total") >= 256
+        assert cluster.decode.metric("twostroke_prompt_tokens_computed_total") == 0
+
+        ask(random_prompts(*[40] * 8, seed=1), 110)
+        assert cluster.decode.metric("twostroke_num_retractions_total") > 0
+        assert cluster.router.metric("twostroke_retries_total") == 0
+        wait_until_empty(cluster.prefill, cluster.decode)
+
+        with stream(cluster.router, prompts[1], 100) as events:
+            next(events), next(events)
+            cluster.decode.kill()
+            *_, last = events
+        assert len(last["output_ids"]) == 100 and is_greedy_answer(model, prompts[1], last["output_ids"])
+        assert cluster.router.metric("twostroke_retries_total") > 0
+        wait_until_empty(cluster.prefill)
