@@ -7,16 +7,22 @@ from support.servers.clusters import CPU, SPLIT, Cluster, generate_together, str
 
 pytestmark = pytest.mark.slow
 
-FLAGS = (*CPU, "--chunked-prefill-size", 40, "--disaggregation-enable-kv-checksum")
-PREFILL = ("--tp-size", 2, "--max-total-tokens", 8192)
+FLAGS = ("--chunked-prefill-size", 40, "--disaggregation-enable-kv-checksum")
+CUDA = ("--device", "cuda", "--dtype", "float32", "--gpu-id-step", 0)
+CUDA += ("--disaggregation-transfer-backend", "cuda-ipc")
+PREFILL = ("--max-running-requests", 16, "--tp-size", 2, "--max-total-tokens", 8192)
 # The decode worker admits more requests than its pool can hold once they have grown.
 DECODE = ("--max-total-tokens", 512, "--num-reserved-decode-tokens", 1, "--max-running-requests", 16)
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "kimi_linear", "gpt_oss", "gemma4_text"]
 FAMILIES += ["glm4_moe", "glm4_moe_lite", "longcat_flash", "deepseek_v32", "glm_moe_dsa"]
 
 
+@pytest.mark.parametrize(
+    ("device", "long_answer"),  # The long answer must outlast the moment that killing a worker takes.
+    [pytest.param(CPU, 100, id="cpu"), pytest.param(CUDA, 390, id="cuda", marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, family):
+def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, family, device, long_answer):
     model = tiny_model(family)
 
     def ask(prompts, count):
@@ -24,7 +30,7 @@ def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, 
         assert all(is_greedy_answer(model, *each) for each in zip(prompts, answers, strict=True))
         return answers
 
-    with Cluster(model, *FLAGS, prefill=PREFILL, decode=DECODE, router=SPLIT) as cluster:
+    with Cluster(model, *device, *FLAGS, prefill=PREFILL, decode=DECODE, router=SPLIT) as cluster:
         prompts = random_prompts(1, 48, 300)
         answers = ask(prompts, 12)
         assert ask(prompts, 12) == answers
@@ -36,10 +42,11 @@ def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, 
         assert cluster.router.metric("twostroke_retries_total") == 0
         wait_until_empty(cluster.prefill, cluster.decode)
 
-        with stream(cluster.router, prompts[1], 100) as events:
+        with stream(cluster.router, prompts[1], long_answer) as events:
             next(events), next(events)
             cluster.decode.kill()
             *_, last = events
-        assert len(last["output_ids"]) == 100 and is_greedy_answer(model, prompts[1], last["output_ids"])
+        assert len(last["output_ids"]) == long_answer
+        assert is_greedy_answer(model, prompts[1], last["output_ids"])
         assert cluster.router.metric("twostroke_retries_total") > 0
         wait_until_empty(cluster.prefill)
