@@ -1,7 +1,8 @@
 """The attention function that transformers' modules call, which stores KV in our pages and attends to them.
 
 A step reaches the model as a batch of sequences of one token each, [tokens, 1], with each token's position.
-So no module can mix the tokens of two requests along the sequence axis, and only this function sees spans.
+So no module can mix the tokens of two requests along the sequence axis, and only this function knows which
+tokens belong to the same request.
 The n-th attention call of a forward pass owns the n-th layer of the KV cache.
 """
 
@@ -88,7 +89,10 @@ class PagedAttention:
 
 @dataclass
 class Step:
-    """The forward pass that is running on this thread. Each sequence has an entry for each attention call."""
+    """The forward pass that is running on this thread.
+
+    `layers`, `kv` and `batches` each have one entry for each attention call, in the order of the calls.
+    """
 
     layers: Sequence[PagedAttention]
     kv: Sequence[Tensor]
@@ -99,8 +103,8 @@ class Step:
     def next_layer(self) -> tuple[PagedAttention, Tensor, ForwardBatch]:
         """Returns the layer, the KV and the batch of the attention call that starts now.
 
-        It reports the previous layer only now, because the collectives in between show that every rank has
-        written that layer's KV.
+        It calls `after_layer` for the previous layer only now, because the collectives in between show that
+        every rank has written that layer's KV.
         """
         index, self.calls_made = self.calls_made, self.calls_made + 1
         if index:

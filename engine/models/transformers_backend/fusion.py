@@ -86,7 +86,10 @@ def _candidates(module: Any, dtype: torch.dtype) -> list[Callable[[LayerContext]
     own = {name for name, _ in module.named_parameters(recurse=False)}
 
     def can_stack(names: Sequence[str]) -> bool:
-        """A layer with a hook gathers its outputs from all ranks, which a stacked GEMM would skip."""
+        """Whether these linear layers can run as one GEMM.
+
+        A layer with a hook cannot, because the hook all-gathers its output and one GEMM would bypass it.
+        """
         layers = [getattr(module, name) for name in names]
         are_plain = all(_is_plain_linear(each, dtype) and not each._forward_hooks for each in layers)
         return are_plain and len({each.bias is None for each in layers}) == 1

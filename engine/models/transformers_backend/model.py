@@ -1,4 +1,8 @@
-"""The `CausalLM` that runs transformers' own modules. The loader builds it, and `ModelRunner` calls it."""
+"""The `CausalLM` that runs transformers' own modules. The loader builds it, and `ModelRunner` calls it.
+
+The *trunk* is transformers' base model, such as `LlamaModel`, which maps tokens to final hidden states. It
+runs on every token of a step. The rest of the model runs only on the tokens that need logits.
+"""
 
 import copy
 import logging
@@ -45,7 +49,7 @@ class TransformersDecoder(CausalLM):
 
     @torch.no_grad()
     def load_weights(self, checkpoint: WeightSource, before_read: Callable[[], None] = lambda: None) -> None:
-        """Builds and loads the model, checks it against itself, and then gives it the engine's kernels."""
+        """Loads the model, compares paged with eager attention, and then swaps in the engine's kernels."""
         ctx, found = self.ctx, self._found
         model = build_on_meta(found.hf, self.dtype)
         load_weights(model, ctx, self._plan.splits, before_read)
@@ -124,7 +128,8 @@ class TransformersDecoder(CausalLM):
 
 def _avoid_host_syncs(module: Any) -> None:
     """Turns off the code paths that read device values on the host, which a CUDA graph cannot capture."""
-    # These two types compare the positions with a limit, which the context never passes.
+    # These two RoPE types read the largest position on the host, and change their frequencies if it is beyond
+    # a limit. `_context_limit` in `source.py` keeps every context within that limit.
     if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
         module.rope_type = "default"
     if is_experts(module):  # the grouped GEMM needs rows that are a multiple of 16 bytes long

@@ -23,7 +23,8 @@ from .attention import AttentionCall, set_attention
 
 _PROBE_ATTENTION = "twostroke_probe"
 _TOKENS = 3
-# The mask decides the window, as it does in transformers' eager attention.
+# The numeric arguments of the attention function that may be ignored. `sliding_window` is among them because
+# the mask decides the window, as it does in transformers' eager attention.
 _HARMLESS_ARGUMENTS = {"dropout", "sliding_window", "position_ids", "cache_position", "logits_to_keep"}
 
 

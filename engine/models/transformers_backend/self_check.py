@@ -3,6 +3,7 @@
 Two short prompts run in chunks, packed into the same steps, and then each runs whole with transformers' eager
 attention. The logits differ if the model mixes tokens outside attention, or if it numbers positions itself.
 Both run in float32 whatever `--dtype` is, so that rounding can neither hide a fault nor look like one.
+Both also use the same loaded and sharded weights, so an error in loading or sharding does not show.
 """
 
 from collections.abc import Callable, Sequence
