@@ -1,5 +1,7 @@
 """Decides when a recurrent state is saved to the prefix cache, and which of those checkpoints stay there.
 
+A *checkpoint* here is a copy of a request's recurrent state, not a model's weights.
+
 The allocator owns a `Checkpoints` if the model has recurrent layers. A checkpoint takes as much memory as the
 KV of thousands of tokens, so a request saves only these, each at a multiple of 128 tokens:
 

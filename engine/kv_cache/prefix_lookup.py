@@ -16,7 +16,8 @@ from .specs import KvCacheSpecs
 
 IsCached = Callable[[bytes], bool]
 
-# A conversation's last checkpoint is at most two intervals before the one that its cached KV ends in.
+# How many possible checkpoints a lookup tries in storage, backwards from the end of the cached KV. Three are
+# enough, because an answer saves a checkpoint at every second possible position.
 _CHECKPOINT_ROUNDS = 3
 
 

@@ -30,7 +30,7 @@ class InputProjection(Linear):
 
 
 class DeltaNet(Layer, ABC):
-    """A pre-norm block of either kind. `shape` is that of the whole model.
+    """A pre-norm Gated DeltaNet or KDA block. `shape` is that of the whole model.
 
     The small projections that feed the decay and the write strength stay unquantised, as in published FP8
     checkpoints. If the large projections are unquantised too, all of them are one GEMM.

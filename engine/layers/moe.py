@@ -30,13 +30,12 @@ class FusedMoe(Layer):
     router_bias_name: str | None = None  # the name of the correction bias tensor, if the router has one
     shared_experts: tuple[Linear, Linear] | None = None  # the gate-up and down of an MLP for every token
     activation: ExpertActivation = SILU
-    has_logit_bias: bool = False  # whether the router's GEMM has a bias, which also changes the weights
+    has_logit_bias: bool = False  # whether the router's GEMM has a bias; it affects the routing weights too
     is_interleaved: bool = False  # whether the experts are stored with biases, in gpt-oss's layout
     router_norm: RmsNorm | None = None  # normalises the router's input in place of `norm`, as in Gemma 4
     expert_scales_name: str | None = None  # the name of a tensor that scales each expert's routing weight
-    shared_gate_module: str | None = (
-        None  # a projection to one number, whose sigmoid scales the shared experts
-    )
+    # The name of a projection to one number, whose sigmoid scales the output of the shared experts.
+    shared_gate_module: str | None = None
 
     def __post_init__(self) -> None:
         sharding, num_experts = self.ctx.sharding, self.moe.routing.num_experts

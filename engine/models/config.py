@@ -159,8 +159,8 @@ class ModelConfig(Struct, frozen=True, dict=True):
         one, and so has six groups. A model whose layers are all alike has one.
 
         If the groups differ in shape, a repeat may also lack some of the pattern's layers. Kimi Linear has
-        three recurrent layers before each MLA layer, but only two before the last, and has four groups. Other
-        models do not get this freedom, because their groups are in the names of pages already stored.
+        three recurrent layers before each MLA layer, but only two before the last, and has four groups. In
+        other models the pattern must repeat exactly, because stored pages are named by their group numbers.
         """
         types = [self.layer_type_at(layer) for layer in range(self.layers)]
 
@@ -182,7 +182,7 @@ class ModelConfig(Struct, frozen=True, dict=True):
         return bool(self.arch.state or self.arch.full_kv_shape)
 
     def repeat_at(self, layer: int) -> int:
-        """Returns the repeat of the pattern that a layer is in, which is also its place within a page."""
+        """Returns the repeat of the pattern that a layer is in, which is also its index within a page."""
         return next(index for index, layers in enumerate(self._repeats) if layer in layers)
 
     def group_at(self, layer: int) -> int:
@@ -219,9 +219,8 @@ class ModelConfig(Struct, frozen=True, dict=True):
         head_size = max(self.kv_shape_at(layer)[1] for layer in range(self.layers))
         count = 3 * self.mlp_size + 4 * self.hidden_size + 4 * self.heads * head_size
         count += 3 * self.heads * head_size if self.arch.attention_gate else 0
-        if (
-            net := self.arch.delta_net
-        ):  # Each value head also has two rows of 64 factors in the prefill kernels.
+        # In the prefill kernels of Gated DeltaNet, each value head also has two rows of 64 factors.
+        if net := self.arch.delta_net:
             count += 2 * net.num_heads * net.channels + net.value_heads * (2 * net.value_size + 132)
             count += net.num_heads * net.channels + 4 * net.num_decays if net.is_kda else 0
         if moe := self.arch.moe:

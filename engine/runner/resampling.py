@@ -1,8 +1,9 @@
 """Samples a position a second time without computing it again, for models with recurrent layers.
 
-When a request's grammar mask is late, the scheduler discards the sampled token and schedules the position
-again. That is harmless for KV, but would apply the token to a recurrent state twice. So the model runner
-keeps the last hidden state of each row that has a grammar, and the second step samples from that.
+When a request's grammar mask is not ready in time for sampling, the scheduler discards the sampled token and
+schedules the position again. That is harmless for KV, but would apply the position's input token to a
+recurrent state twice. So the model runner keeps the last hidden state of each row that has a grammar, and the
+second step samples from that.
 """
 
 import numpy as np

@@ -83,9 +83,8 @@ class KimiK25ForConditionalGeneration(DeepseekV3ForCausalLM):
     model_types = ("kimi_k25",)
 
 
-Kimi_K25ForConditionalGeneration = (
-    KimiK25ForConditionalGeneration  # the name under which transformers saves it
-)
+# transformers saves the architecture under this name.
+Kimi_K25ForConditionalGeneration = KimiK25ForConditionalGeneration
 
 
 def build_moe(model: LlamaForCausalLM, index: int, prefix: str, norm: RmsNorm) -> FusedMoe | None:

@@ -47,7 +47,11 @@ class KimiLinearForCausalLM(DeepseekV2ForCausalLM):
         return self.build_hybrid_layer(index, prefix, KimiDeltaAttention, "self_attn")
 
     def build_mlp(self, index: int, prefix: str, norm: RmsNorm) -> Mlp | FusedMoe:
-        """Published checkpoints call MoE blocks `block_sparse_moe`. transformers saves dense ones so too."""
+        """Builds the MLP or the MoE block under the name that the checkpoint gives it.
+
+        Moonshot's checkpoints name MoE blocks `block_sparse_moe` and dense MLPs `mlp`. A checkpoint that
+        transformers has saved names both `block_sparse_moe`.
+        """
         renamed = f"{prefix.removesuffix('.mlp')}.block_sparse_moe"
         is_renamed = self.config.moe_at(index) or self.ctx.checkpoint.dtype_of(f"{renamed}.up_proj.weight")
         return super().build_mlp(index, renamed if is_renamed else prefix, norm)
