@@ -27,7 +27,7 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _TEXT_MODEL_PREFIX = re.compile(r"(?:base_model\.model\.)?((?:model\.)?language_model\.(?:model\.)?)layers\.")
 _VISION_MODULE = re.compile(
-    r"(^|\.)(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(^|\.)(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 )
 
 Shapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that an adapter may target

@@ -4,14 +4,16 @@ The loader attaches the bank to a model's linear layers. Before each step the ru
 each row of the page table uses, and inside the forward pass which row each token belongs to.
 """
 
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...common.errors import SetupError
 from ..kernels.interface import AdapterStack, AdapterWork, Kernels, LinearKernel
 from ..layers.linear import Linear
 from ..layers.parameter import MatrixShard
@@ -47,13 +49,14 @@ class AdapterBank:
     """A rank's adapters. Each token's adapter is looked up on the device, so one graph serves any mix."""
 
     def __init__(
-        self, ctx: WeightContext, adapters: Iterable[Adapter], linears: Iterable[Linear], num_rows: int
+        self, ctx: WeightContext, adapters: Iterable[Adapter], linears: Sequence[Linear], num_rows: int
     ) -> None:
         """Attaches the adapters to `linears`. A layer that no adapter targets keeps its fused kernels."""
         self._ctx, self._adapters, self._state = ctx, _distinct(adapters), _ForwardState()
         self._indices = {adapter.digest: index for index, adapter in enumerate(self._adapters)}
         self._row_adapters = ctx.empty(num_rows + 1, dtype=torch.int32).fill_(_NO_ADAPTER)
         self._row_digests: dict[int, str | None] = {}  # the host's copy of `_row_adapters`
+        _require_all_targets(self._adapters, linears)
         for linear in linears:
             if rank := _padded_rank(self._adapters, linear.matrix):
                 stack = self._stack(linear.matrix, rank)
@@ -98,6 +101,26 @@ def adapter_bytes(adapters: Iterable[Adapter], linears: Iterable[Linear], dtype:
 def _distinct(adapters: Iterable[Adapter]) -> list[Adapter]:
     """Returns the adapters without duplicates, so that one that is served under two names is stored once."""
     return list({adapter.digest: adapter for adapter in adapters}.values())
+
+
+def _require_all_targets(adapters: Iterable[Adapter], linears: Iterable[Linear]) -> None:
+    """Refuses an adapter for a module that one of this rank's layers lacks.
+
+    Adapters are read before the weights, and a checkpoint may then turn out to name a module differently.
+    """
+
+    def layer_of(module: str) -> list[str]:
+        return re.findall(r"\.\d+\.", module)[:1]
+
+    loaded = {module for linear in linears for module in linear.matrix.rows}
+    layers = {number for module in loaded for number in layer_of(module)}
+    for adapter in adapters:
+        for module in adapter.modules.keys() - loaded:
+            if layers.intersection(layer_of(module)):
+                raise SetupError(
+                    f"a LoRA adapter targets {module}, but this checkpoint has another name for that module; "
+                    "merge the adapter into the model's weights instead"
+                )
 
 
 def _padded_rank(adapters: list[Adapter], matrix: MatrixShard) -> int:

@@ -47,6 +47,7 @@ def read_config(whole: Any) -> tuple[ModelConfig, ModelProbe]:
     """Returns the model's shape in the engine's terms, and the probe from which the model is built."""
     hf = whole.get_text_config() if whole.model_type in _TEXT_MODEL_WRAPPERS else whole
     try:
+        _check_fields(whole)
         _check_fields(text := hf.get_text_config())
         found = probe(hf, _context_limit(text))
         return _describe(found, text, _digest(whole)), found
@@ -62,15 +63,15 @@ def refusal(hf: Any, error: Exception) -> SetupError:
     return SetupError(f"the transformers back end cannot run model_type={hf.model_type!r}: {reason}")
 
 
-def _check_fields(text: Any) -> None:
+def _check_fields(hf: Any) -> None:
     """Refuses what a short forward pass would not show, and what has a clearer name in the configuration."""
-    if unknown := set(getattr(text, "layer_types", None) or ()) - set(_LAYER_TYPES):
+    if unknown := set(getattr(hf, "layer_types", None) or ()) - set(_LAYER_TYPES):
         raise SetupError(f"layer_types has {min(unknown)!r} layers")
-    if getattr(text, "index_topk", None):
+    if getattr(hf, "index_topk", None):
         raise SetupError("it has sparse attention (index_topk)")
-    if not getattr(text, "is_causal", True):
+    if not getattr(hf, "is_causal", True):
         raise SetupError("its attention is not causal (is_causal)")
-    weights = getattr(text, "transformers_weights", None)
+    weights = getattr(hf, "transformers_weights", None)
     if weights not in (None, "model.safetensors", "model.safetensors.index.json"):
         raise SetupError(f"transformers_weights={weights!r} is not supported")
 

@@ -16,6 +16,7 @@ from support.models.tiny_adapters import (
 )
 from support.models.tiny_models import random_prompts, reference_model, write_draft_of
 from support.servers.processes import wait_until
+from twostroke.common.errors import SetupError
 from twostroke.common.page_hashes import chain_seed
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.engine.kernels.reference.backend import TorchKernels
@@ -146,3 +147,11 @@ def test_adapters_work_with_speculation_and_with_pd_multiplexing(model, tiny_ada
             return bool(client.status().stats.spec_accepted_tokens_total) == (feature == "draft")
 
         wait_until(has_answered_with_the_feature)
+
+
+def test_an_adapter_for_a_module_that_the_checkpoint_names_otherwise_is_refused(tiny_model, tmp_path):
+    """transformers saves Kimi Linear's dense MLP as `block_sparse_moe`, and PEFT calls it `mlp`."""
+    model = tiny_model("kimi_linear")
+    adapter = write_adapter(model, tmp_path, target_modules=r".*layers\.0\.mlp\.up_proj")
+    with pytest.raises(SetupError, match="this checkpoint has another name for that module"):
+        LocalEngine(model, lora_paths=lora_paths({"tuned": adapter}))

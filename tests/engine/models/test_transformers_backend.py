@@ -93,6 +93,7 @@ def test_the_context_ends_where_the_models_arithmetic_would_depend_on_its_length
         ({"model_type": "bloom"}, "does not go through transformers' attention interface"),
         ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "layer_types has 'conv' layers"),
         ({"model_type": "olmo2", "is_causal": False}, "is not causal"),
+        ({"model_type": "mistral3", "transformers_weights": "b.safetensors"}, "transformers_weights="),
         ({"model_type": "olmo2", "sliding_window": 8}, "ignore sliding_window=8"),
         (
             {"model_type": "olmo2", "architectures": ["Olmo2ForSequenceClassification"]},
