@@ -79,5 +79,5 @@ def test_the_index_lists_every_page():
 def test_the_page_on_adding_a_model_shows_the_real_file():
     page = (ROOT / "docs" / "internals" / "adding-a-model.md").read_text()
     family, registry_line = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert family == (ROOT / "engine" / "models" / "qwen3.py").read_text()
+    assert family == (ROOT / "engine" / "models" / "families" / "qwen3.py").read_text()
     assert registry_line in (ROOT / "engine" / "models" / "registry.py").read_text()

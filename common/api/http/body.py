@@ -25,8 +25,8 @@ _ON_BY_DEFAULT_ELSEWHERE = frozenset(
         "use_activation",
     }
 )
-# These empty values ask for something: OpenAI's web search, any JSON, and an answer without text.
-_MEANINGFUL_EMPTY_VALUES = {"web_search_options": {}, "guided_json": {}, "guided_regex": ""}
+# These empty values ask for something: OpenAI's web search, and any JSON.
+_MEANINGFUL_EMPTY_VALUES = {"web_search_options": {}, "guided_json": {}}
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

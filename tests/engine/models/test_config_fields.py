@@ -102,7 +102,7 @@ def test_we_read_every_config_field_that_transformers_reads(tiny_model, monkeypa
         theirs |= {model.config.attribute_map.get(name, name) for name in fields_named_in(source)}
 
     def is_ours(file):  # we call transformers' own functions for scaled RoPE
-        return file.parent == Path(inspect.getfile(read_model)).parent or file == Path(
+        return file.is_relative_to(Path(inspect.getfile(read_model)).parent) or file == Path(
             modeling_rope_utils.__file__
         )
 

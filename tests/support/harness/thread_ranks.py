@@ -115,7 +115,8 @@ def runners_on_ranks(folder, ranks, quant=None, stages=1, **options):
         )
 
     places = [RankPosition.of(rank, ranks * stages, stages) for rank in range(ranks * stages)]
-    with ThreadPoolExecutor(len(places)) as threads:  # the transformers back end's self-check has collectives
+    # The stages load in turn. A stage's ranks load together, since a self-check may have collectives.
+    with ThreadPoolExecutor(ranks) as threads:
         return list(threads.map(load, places))
 
 

@@ -95,10 +95,8 @@ def test_a_structural_tag_accepts_a_prefill_of_free_text(qwen3):
     assert_refused(qwen3, CHAT, prefill(CHAT, "So <f>") | {"structural_tag": TAG}, "prefill")
 
 
-@pytest.mark.parametrize(
-    ("name", "same", "empty"), [("guided_json", "json_schema", {}), ("guided_regex", "regex", "")]
-)
-def test_an_empty_constraint_is_not_dropped(qwen3, name, same, empty):
+def test_an_empty_schema_is_not_dropped(qwen3):
+    name, same, empty = "guided_json", "json_schema", {}
     for route in (CHAT, COMPLETIONS):
         grammar = submit_of(qwen3, route, {name: empty}).sampling.grammar
         assert grammar and grammar == submit_of(qwen3, route, {same: empty}).sampling.grammar
