@@ -25,6 +25,8 @@ from support.servers.clusters import (
 )
 from support.servers.processes import open_request, read_samples, start, status_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 LONG_ANSWER = 15_000  # outlasts any test
 FLAGS = (*CPU, "--max-total-tokens", 32_768, "--disaggregation-timeout", 120)
 LONGER_THAN_AN_IDLE_DRAIN_S = 1.5

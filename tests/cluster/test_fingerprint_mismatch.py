@@ -22,6 +22,8 @@ from support.servers.clusters import (
 )
 from support.servers.processes import run, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 

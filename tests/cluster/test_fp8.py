@@ -6,6 +6,8 @@ from support.harness.real_engine import LocalEngine
 from support.models.tiny_models import random_prompts
 from support.servers.clusters import CPU, Cluster, generate, info_of, wait_until_empty
 
+pytestmark = pytest.mark.slow
+
 FP8 = ("--quantization", "fp8", "--kv-cache-dtype", "fp8_e4m3", "--dtype", "bfloat16")
 CUDA = ("--device", "cuda", "--disaggregation-transfer-backend", "cuda-ipc")
 

@@ -14,6 +14,8 @@ from support.system import namespaces
 from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.protocol.engine import Sampling, Submit
 
+pytestmark = pytest.mark.slow
+
 PAGE = 16
 # A tiny model computes a page faster than any store reads it, so the worker must be told to wait for reads.
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--hicache-storage-prefetch-policy", "wait_complete")

@@ -6,6 +6,8 @@ from support.models.tiny_models import random_prompts
 from support.servers.clusters import CPU, Cluster, info_of, wait_until_empty
 from support.servers.processes import start
 
+pytestmark = pytest.mark.slow
+
 LIMITS = ("--max-queued-requests", 8, "--max-running-requests", 6)
 PROMPTS = random_prompts(*[3, 20] * 20)
 SAMPLING = {"logit_bias": {"64": 3, "66": -2}, "stop_token_ids": [66], "regex": "[a-d]+", "temperature": 0}

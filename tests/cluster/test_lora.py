@@ -14,6 +14,8 @@ from support.servers.fake_servers import FakeServers
 from support.servers.processes import open_request, start, stream_events, wait_until
 from support.servers.replies import assert_error
 
+pytestmark = pytest.mark.slow
+
 PAGE = 16
 NAMES = [None, "plain", "uneven", "late"]
 COMPUTED, CACHED = (f"twostroke_prompt_tokens_{kind}_total" for kind in ("computed", "cached"))

@@ -45,7 +45,12 @@ def check_against_transformers(cluster, model, prompts, count):
 
 @pytest.mark.parametrize(
     ("family", "host"),
-    [("llama", "127.0.0.1"), ("mistral", "::1"), ("qwen2", "localhost"), ("qwen3", "127.0.0.1")],
+    [
+        ("qwen3", "127.0.0.1"),
+        pytest.param("mistral", "::1", marks=pytest.mark.slow),
+        pytest.param("qwen2", "localhost", marks=pytest.mark.slow),
+        pytest.param("llama", "127.0.0.1", marks=pytest.mark.slow),
+    ],
 )
 def test_each_family_matches_transformers_on_each_kind_of_address(tiny_model, family, host):
     model = tiny_model(family)

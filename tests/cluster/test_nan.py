@@ -13,6 +13,8 @@ from support.servers.clusters import SPLIT, generate, greedy, kv_bytes, wait_unt
 from support.servers.processes import open_request, start, stream_events, wait_until
 from support.servers.replies import COMPLETIONS, ask, assert_close, assert_error
 
+pytestmark = pytest.mark.slow
+
 # Every step gives NaN logits while the file $NAN_TRIGGER exists. The file $NAN_TRIGGER.once affects one step.
 INJECT_NAN = """
 import contextlib, os, import_shortcuts, sys

@@ -23,6 +23,8 @@ from support.servers.clusters import (
 )
 from support.servers.processes import start, wait_until
 
+pytestmark = pytest.mark.slow
+
 LAYERS, TOKEN_BYTES = 5, 2 * 2 * 16 * 4  # KV bytes per token and layer
 FLAGS = (*CPU, "--max-total-tokens", 1024, "--chunked-prefill-size", 40)
 FLAGS += ("--disaggregation-enable-kv-checksum",)

@@ -10,6 +10,8 @@ from support.servers.clusters import CPU, Cluster, generate_together, wait_until
 from support.servers.processes import wait_until
 from support.servers.replies import CHAT, COMPLETIONS, agreed_by, ask
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"type": "integer", "minimum": 10**8, "maximum": 10**9}},

@@ -15,6 +15,8 @@ from support.servers.clusters import CPU, STRICT, wait_until_empty
 from support.servers.processes import open_request, start, stream_events
 from support.servers.replies import CHAT, COMPLETIONS, GENERATE, agreed_by, ask, assert_close
 
+pytestmark = pytest.mark.slow
+
 MARKERS = "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"
 TAG, TOOL_CALLS, _ = range(VOCAB_SIZE - len(MARKERS), VOCAB_SIZE)
 WHITE_SPACE = 197, 198, 201, 220

@@ -276,6 +276,7 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
         (a_step_that_turned_nan_has_its_pages_cached, "cached pages that hold NaN"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, plant, expected_error):
     plant(monkeypatch)
     with pytest.raises((Violation, PageAccountingError), match=expected_error):

@@ -19,10 +19,18 @@ from twostroke.engine.models.source import read_model
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # These use the pool as the dense Qwen3.5 does. `test_hybrids.py` has shorter tests for them.
 MOE_HYBRIDS = ("qwen3_5_moe_text", "qwen3_next", "kimi_linear")
+SLOW_FAMILIES = ("glm4_moe_lite", "longcat_flash", "deepseek_v32", "glm_moe_dsa", "gemma4_text", "gpt_oss")
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MOE_HYBRIDS])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=[pytest.mark.slow] * (family in SLOW_FAMILIES))
+        for family in FAMILIES
+        if family not in MOE_HYBRIDS
+    ],
+)
 def test_greedy_tokens_equal_transformers(tiny_model, family, device):
     path, prompts = tiny_model(family), random_prompts(1, 15, 16, 17, 130, 333)
     # A hybrid's pool also holds a state and a checkpoint.

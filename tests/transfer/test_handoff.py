@@ -313,6 +313,7 @@ def test_first_tokens_that_do_not_match_the_sampling_parameters_are_refused(para
 
 
 @pytest.mark.parametrize("seed", range(120))
+@pytest.mark.slow
 def test_under_random_faults_no_token_is_wrong_and_no_page_is_lost(seed):
     rng = random.Random(seed)
     sizes, stages = rng.choice([(each, (1, 1)) for each in [(1, 1), *SIZES]] + PIPELINED)

@@ -50,6 +50,7 @@ def test_a_worker_answers_while_it_loads_drains_on_sigterm_and_stops_on_a_second
         assert "/v1/completions" not in worker.log
 
 
+@pytest.mark.slow
 def test_separately_started_ipv6_servers_serve_and_exit_cleanly_on_each_signal(long_model):
     with (
         processes.start(
@@ -106,6 +107,7 @@ def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_mo
         assert "Traceback" not in worker.log
 
 
+@pytest.mark.slow
 def test_a_cpu_engine_imports_neither_triton_nor_a_model_of_transformers(tiny_model):
     flags = ("--model", tiny_model("llama"), "--device", "cpu", "--max-total-tokens", 64)
     without_shortcuts = {"PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"}

@@ -77,6 +77,7 @@ def test_an_ipv6_cluster_serves_its_curl_example_and_gives_up_on_a_crashing_work
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_single_pdmux_worker_is_not_degraded_and_requests_survive_its_restart(long_model, device, tmp_path):
     """On a single Hopper GPU it needs no flag."""
     is_default = (
@@ -110,6 +111,7 @@ def test_a_single_pdmux_worker_is_not_degraded_and_requests_survive_its_restart(
         assert "restarting it" in cluster.log and "whole requests" not in cluster.log
 
 
+@pytest.mark.slow
 def test_bench_measures_a_cluster_whose_router_is_restarted_and_which_drains_until_ctrl_c(long_model):
     with processes.start(
         "up", *long_model, "--retry-max-retries", 3, "--shutdown-grace-period-secs", 120

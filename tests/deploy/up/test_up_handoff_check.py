@@ -91,6 +91,7 @@ def break_backend(tmp_path):
     return lambda name: {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}", "BROKEN_BACKEND": name}
 
 
+@pytest.mark.slow
 def test_up_is_never_ready_with_a_named_transport_that_fails(long_model, break_backend):
     flags = "--disaggregation-transfer-backend", "tcp", "--port", (port := free_port())
     with start("up", *long_model, *flags, env=break_backend("tcp")) as up:
