@@ -13,15 +13,19 @@ CUDA += ("--disaggregation-transfer-backend", "cuda-ipc")
 PREFILL = ("--max-running-requests", 16, "--tp-size", 2, "--max-total-tokens", 8192)
 # The decode worker admits more requests than its pool can hold once they have grown.
 DECODE = ("--max-total-tokens", 512, "--num-reserved-decode-tokens", 1, "--max-running-requests", 16)
-FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "kimi_linear", "gpt_oss", "gemma4_text"]
-FAMILIES += ["glm4_moe", "glm4_moe_lite", "longcat_flash", "deepseek_v32", "glm_moe_dsa"]
+# One family for each kind of cache runs on the CPU. The others would take CI too long, and need a GPU.
+CPU_FAMILIES = ["qwen3_5_moe_text", "kimi_linear", "gpt_oss", "gemma4_text", "glm_moe_dsa"]
+OTHER_FAMILIES = ["qwen3_5_text", "qwen3_next", "glm4_moe", "glm4_moe_lite", "longcat_flash", "deepseek_v32"]
 
 
 @pytest.mark.parametrize(
-    ("device", "long_answer"),  # The long answer must outlast the moment that killing a worker takes.
-    [pytest.param(CPU, 100, id="cpu"), pytest.param(CUDA, 390, id="cuda", marks=pytest.mark.gpu)],
+    ("family", "device", "long_answer"),  # The long answer must outlast the time that killing a worker takes.
+    [pytest.param(family, CPU, 100, id=f"{family}-cpu") for family in CPU_FAMILIES]
+    + [
+        pytest.param(family, CUDA, 390, id=f"{family}-cuda", marks=pytest.mark.gpu)
+        for family in CPU_FAMILIES + OTHER_FAMILIES
+    ],
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, family, device, long_answer):
     model = tiny_model(family)
 
