@@ -26,7 +26,7 @@ _ON_BY_DEFAULT_ELSEWHERE = frozenset(
     }
 )
 # These empty values ask for something: OpenAI's web search, and any JSON.
-_MEANINGFUL_EMPTY_VALUES = {"web_search_options": {}, "guided_json": {}}
+_MEANINGFUL_EMPTY_VALUES: dict[str, object] = {"web_search_options": {}, "guided_json": {}}
 
 
 class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
