@@ -4,7 +4,6 @@ The loader attaches the bank to a model's linear layers. Before each step the ru
 each row of the page table uses, and inside the forward pass which row each token belongs to.
 """
 
-import re
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -109,14 +108,14 @@ def _require_all_targets(adapters: Iterable[Adapter], linears: Iterable[Linear])
     Adapters are read before the weights, and a checkpoint may then turn out to name a module differently.
     """
 
-    def layer_of(module: str) -> list[str]:
-        return re.findall(r"\.\d+\.", module)[:1]
+    def layer_of(module: str) -> str | None:
+        return next(filter(str.isdigit, module.split(".")), None)
 
     loaded = {module for linear in linears for module in linear.matrix.rows}
-    layers = {number for module in loaded for number in layer_of(module)}
+    layers = set(map(layer_of, loaded)) - {None}
     for adapter in adapters:
         for module in adapter.modules.keys() - loaded:
-            if layers.intersection(layer_of(module)):
+            if layer_of(module) in layers:
                 raise SetupError(
                     f"a LoRA adapter targets {module}, but this checkpoint has another name for that module; "
                     "merge the adapter into the model's weights instead"
