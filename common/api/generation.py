@@ -10,7 +10,6 @@ from msgspec import Meta
 
 from ..protocol.engine import Priority, Role
 from .backend import ServedModel
-from .conversation.answer import AnswerReader
 from .conversation.messages import Conversation
 from .conversation.turn import prepare_turn
 from .errors import ApiError
@@ -26,7 +25,6 @@ from .inputs.sampling_params import (
     shared_fields,
 )
 from .structured_output.fields import StructuredOutput
-from .text.output_processor import SampleOutput
 from .text.stop_checker import SearchBudget
 
 MAX_TEMPLATE_VARIABLES = 1024  # Jinja copies them all, which for a huge number pauses other streams
@@ -120,7 +118,3 @@ class GenerationRequest(ApiRequest):
             end_of_turn=turn.end_of_turn,
             **more,
         )
-
-    def _answer_reader(self, output: SampleOutput) -> AnswerReader:
-        """Returns a reader of one output of the conversation. Each output is read once."""
-        return AnswerReader(output)

@@ -44,13 +44,13 @@ class MessagesRequest(GenerationRequest):
     def full_response(self, outputs: Sequence[SampleOutput]) -> Slices:
         (output,) = outputs
         assert output.finish
-        reader, content = self._answer_reader(output), Content(self._omits_reasoning)
+        reader, content = AnswerReader(output), Content(self._omits_reasoning)
         content.add(reader.read(0, len(output.tokens), is_last=True))
         message = self._message([block.whole() for block in content.blocks], _final_usage(output, reader))
         yield to_json(message | self._stop_fields(output, output.finish, content))
 
     def event_writer(self, output: SampleOutput) -> EventWriter:
-        reader, content = self._answer_reader(output), Content(self._omits_reasoning)
+        reader, content = AnswerReader(output), Content(self._omits_reasoning)
 
         def write(start: int, end: int, finish: Finish | None) -> bytes:
             events = content.add(reader.read(start, end, is_last=finish is not None))

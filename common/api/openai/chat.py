@@ -167,7 +167,7 @@ class ChatRequest(OpenAiRequest):
         )
 
     def _create_choice(self, output: SampleOutput) -> Choice:
-        return ChatChoice(output, self._details, self._answer_reader(output), self._style)
+        return ChatChoice(output, self._details, AnswerReader(output), self._style)
 
 
 def _check_budget_is_enforceable(model: ServedModel, param: str) -> None:

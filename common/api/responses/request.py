@@ -13,6 +13,7 @@ import msgspec
 
 from ...protocol.engine import Export, Role
 from ..backend import ServedModel
+from ..conversation.answer import AnswerReader
 from ..conversation.messages import Conversation
 from ..conversation.turn import count_prompt_tokens
 from ..errors import ApiError
@@ -131,7 +132,7 @@ class ResponsesRequest(GenerationRequest):
         return failure_events(error, response, self._events.sequence_numbers)
 
     def _create_builder(self, output: SampleOutput) -> OutputBuilder:
-        reader = self._answer_reader(output)
+        reader = AnswerReader(output)
         return OutputBuilder(self.id, self._responses_body, output, reader, self._details)
 
     def _current_response(self, *, with_logprobs: bool) -> Json:
