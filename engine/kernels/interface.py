@@ -46,6 +46,39 @@ class ExpertActivation(NamedTuple):
 SILU = ExpertActivation("silu")
 
 
+class ScaledMatrix(NamedTuple):
+    """An FP8 or INT8 weight matrix with its scales. A weight is its value times its scale.
+
+    For a stack of experts, both tensors have one more leading dimension.
+    """
+
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # [groups, outputs], float32
+    group: int  # the number of input columns that share a scale; the last group may be shorter
+    quantizes_inputs: bool  # whether activations are quantised to the type of `values` too (W8A8, not W8A16)
+    input_scale: float | None  # the static activation scale; None gives each token a dynamic one
+
+
+class PackedMatrix(NamedTuple):
+    """A weight-only quantised matrix with a scale for each group of inputs (W4A16 or W8A16).
+
+    Every checkpoint format is converted to this one layout while it loads. A weight is `(code - zero point) *
+    scale` for the integer kinds, and `E2M1(code) * scale * output scale` for "fp4". For a stack of experts,
+    every tensor has one more leading dimension.
+    """
+
+    kind: Literal["int4", "int8", "fp4"]
+    # uint8 [outputs, inputs], or for four bits [outputs, inputs / 2] with the even input in the low nibble.
+    codes: Tensor
+    # [groups, outputs]. Integers have the model's dtype, NVFP4 has FP8, and MXFP4 has uint8 exponents (E8M0).
+    scales: Tensor
+    group: int  # the number of input columns that share a scale; the last group may be shorter
+    zero_points: Tensor | None = None  # uint8 [groups, outputs]; None means the middle code, 8 or 128
+    output_scales: Tensor | None = None  # float32 [outputs]: NVFP4's scale of each fused module
+    # int32 [inputs]: each column's row of `scales`, if groups are not consecutive (GPTQ's activation order).
+    column_groups: Tensor | None = None
+
+
 class ExpertWeights(NamedTuple):
     """The routed experts of one MoE layer that one rank holds."""
 
@@ -80,16 +113,6 @@ class AdapterWork(NamedTuple):
 
     adapters: Tensor  # [tiles]
     tokens: Tensor  # [tiles, tokens]
-
-
-class Fp8Matrix(NamedTuple):
-    """An 8-bit weight matrix with its scales. A weight is its value times its scale."""
-
-    values: Tensor  # [outputs, inputs]; int8 for an LM head that was quantised while it loaded
-    scales: Tensor  # [groups, outputs], float32
-    group: int  # the number of input columns that share a scale; the last group may be shorter
-    quantizes_inputs: bool  # whether activations are quantised to FP8 too (W8A8, not W8A16)
-    input_scale: float | None  # the static activation scale; None gives each token a dynamic one
 
 
 class GemmWeights(NamedTuple):
@@ -180,8 +203,11 @@ class Kernels(Protocol):
         memory.
         """
 
-    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
-        """Picks the GEMM for an FP8 matrix. Its output has the type `dtype`."""
+    def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        """Picks the GEMM for an FP8 or INT8 matrix. Its output has the type `dtype`."""
+
+    def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        """Picks the GEMM for a weight-only quantised matrix. Its output has the type `dtype`."""
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         """Returns the back end of the Gated DeltaNet layers with this shape. `attention` lists it."""

@@ -15,7 +15,8 @@ from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
-from .interface import ExpertWeights, Fp8Matrix, GemmWeights, LinearKernel, TorchLinear
+from .interface import ExpertWeights, GemmWeights, LinearKernel, PackedMatrix, ScaledMatrix, TorchLinear
+from .reference.packed import unpacked
 from .selection import has_tuned_kernels
 
 
@@ -63,12 +64,15 @@ class TritonKernels:
         self._matrices |= {linear.matrix}
         return linear
 
-    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+    def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         fallback = Fp8Linear(self, matrix, bias, dtype, self._tuned)
         if not (self._tuned and matrix.quantizes_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
             return fallback
         weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
         return HopperLinear(self, fallback, weights, dtype)
+
+    def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        return self.linear(unpacked(matrix).to(dtype), bias)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, partial(TritonDeltaNetBackend, self._tuned))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..kernels.interface import FP8, Fp8Matrix
+from ..kernels.interface import FP8, ScaledMatrix
 from ..kernels.reference.fp8 import dequantised, to_fp8
 from ..layers.parameter import MatrixShard, Parameter, Parameters, ShardRange, WeightSource, copy_shard
 from .base import LinearMethod, QuantConfig, WeightContext
@@ -53,7 +53,7 @@ class Fp8Config(QuantConfig):
         values = torch.empty_like(parameter.data, dtype=FP8)
         checkpoint.fill(name, values, parameter.shards)
         scales = self.read_weight_scales(checkpoint, f"{name}_scale", *parameter.shards).to(values.device)
-        matrix = Fp8Matrix(values, scales, self.group_size(parameter.shards[1]), False, None)
+        matrix = ScaledMatrix(values, scales, self.group_size(parameter.shards[1]), False, None)
         parameter.data.copy_(dequantised(matrix))
 
     def group_size(self, columns: ShardRange) -> int:
@@ -123,8 +123,8 @@ class Fp8LinearMethod(LinearMethod):
         # Fused modules share their input, and the largest of their scales saturates the least.
         input_scale = float(self.input_scales.max()) or None
         is_w8a8 = self._config.activations != "unrounded"
-        matrix = Fp8Matrix(self.values, self.scales, self._group_size, is_w8a8, input_scale)
-        self.kernel = self._ctx.kernels.fp8_linear(matrix, bias, self._ctx.dtype)
+        matrix = ScaledMatrix(self.values, self.scales, self._group_size, is_w8a8, input_scale)
+        self.kernel = self._ctx.kernels.scaled_linear(matrix, bias, self._ctx.dtype)
         if self.kernel.is_repacked:
             del self.values, self.scales
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..fp8_quant import act_quantise, fp8_to_fp16, norm_quantise, quantise_rows, storage_type
-from ..interface import FP8, Fp8Matrix, Kernels, LinearKernel, Norm
+from ..interface import FP8, Kernels, LinearKernel, Norm, ScaledMatrix
 from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
 _FEW_ROWS = 64
@@ -101,7 +101,7 @@ class Fp8Linear(LinearKernel):
     """Runs the FP8 GEMM. For W8A8 it quantises the input inside the norm or activation that produces it."""
 
     def __init__(
-        self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
+        self, kernels: Kernels, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
     ) -> None:
         super().__init__(kernels)
         n, k = matrix.values.shape

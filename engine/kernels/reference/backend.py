@@ -18,13 +18,15 @@ from ..interface import (
     AdapterWork,
     ExpertActivation,
     ExpertWeights,
-    Fp8Matrix,
     LinearKernel,
     Norm,
+    PackedMatrix,
+    ScaledMatrix,
 )
 from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
 from .delta_net import ReferenceDeltaNetBackend
 from .fp8 import EmulatedFp8Linear
+from .packed import unpacked
 from .sparse_mla import ReferenceSparseMlaBackend
 
 _ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
@@ -162,8 +164,13 @@ class TorchKernels:
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         return cpu_linear(self, weight, bias, shared)
 
-    def fp8_linear(self, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+    def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         return EmulatedFp8Linear(self, matrix, bias, dtype)
+
+    def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        kernel = cpu_linear(self, unpacked(matrix).to(dtype), bias, False)
+        kernel.is_repacked = True
+        return kernel
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, ReferenceDeltaNetBackend)

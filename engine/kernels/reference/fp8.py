@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..gemm.cpu import cpu_linear
-from ..interface import FP8, FP8_MAX, Fp8Matrix, Kernels, LinearKernel, Norm
+from ..interface import FP8, FP8_MAX, Kernels, LinearKernel, Norm, ScaledMatrix
 
 
 def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def quantise_rows(x: Tensor, fixed_scale: float | None, normed: bool = False) ->
     return to_fp8(x, scales), scales
 
 
-def dequantised(matrix: Fp8Matrix) -> Tensor:
+def dequantised(matrix: ScaledMatrix) -> Tensor:
     """Returns the weights in float32, [outputs, inputs]."""
     scales = matrix.scales.T.repeat_interleave(matrix.group, 1)
     return matrix.values.float() * scales[:, : matrix.values.shape[1]]
@@ -43,7 +43,9 @@ class EmulatedFp8Linear(LinearKernel):
 
     is_repacked = True
 
-    def __init__(self, kernels: Kernels, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, kernels: Kernels, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype
+    ) -> None:
         super().__init__(kernels)
         unscaled = len(matrix.scales) == 1 and dtype == torch.float32
         weight = (matrix.values if unscaled else dequantised(matrix)).to(dtype)

@@ -20,7 +20,7 @@ from twostroke.common.errors import SetupError
 from twostroke.engine.kernels import fp8_quant
 from twostroke.engine.kernels.attention.interface import Rope
 from twostroke.engine.kernels.gemm import fp8 as fp8_gemm
-from twostroke.engine.kernels.interface import FP8, Fp8Matrix, Norm
+from twostroke.engine.kernels.interface import FP8, Norm, ScaledMatrix
 from twostroke.engine.kernels.reference import fp8 as reference_fp8
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -68,7 +68,7 @@ def test_every_value_and_tie_rounds_as_in_torch_and_none_overflows():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_value_is_widened_exactly():
     values = EVERY_VALUE.to(FP8)[:, None].expand(-1, 32).contiguous()
-    matrix = Fp8Matrix(values, torch.ones(1, 256, device=DEVICE), 32, False, None)
+    matrix = ScaledMatrix(values, torch.ones(1, 256, device=DEVICE), 32, False, None)
     out = fp8_gemm.Fp8Linear(None, matrix, None, torch.float32, False).forward(
         torch.eye(1, 32, device=DEVICE)
     )
@@ -107,7 +107,7 @@ def gemm_error(dtype, rows, n, k, group, inputs, tuned):
     scales = (torch.rand(-(-k // group), n, device=DEVICE) + 0.5) / 2000
     fixed_scale = 0.013 if inputs == "static" else None
     values = (random(n, k) * 48).clamp(-127, 127).to(torch.int8 if inputs == "int8 LM head" else FP8)
-    matrix = Fp8Matrix(values, scales, group, inputs in ("dynamic", "static"), fixed_scale)
+    matrix = ScaledMatrix(values, scales, group, inputs in ("dynamic", "static"), fixed_scale)
     x, bias = random(rows, k, dtype=dtype), random(n, dtype=dtype) if n % 32 else None
     rounded = (
         dequantise(*reference_fp8.quantise_rows(x, fixed_scale)) if matrix.quantizes_inputs else x.float()
@@ -145,19 +145,21 @@ def test_the_fp8_gemm_at_full_size(storage, inputs, rows, n, k, group):
 
 @pytest.mark.parametrize("quantizes_inputs", [False, True])
 def test_an_fp8_linear_fused_with_its_norm_or_activation(quantizes_inputs):
-    matrix = Fp8Matrix(random(48, 96).to(FP8), torch.rand(1, 48, device=DEVICE), 96, quantizes_inputs, None)
+    matrix = ScaledMatrix(
+        random(48, 96).to(FP8), torch.rand(1, 48, device=DEVICE), 96, quantizes_inputs, None
+    )
     bias, x, residual, weight, gate_up = random(48), random(3, 96), random(3, 96), random(96), random(3, 192)
     results = []
     for kernels, to in ((TritonKernels(DEVICE, torch.float32), DEVICE), (TorchKernels(), "cpu")):
         moved = matrix._replace(values=matrix.values.to(to), scales=matrix.scales.to(to))
-        linear = kernels.fp8_linear(moved, bias.to(to), torch.float32)
+        linear = kernels.scaled_linear(moved, bias.to(to), torch.float32)
         normed = linear.norm_forward(x.to(to), residual.to(to, copy=True), Norm(weight.to(to), 1e-6))
         results.append(torch.cat((normed, linear.act_forward(gate_up.to(to)))).cpu())
     assert torch.dist(*results) < (1e-6 if DEVICE.type == "cpu" else 2e-3) * results[1].norm()
 
 
 def test_blocks_too_narrow_for_the_tensor_cores_are_refused():
-    matrix = Fp8Matrix(random(16, 48).to(FP8), random(3, 16), 16, True, None)
+    matrix = ScaledMatrix(random(16, 48).to(FP8), random(3, 16), 16, True, None)
     with pytest.raises(SetupError, match="leave 16; use another --tp-size"):
         fp8_gemm.Fp8Linear(None, matrix, None, torch.float32, False)
 

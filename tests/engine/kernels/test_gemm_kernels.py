@@ -11,7 +11,7 @@ from support.gpu.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with
 from twostroke.engine.kernels.fp8_quant import storage_type
 from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
 from twostroke.engine.kernels.gemm.dispatch import HopperLinear
-from twostroke.engine.kernels.interface import FP8, Fp8Matrix, GemmWeights, Norm
+from twostroke.engine.kernels.interface import FP8, GemmWeights, Norm, ScaledMatrix
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.reference.fp8 import dequantised, quantise_rows
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -42,8 +42,8 @@ class LinearCase:
         else:
             group = 128 if kind == "blocks" else k
             scales = (torch.rand(k // group, n, device=DEVICE) + 0.5) / (48 * k**0.5)
-            matrix = Fp8Matrix((random(n, k) * 48).to(FP8), scales, group, True, self.input_scale)
-            self.wide, self.ours = dequantised(matrix), kernels.fp8_linear(matrix, bias, dtype)
+            matrix = ScaledMatrix((random(n, k) * 48).to(FP8), scales, group, True, self.input_scale)
+            self.wide, self.ours = dequantised(matrix), kernels.scaled_linear(matrix, bias, dtype)
             weights = GemmWeights(matrix.values.view(storage_type(DEVICE)), bias, scales, self.input_scale)
         if DEVICE.type == "cpu":
             self.ours = HopperLinear(kernels, None, weights, dtype)

@@ -14,7 +14,7 @@ from support.harness.thread_ranks import PROMPTS, logits_on_ranks, rank_of
 from support.models.fp8_models import FP8, LAYOUTS
 from support.models.tiny_models import reference_model, write_model
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels.interface import Fp8Matrix
+from twostroke.engine.kernels.interface import ScaledMatrix
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.layers.base import LayerContext
 from twostroke.engine.loader.checkpoint import DummyWeights
@@ -116,7 +116,7 @@ def test_glm_without_its_qk_norm_and_biases_gives_transformers_logits(tmp_path):
 )
 def test_an_fp8_checkpoint_with_an_mtp_layer_loads(tiny_model, tmp_path, monkeypatch, family, layout):
     """Activations stay unrounded here, so that transformers can be the reference with dequantised weights."""
-    monkeypatch.setattr("twostroke.engine.quantization.fp8.Fp8Matrix", unrounded_matrix)
+    monkeypatch.setattr("twostroke.engine.quantization.fp8.ScaledMatrix", unrounded_matrix)
     layout, plain, stored = LAYOUTS[layout], tensors_of(tiny_model(family)), {}
     for name in [name for name in plain if "proj" in name and name.endswith(".weight")]:
         rows, columns = (
@@ -133,7 +133,7 @@ def test_an_fp8_checkpoint_with_an_mtp_layer_loads(tiny_model, tmp_path, monkeyp
 
 
 def unrounded_matrix(values, scales, group_size, *_):
-    return Fp8Matrix(values, scales, group_size, False, None)
+    return ScaledMatrix(values, scales, group_size, False, None)
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,9 @@ def main():
         AdapterStack,
         ExpertActivation,
         ExpertWeights,
-        Fp8Matrix,
         Norm,
         Routing,
+        ScaledMatrix,
     )
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch
@@ -116,8 +116,8 @@ def main():
 
     def projection(group, quantizes_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)
-        matrix = Fp8Matrix(values, scales, group, quantizes_inputs, input_scale)
-        return kernels.fp8_linear(matrix, floats(n), torch.bfloat16)
+        matrix = ScaledMatrix(values, scales, group, quantizes_inputs, input_scale)
+        return kernels.scaled_linear(matrix, floats(n), torch.bfloat16)
 
     mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
     projection(1024).norm_forward(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
