@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from .attention.interface import AttentionBackends
 from .delta_net.interface import DeltaNetBackend, DeltaNetShape
+from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
@@ -208,6 +209,12 @@ class Kernels(Protocol):
 
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         """Picks the GEMM for a weight-only quantised matrix. Its output has the type `dtype`."""
+
+    def mla(self, shape: MlaHeadShape) -> MlaBackend:
+        """Returns the back end of the dense MLA layers with this shape. `attention` lists it."""
+
+    def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
+        """Like `mla`, for a shape that has an indexer."""
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         """Returns the back end of the Gated DeltaNet layers with this shape. `attention` lists it."""

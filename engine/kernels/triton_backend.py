@@ -7,15 +7,17 @@ from torch import Tensor
 
 from . import activation, fused_moe, lora, norm, sampling
 from .attention import cudnn
-from .attention.backend import TritonMhaBackend, TritonMlaBackend
+from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends
-from .attention.sparse_mla import TritonSparseMlaBackend
 from .delta_net.backend import TritonDeltaNetBackend
 from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
 from .interface import ExpertWeights, GemmWeights, LinearKernel, PackedMatrix, ScaledMatrix, TorchLinear
+from .mla.backend import TritonMlaBackend
+from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
+from .mla.sparse import TritonSparseMlaBackend
 from .reference.packed import unpacked
 from .selection import has_tuned_kernels
 
@@ -37,11 +39,7 @@ class TritonKernels:
             self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._tuned = has_tuned_kernels(device, dtype)
         self._matrices: set[Matrix] = set()  # the shapes of the 16-bit GEMMs on Hopper
-        self.attention = AttentionBackends(
-            partial(TritonMhaBackend, self, self._tuned),
-            partial(TritonMlaBackend, self, self._tuned),
-            partial(TritonSparseMlaBackend, self, self._tuned),
-        )
+        self.attention = AttentionBackends(partial(TritonMhaBackend, self, self._tuned))
 
     def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
         """Returns the start and length of prefill spans that together reach every kernel and cuDNN plan."""
@@ -73,6 +71,12 @@ class TritonKernels:
 
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         return self.linear(unpacked(matrix).to(dtype), bias)
+
+    def mla(self, shape: MlaHeadShape) -> MlaBackend:
+        return self.attention.get(shape, partial(TritonMlaBackend, self, self._tuned))
+
+    def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
+        return self.attention.get(shape, partial(TritonSparseMlaBackend, self, self._tuned))
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, partial(TritonDeltaNetBackend, self._tuned))

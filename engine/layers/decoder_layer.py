@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .attention import Attention, MlaAttention
+from .attention import Attention
 from .base import Layer, LayerContext
 from .delta_net import DeltaNet
+from .mla import MlaAttention
 from .mlp import Mlp
 from .moe import FusedMoe
 from .norm import RmsNorm

@@ -8,7 +8,8 @@ its pages empty: a key has 128 values, and a latent has 576.
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import ForwardBatch, IndexerRope, MlaHeadShape
+from ..kernels.attention.interface import ForwardBatch
+from ..kernels.mla.interface import IndexerRope, MlaHeadShape
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
@@ -25,7 +26,7 @@ class Indexer(Layer):
         assert mla and mla.indexer and mla.q_lora_rank
         self.ctx, self._module, self._interleaved = ctx, module, mla.indexer.interleaved
         self._heads, self._head_size, _ = mla.indexer.shape
-        self._backend = ctx.kernels.attention.for_sparse_mla(head_shape)
+        self._backend = ctx.kernels.sparse_mla(head_shape)
         q_rows = {f"{module}.wq_b": whole(self._heads * self._head_size)}
         self.q_proj = Linear(ctx, MatrixShard(q_rows, whole(mla.q_lora_rank)))
         rows = {f"{module}.wk": whole(self._head_size), f"{module}.weights_proj": whole(self._heads)}

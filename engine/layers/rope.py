@@ -4,7 +4,8 @@ One kernel applies the norms and the rotation and writes the KV cache, and the a
 These layers own the norms, and collect that kernel's arguments.
 """
 
-from ..kernels.attention.interface import MlaRope, Rope
+from ..kernels.attention.interface import Rope
+from ..kernels.mla.interface import MlaRope
 from .base import Layer, LayerContext
 from .norm import RmsNorm
 

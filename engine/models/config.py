@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from ...common.errors import SetupError
 from ...common.kv_layout import GroupShape, KvLayout
-from ..kernels.attention.interface import IndexerShape
 from ..kernels.delta_net.interface import DeltaNetShape
 from ..kernels.interface import Routing
+from ..kernels.mla.interface import IndexerShape
 
 # The values of transformers' `layer_types`, in the order in which their KV cache groups are numbered.
 LAYER_TYPES = FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"

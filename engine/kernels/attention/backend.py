@@ -1,7 +1,7 @@
-"""The Triton attention back ends: MHA and GQA, with cuDNN for long prompts, and MLA.
+"""The Triton attention back end for MHA and GQA, with cuDNN for long prompts.
 
 A back end chooses the kernels' launch parameters, builds the tables of `metadata.py`, and launches the
-kernels of `decode.py`, `prefill.py`, `cudnn.py` and `mla.py`. The parameters are tuned for 16-bit models on
+kernels of `decode.py`, `prefill.py` and `cudnn.py`. The parameters are tuned for 16-bit models on
 Hopper. Every other GPU and dtype gets small blocks, which fit any shared memory.
 """
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ..interface import Kernels
 from ..launch import new_rows, power_of_two
-from . import cudnn, decode, metadata, mla, prefill, rope
-from .interface import AttentionBackend, ForwardBatch, Ints, MhaHeadShape, MlaHeadShape, Sequences, TableShape
+from . import cudnn, decode, metadata, prefill, rope
+from .interface import AttentionBackend, ForwardBatch, Ints, MhaHeadShape, Sequences, TableShape
 from .metadata import KernelConfig
 
 _SHORT_STEP_TOKENS = 256  # with no more tokens than this, tiles of the usual size would not fill the GPU
@@ -166,25 +166,3 @@ class TritonMhaBackend(_TritonBackend):
         if self._is_benchmarked and 32 < num_tokens <= 112:
             return self._decode._replace(num_stages=3)  # so that the last few splits keep the memory bus busy
         return self._decode
-
-
-class TritonMlaBackend(_TritonBackend):
-    """The `MlaBackend` of a GPU. A group of heads that shares a program counts as a KV head does in GQA."""
-
-    rope_and_store = staticmethod(mla.rope_and_store)
-
-    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaHeadShape) -> None:
-        if spec.kv_lora_rank not in (16, 32, 64, 128, 256, 512) or spec.rope_size not in (16, 32, 64):
-            raise SetupError(
-                "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
-                f"not {spec.kv_lora_rank} and {spec.rope_size}; use --device cpu"
-            )
-        self._spec, self._group_size = spec, mla.group_size(spec.num_heads)
-        self.target_splits = max(1, 2 * kernels.num_sms // -(-spec.num_heads // self._group_size))
-        rows = mla.HEADS_PER_PROGRAM
-        self._decode = KernelConfig(32, 4, 3, rows) if is_tuned else KernelConfig(16, 4, 2, rows)
-        self._prefill = KernelConfig(32, 8, 2, 64) if is_tuned else KernelConfig(16, 4, 2, 16)
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        tables = batch.attention_metadata[self]
-        return mla.attend(queries, cache, batch.page_table, tables, self._spec, self._decode, self._prefill)

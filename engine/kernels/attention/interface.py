@@ -6,9 +6,8 @@ tables. The runner copies the tables to the device with the tokens, in one buffe
 them. The back end then finds them in `ForwardBatch.attention_metadata`. So one model can mix kinds of
 attention, and a new back end changes neither the runner nor the CUDA graphs.
 
-`TritonMhaBackend` and `TritonMlaBackend` in `backend.py` implement the interface for GPUs.
-`ReferenceMhaBackend` and `ReferenceMlaBackend` in `reference/attention.py` implement it for the CPU.
-The two files named `sparse_mla.py` have the back ends of sparse MLA.
+`TritonMhaBackend` in `backend.py` implements the interface for GPUs, and `ReferenceMhaBackend` in
+`reference/attention.py` for the CPU. MLA extends it in `mla/interface.py`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -73,25 +72,6 @@ class MhaHeadShape:
     softcap: float | None = None  # each scaled score becomes softcap * tanh(score / softcap), as in Gemma 2
 
 
-class IndexerShape(NamedTuple):
-    """The sizes of sparse MLA's indexer. Each token attends to the `top_k` tokens that it scores best."""
-
-    num_heads: int
-    head_size: int
-    top_k: int
-
-
-@dataclass(frozen=True)
-class MlaHeadShape:
-    """The head shape of DeepSeek's multi-head latent attention (MLA) on one rank."""
-
-    num_heads: int
-    kv_lora_rank: int
-    rope_size: int  # `qk_rope_head_dim` in the model's configuration
-    scale: float  # multiplies the attention scores
-    indexer: IndexerShape | None = None  # set if the attention is sparse
-
-
 class Rope(NamedTuple):
     """One layer's rotary embedding, and the optional RMSNorm of each query and key head that precedes it."""
 
@@ -102,25 +82,6 @@ class Rope(NamedTuple):
     key_norm: Tensor | None
     eps: float
     value_norm: bool = False  # whether value heads get an RMSNorm too, without a weight; needs the other two
-
-
-class MlaRope(NamedTuple):
-    """One MLA layer's rotary embedding, and the RMSNorm of its latent vector."""
-
-    cos_sin: Tensor  # [positions, rope size], float32
-    norm: Tensor  # [kv_lora_rank]
-    eps: float
-    interleaved: bool  # whether neighbouring features rotate as a pair, instead of the two halves
-
-
-class IndexerRope(NamedTuple):
-    """The rotary embedding of an indexer's leading features, and the LayerNorm of its key."""
-
-    cos_sin: Tensor  # [positions, rope size], float32
-    weight: Tensor  # [head size]
-    bias: Tensor
-    eps: float
-    interleaved: bool
 
 
 class AttentionBackend(Protocol):
@@ -177,46 +138,6 @@ class MhaBackend(AttentionBackend, Protocol):
         """
 
 
-class MlaBackend(AttentionBackend, Protocol):
-    """MLA over the paged latent cache, with the key and value up-projections absorbed by the layer.
-
-    `cache` is one layer's [pages, page size, kv_lora_rank + rope size]. All heads share a token's entry: its
-    first `kv_lora_rank` features serve as both key and value, and the rest are the rotary part of the key.
-    """
-
-    def rope_and_store(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
-    ) -> None:
-        """Normalises and rotates `latent`, [tokens, kv_lora_rank + rope size], and writes it to `cache`.
-
-        It also rotates `queries`, [tokens, heads, rope size], in place.
-        """
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        """Maps contiguous [tokens, heads, kv_lora_rank + rope size] to [tokens, heads, kv_lora_rank]."""
-
-
-class SparseMlaBackend(MlaBackend, Protocol):
-    """MLA whose `attend` reads only the tokens that the last `select_tokens` on the same batch chose."""
-
-    def select_tokens(
-        self,
-        queries: Tensor,
-        key: Tensor,
-        weights: Tensor,
-        cache: Tensor,
-        batch: ForwardBatch,
-        rope: IndexerRope,
-    ) -> None:
-        """Runs an indexer, and keeps its selection in `batch.memo`.
-
-        It normalises and rotates `key`, [tokens, head size], writes it to `cache`, [pages, page size, head
-        size], and rotates `queries`, [tokens, heads, head size], in place. A key's score is the sum over the
-        heads of `weights`, [tokens, heads], times ReLU(query . key). Of equal scores the earlier token wins,
-        so the selection does not depend on how a prompt is chunked.
-        """
-
-
 _Spec = TypeVar("_Spec", bound=Hashable)
 _Backend = TypeVar("_Backend", bound=AttentionBackend)
 
@@ -226,18 +147,10 @@ class AttentionBackends:
     """The back ends of one model on one device. The first layer that asks for a spec creates its back end."""
 
     create_mha: Callable[[MhaHeadShape], MhaBackend]
-    create_mla: Callable[[MlaHeadShape], MlaBackend]
-    create_sparse_mla: Callable[[MlaHeadShape], SparseMlaBackend]
     in_use: dict[Hashable, AttentionBackend] = field(default_factory=dict)
 
     def for_mha(self, spec: MhaHeadShape) -> MhaBackend:
         return self.get(spec, self.create_mha)
-
-    def for_mla(self, spec: MlaHeadShape) -> MlaBackend:
-        return self.for_sparse_mla(spec) if spec.indexer else self.get(spec, self.create_mla)
-
-    def for_sparse_mla(self, spec: MlaHeadShape) -> SparseMlaBackend:
-        return self.get(spec, self.create_sparse_mla)
 
     def get(self, spec: _Spec, create: Callable[[_Spec], _Backend]) -> _Backend:
         """Returns the back end for a spec of any kind, and creates it if it is the first."""

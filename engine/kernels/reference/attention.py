@@ -1,6 +1,6 @@
-"""The reference attention back ends, in plain PyTorch.
+"""The reference attention back end, in plain PyTorch.
 
-They gather each context from its pages and call torch's `scaled_dot_product_attention`. They need no tables
+It gathers each context from its pages and calls torch's `scaled_dot_product_attention`. It needs no tables
 on the device: the first layer of each KV cache group works out the gather indices from `batch.sequences`, and
 the later layers reuse them.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..attention.interface import ForwardBatch, Ints, MhaBackend, MlaBackend, MlaHeadShape, MlaRope, Rope
+from ..attention.interface import ForwardBatch, Ints, MhaBackend, Rope
 from .fp8 import to_fp8
 
 # Bounds the KV that one bucket of decode spans gathers. Larger buffers are mapped anew at every call.
@@ -58,29 +58,7 @@ class ReferenceMhaBackend(MhaBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         queries = qkv[:, : -2 * kv.shape[1]]
-        return _attend(queries, kv, batch, kv_scales, None, window, sinks, self._softcap).flatten(1)
-
-
-class ReferenceMlaBackend(MlaBackend):
-    """The `MlaBackend` of the CPU.
-
-    It treats the latent cache as one KV head whose keys are also its values.
-    """
-
-    def __init__(self, spec: MlaHeadShape) -> None:
-        self._rank, self._scale = spec.kv_lora_rank, spec.scale
-
-    def rope_and_store(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
-    ) -> None:
-        rank, page_size, positions = self._rank, cache.shape[1], batch.positions
-        stored = torch.cat((rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:]), 1)
-        for rotary in (queries, stored[:, None, rank:]):
-            rotate(rotary, rope.cos_sin, positions, rope.interleaved)
-        cache[batch.page_table[batch.rows, positions // page_size], positions % page_size] = stored
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        return _attend(queries, cache[:, None, None], batch, None, self._scale)[:, :, : self._rank]
+        return attend_pages(queries, kv, batch, kv_scales, None, window, sinks, self._softcap).flatten(1)
 
 
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
@@ -108,7 +86,7 @@ class _Bucket:
     length: int  # of the longest context
 
 
-def _attend(
+def attend_pages(
     queries: Tensor,
     kv: Tensor,
     batch: ForwardBatch,

@@ -23,9 +23,11 @@ from ..interface import (
     PackedMatrix,
     ScaledMatrix,
 )
-from .attention import ReferenceMhaBackend, ReferenceMlaBackend, rms_norm
+from ..mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
+from .attention import ReferenceMhaBackend, rms_norm
 from .delta_net import ReferenceDeltaNetBackend
 from .fp8 import EmulatedFp8Linear
+from .mla import ReferenceMlaBackend
 from .packed import unpacked
 from .sparse_mla import ReferenceSparseMlaBackend
 
@@ -157,9 +159,7 @@ class TorchKernels:
 
     def __init__(self) -> None:
         self.num_sms = 1
-        self.attention = AttentionBackends(
-            lambda spec: ReferenceMhaBackend(spec.softcap), ReferenceMlaBackend, ReferenceSparseMlaBackend
-        )
+        self.attention = AttentionBackends(lambda spec: ReferenceMhaBackend(spec.softcap))
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         return cpu_linear(self, weight, bias, shared)
@@ -171,6 +171,12 @@ class TorchKernels:
         kernel = cpu_linear(self, unpacked(matrix).to(dtype), bias, False)
         kernel.is_repacked = True
         return kernel
+
+    def mla(self, shape: MlaHeadShape) -> MlaBackend:
+        return self.attention.get(shape, ReferenceMlaBackend)
+
+    def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
+        return self.attention.get(shape, ReferenceSparseMlaBackend)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, ReferenceDeltaNetBackend)

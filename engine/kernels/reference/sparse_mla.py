@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
-from ..attention.interface import ForwardBatch, IndexerRope, MlaHeadShape, SparseMlaBackend
-from .attention import ReferenceMlaBackend, rotate
+from ..attention.interface import ForwardBatch
+from ..mla.interface import IndexerRope, MlaHeadShape, SparseMlaBackend
+from .attention import rotate
+from .mla import ReferenceMlaBackend
 
 _SCRATCH_VALUES = 2**22  # bounds the scores, and the gathered latents, of one call
 

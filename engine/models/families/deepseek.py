@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ...kernels.interface import Routing
-from ...layers.attention import MlaAttention
 from ...layers.linear import Linear, RowParallelLinear
+from ...layers.mla import MlaAttention
 from ...layers.mlp import Mlp
 from ...layers.moe import FusedMoe
 from ...layers.norm import RmsNorm

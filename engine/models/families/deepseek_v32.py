@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from ....common.errors import SetupError
-from ...kernels.attention.interface import IndexerShape
-from ...layers.attention import MlaAttention
+from ...kernels.mla.interface import IndexerShape
 from ...layers.indexer import Indexer
+from ...layers.mla import MlaAttention
 from ...layers.norm import RmsNorm
 from ..config import ArchConfig, IndexerConfig, require
 from .deepseek import DeepseekV3ForCausalLM

@@ -6,10 +6,11 @@ A relative subclasses `LlamaForCausalLM`, reads its own configuration in `read_a
 
 from typing import Any, ClassVar
 
-from ...layers.attention import Attention, GatedAttention, MlaAttention
+from ...layers.attention import Attention, GatedAttention
 from ...layers.decoder_layer import DecoderLayer
 from ...layers.delta_net import DeltaNet
 from ...layers.linear import ColumnParallelLinear, Linear, QkvParallelLinear, RowParallelLinear
+from ...layers.mla import MlaAttention
 from ...layers.mlp import Mlp
 from ...layers.moe import FusedMoe
 from ...layers.norm import RmsNorm

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support.gpu.kernel_cases import DEVICE, assert_close, host_batch, padded_batch, random
-from twostroke.engine.kernels.attention.interface import MhaHeadShape, MlaHeadShape, MlaRope, Rope
+from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope
+from twostroke.engine.kernels.mla.interface import MlaHeadShape, MlaRope
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
@@ -21,7 +22,7 @@ GQA, WINDOWED, MLA = (
 def run_layers(kernels, specs, spans, make_batch):
     """Runs one step through a layer of each spec, and returns the layers' outputs for the real tokens."""
     attention, num_tokens = kernels.attention, sum(count for _, count in spans)
-    backends = [attention.for_mla(spec) if spec is MLA else attention.for_mha(spec) for spec in specs]
+    backends = [kernels.mla(spec) if spec is MLA else attention.for_mha(spec) for spec in specs]
     torch.manual_seed(0)
     page_table = torch.randperm(ROWS * ROW_PAGES).view(ROWS, -1).int().to(DEVICE)
     batch, pages = make_batch(host_batch(kernels, spans), page_table), page_table.numel()

@@ -5,8 +5,9 @@ import torch
 
 from support.gpu.kernel_cases import DEVICE, DTYPES, assert_close, host_batch, padded_batch, random
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels.attention import sparse_mla
-from twostroke.engine.kernels.attention.interface import IndexerRope, IndexerShape, MlaHeadShape, Sequences
+from twostroke.engine.kernels.attention.interface import Sequences
+from twostroke.engine.kernels.mla import sparse
+from twostroke.engine.kernels.mla.interface import IndexerRope, IndexerShape, MlaHeadShape
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
@@ -24,7 +25,7 @@ def run_layer(kernels, spec, spans, dtype, page_size=4, as_graph=False, exact=Fa
     With `exact`, the indexer's inputs are small integers. Its scores then have no rounding error in any
     dtype, and many of them tie.
     """
-    backend, (index_heads, index_size, _) = kernels.attention.for_sparse_mla(spec), spec.indexer
+    backend, (index_heads, index_size, _) = kernels.sparse_mla(spec), spec.indexer
     torch.manual_seed(0)
     length, width = max(map(sum, spans)), spec.kv_lora_rank + spec.rope_size
     table = (
@@ -77,8 +78,8 @@ def test_a_ragged_step_matches_the_reference():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_step_padded_for_a_graph_breaks_ties_alike_across_chunks_and_blocks(monkeypatch, dtype):
-    monkeypatch.setattr(sparse_mla, "_SCORE_BYTES", 1)
-    monkeypatch.setattr(sparse_mla, "_SELECT_BLOCK", 256 if DEVICE.type == "cuda" else 64)
+    monkeypatch.setattr(sparse, "_SCORE_BYTES", 1)
+    monkeypatch.setattr(sparse, "_SELECT_BLOCK", 256 if DEVICE.type == "cuda" else 64)
     assert_matches_reference(TINY, SPANS, dtype, as_graph=True, exact=True, interleaved=True)
 
 
@@ -91,6 +92,4 @@ def test_the_real_shapes_match_the_reference(spec, as_graph):
 
 def test_an_indexer_shape_that_the_kernels_lack_is_refused():
     with pytest.raises(SetupError, match=r"index_n_heads and index_head_dim .* not 24 and 32"):
-        TritonKernels(DEVICE, torch.float32).attention.for_mla(
-            MlaHeadShape(3, 32, 16, 0.2, IndexerShape(24, 32, 8))
-        )
+        TritonKernels(DEVICE, torch.float32).sparse_mla(MlaHeadShape(3, 32, 16, 0.2, IndexerShape(24, 32, 8)))

@@ -40,14 +40,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.kernels.attention import cudnn
-    from twostroke.engine.kernels.attention.interface import (
-        IndexerRope,
-        IndexerShape,
-        MhaHeadShape,
-        MlaHeadShape,
-        MlaRope,
-        Rope,
-    )
+    from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope
     from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
     from twostroke.engine.kernels.interface import (
         FP8,
@@ -58,6 +51,7 @@ def main():
         Routing,
         ScaledMatrix,
     )
+    from twostroke.engine.kernels.mla.interface import IndexerRope, IndexerShape, MlaHeadShape, MlaRope
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
@@ -71,7 +65,7 @@ def main():
 
     kernels = TritonKernels(GPU, torch.bfloat16)
     mha = kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
-    mla = kernels.attention.for_mla(MlaHeadShape(16, 512, 64, 0.1))
+    mla = kernels.mla(MlaHeadShape(16, 512, 64, 0.1))
     spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
@@ -166,7 +160,7 @@ def main():
 
     for heads, index_heads in ((16, 64), (8, 32)):  # DeepSeek V3.2 and GLM-5 with --tp-size 8
         spec = MlaHeadShape(heads, 512, 64, 0.1, IndexerShape(index_heads, 128, 2048))
-        sparse = kernels.attention.for_sparse_mla(spec)
+        sparse = kernels.sparse_mla(spec)
         batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
         latents, keys = floats(4, 9, 16 * 704)[:, 1].split([16 * 576, 16 * 128], 1)
         key, weights = floats(51, 128 + index_heads).split([128, index_heads], 1)

@@ -11,10 +11,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..attention.decode import reduce_splits
+from ..attention.interface import ForwardBatch
+from ..attention.metadata import KernelConfig
 from ..launch import kernel, pdl_launch_and_wait, pdl_options, power_of_two
-from .decode import reduce_splits
-from .interface import ForwardBatch, MlaHeadShape, MlaRope
-from .metadata import KernelConfig
+from .interface import MlaHeadShape, MlaRope
 
 HEADS_PER_PROGRAM = 16
 

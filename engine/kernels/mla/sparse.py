@@ -1,8 +1,8 @@
 """The Triton back end for sparse MLA (DeepSeek Sparse Attention), and the kernels of its indexer.
 
 One kernel stores the indexer's keys, a second scores each token's context, and a third keeps the `top_k` best
-tokens. Attention then reuses the decode kernel of `mla.py`: every token, in prefill too, is a sequence of at
-most `top_k` pages of one token each, and its selection is its page table.
+tokens. Attention then reuses the decode kernel of `latent.py`: every token, in prefill too, is a sequence of
+at most `top_k` pages of one token each, and its selection is its page table.
 
 No kernel needs a size from the host that depends on the step's contents, so all of them run in CUDA graphs.
 """
@@ -16,12 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
+from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
+from ..attention.metadata import KernelConfig
 from ..interface import Kernels
 from ..launch import kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_options
-from . import mla
+from . import latent
 from .backend import TritonMlaBackend
-from .interface import ForwardBatch, IndexerRope, Ints, MlaHeadShape, Sequences, SparseMlaBackend, TableShape
-from .metadata import KernelConfig
+from .interface import IndexerRope, MlaHeadShape, SparseMlaBackend
 
 _SCORE_BYTES = 128 * 2**20  # a step whose scores need more is scored in several chunks of tokens
 _CHUNK_MULTIPLE = 8  # keeps a chunk's pointers aligned, or Triton would compile again
@@ -208,7 +209,7 @@ def _select_top_k(
 class TritonSparseMlaBackend(SparseMlaBackend):
     """The `SparseMlaBackend` of a GPU. Its selection is [tokens, top_k] offsets into a layer's cache."""
 
-    rope_and_store = staticmethod(mla.rope_and_store)
+    rope_and_store = staticmethod(latent.rope_and_store)
 
     def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaHeadShape) -> None:
         assert spec.indexer

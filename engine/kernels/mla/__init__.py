@@ -1,0 +1,1 @@
+"""The kernels and back ends of DeepSeek's multi-head latent attention (MLA), dense and sparse."""
