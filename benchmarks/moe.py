@@ -21,8 +21,9 @@ from torch import Tensor
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.kernels.interface import ExpertWeights
-from twostroke.engine.kernels.reference.backend import route
+from twostroke.engine.kernels.interface import MoeSpec
+from twostroke.engine.kernels.moe.interface import ExpertLists
+from twostroke.engine.kernels.moe.routing import RoutingWeights, route
 from twostroke.engine.layers.moe import FusedMoe
 from twostroke.engine.loader import load
 from twostroke.engine.models.decoder import Decoder
@@ -122,19 +123,15 @@ def touched_share(loaded: load.LoadedRank, prompts: list[list[int]]) -> float:
 
     It runs the same requests again without CUDA graphs, so that it can see every call of the MoE kernel.
     """
-    kernels, shares = loaded.runner._kernels, []
-    fused_moe = kernels.fused_moe
+    shares = []
 
-    def counting_fused_moe(
-        x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None
-    ) -> Tensor:
-        if len(x) == len(prompts):
-            shares.append(
-                len(set(route(logits, experts)[0].flatten().tolist())) / experts.routing.num_experts
-            )
-        return fused_moe(x, logits, experts, shared)
+    def counting_route(logits: Tensor, spec: MoeSpec, local: range) -> tuple[ExpertLists, RoutingWeights]:
+        lists, weights = route(logits, spec, local)
+        if lists.tokens == len(prompts):
+            shares.append(int(lists.counts.count_nonzero()) / len(local))
+        return lists, weights
 
-    with mock.patch.object(kernels, "fused_moe", counting_fused_moe):
+    with mock.patch("twostroke.engine.kernels.moe.layer.route", counting_route):
         decode_s(replace(loaded, runner=loaded.runner.for_another_executor()), prompts, STEPS)
     return sum(shares) / len(shares)
 

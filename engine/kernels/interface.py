@@ -80,18 +80,39 @@ class PackedMatrix(NamedTuple):
     column_groups: Tensor | None = None
 
 
-class ExpertWeights(NamedTuple):
-    """The routed experts of one MoE layer that one rank holds."""
+ExpertMatrix = Tensor | ScaledMatrix | PackedMatrix  # one matrix for each expert, stacked
 
-    routing: Routing
-    bias: Tensor | None  # the router's correction bias: [all experts], float32
+
+class ExpertWeights(NamedTuple):
+    """The routed experts of one MoE layer that one rank holds. The gate rows come before the up rows."""
+
     first: int  # the global index of this rank's first expert
-    gate_up: Tensor  # [local experts, 2 * intermediate, hidden]
-    down: Tensor  # [local experts, hidden, intermediate]
-    activation: ExpertActivation = SILU
-    scales: Tensor | None = None  # multiplies each expert's routing weight: [all experts], float32
+    gate_up: ExpertMatrix  # [local experts, 2 * intermediate, hidden]
+    down: ExpertMatrix  # [local experts, hidden, intermediate]
     gate_up_bias: Tensor | None = None  # [local experts, 2 * intermediate]
     down_bias: Tensor | None = None  # [local experts, hidden]; of the ranks that split an expert, one has it
+
+
+def stack_shape(matrix: ExpertMatrix) -> tuple[int, int, int]:
+    """Returns the numbers of experts, outputs and inputs of a stack of matrices."""
+    if isinstance(matrix, PackedMatrix):
+        experts, outputs, row_bytes = matrix.codes.shape
+        return experts, outputs, row_bytes * (1 if matrix.kind == "int8" else 2)
+    experts, outputs, inputs = (matrix.values if isinstance(matrix, ScaledMatrix) else matrix).shape
+    return experts, outputs, inputs
+
+
+class MoeSpec(NamedTuple):
+    """The parts of an MoE layer that do not depend on the weight format of its experts."""
+
+    routing: Routing
+    router_weight: Tensor  # [all experts, hidden], in `dtype` or float32; the logits are float32 either way
+    dtype: torch.dtype  # of the layer's input and output
+    activation: ExpertActivation = SILU
+    # These three are float32 [all experts].
+    logit_bias: Tensor | None = None  # the bias of the router's GEMM
+    correction_bias: Tensor | None = None  # affects which experts are chosen, but not their routing weights
+    expert_scales: Tensor | None = None  # multiplies each expert's routing weight
     # This many of the router's last experts have no weights, and return their input. It is 0 on all ranks but
     # one, because the ranks' outputs are summed.
     zero_experts: int = 0
@@ -191,6 +212,19 @@ class TorchLinear(LinearKernel):
         return functional.linear(x, self.weight, self.bias)
 
 
+class MoeKernel(ABC):
+    """The router and this rank's routed experts of one MoE layer, bound to their weights."""
+
+    is_repacked = False  # whether the kernel reads its own copy of the experts, not the tensors it was given
+
+    @abstractmethod
+    def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
+        """Returns the weighted sum of the outputs of this rank's experts, plus `shared`.
+
+        All the tensors are contiguous [tokens, hidden]. The router reads `router_input`, or by default `x`.
+        """
+
+
 class Kernels(Protocol):
     """The kernels of one model on one device."""
 
@@ -216,6 +250,9 @@ class Kernels(Protocol):
     def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
         """Like `mla`, for a shape that has an indexer."""
 
+    def moe(self, spec: MoeSpec, experts: ExpertWeights) -> MoeKernel:
+        """Picks the kernels of an MoE layer."""
+
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         """Returns the back end of the Gated DeltaNet layers with this shape. `attention` lists it."""
 
@@ -236,9 +273,6 @@ class Kernels(Protocol):
 
         `gate` is [tokens, heads, size], with any strides.
         """
-
-    def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
-        """Routes by `logits`, and returns the weighted sum of this rank's experts' outputs plus `shared`."""
 
     def group_by_adapter(self, ids: Tensor, adapters: int) -> AdapterWork:
         """Groups the tokens into tiles by adapter. `ids` has each token's adapter, or -1 for none."""

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import activation, fused_moe, lora, norm, sampling
+from . import activation, lora, norm, sampling
 from .attention import cudnn
 from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends
@@ -14,10 +14,20 @@ from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear
 from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
-from .interface import ExpertWeights, GemmWeights, LinearKernel, PackedMatrix, ScaledMatrix, TorchLinear
+from .interface import (
+    ExpertWeights,
+    GemmWeights,
+    LinearKernel,
+    MoeKernel,
+    MoeSpec,
+    PackedMatrix,
+    ScaledMatrix,
+    TorchLinear,
+)
 from .mla.backend import TritonMlaBackend
 from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from .mla.sparse import TritonSparseMlaBackend
+from .moe.layer import TritonMoe
 from .reference.packed import unpacked
 from .selection import has_tuned_kernels
 
@@ -78,8 +88,8 @@ class TritonKernels:
     def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
         return self.attention.get(shape, partial(TritonSparseMlaBackend, self, self._tuned))
 
+    def moe(self, spec: MoeSpec, experts: ExpertWeights) -> MoeKernel:
+        return TritonMoe(self, spec, experts, self._tuned)
+
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, partial(TritonDeltaNetBackend, self._tuned))
-
-    def fused_moe(self, x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
-        return fused_moe.forward(x, logits, experts, shared, self._tuned)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.interface import SILU, ExpertActivation
+from ..kernels.interface import SILU, ExpertActivation, MoeSpec
 from ..models.config import MoeConfig
 from .base import Layer, LayerContext
 from .linear import Linear
@@ -74,8 +74,16 @@ class FusedMoe(Layer):
     def finish(self) -> None:
         sharding = self.ctx.sharding
         zero_experts = sharding.config.arch.zero_experts if sharding.tp_rank == 0 else 0
+        for_each_expert = self.logit_bias, self.router_bias, self.expert_scales
         self.method.finish(
-            self.moe.routing, self.router_bias, self.activation, self.expert_scales, zero_experts
+            MoeSpec(
+                self.moe.routing,
+                self.router_weight,
+                self.ctx.dtype,
+                self.activation,
+                *for_each_expert,
+                zero_experts,
+            )
         )
 
     def size_bytes(self) -> int:
@@ -96,6 +104,5 @@ class FusedMoe(Layer):
                 gate = functional.linear(x, self.shared_gate_weight)
                 shared = self.ctx.kernels.sigmoid_mul(shared, gate.expand_as(shared)[:, None])
         x = x if shortcut is None else shortcut
-        routed = self.router_norm.forward(None, residual) if self.router_norm else x
-        logits = functional.linear(routed.float(), self.router_weight, self.logit_bias)
-        return self.method.apply(x, logits, shared)
+        router_input = self.router_norm.forward(None, residual) if self.router_norm else None
+        return self.method.kernel.forward(x, shared, router_input)

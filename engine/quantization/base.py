@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..kernels.interface import ExpertActivation, ExpertWeights, Kernels, LinearKernel, Routing
+from ..kernels.interface import ExpertWeights, Kernels, LinearKernel, MoeKernel, MoeSpec
 from ..layers.parameter import (
     ExpertShard,
     MatrixShard,
@@ -100,20 +100,11 @@ class LinearMethod(QuantMethod[MatrixShard]):
 class MoeMethod(QuantMethod[ExpertShard]):
     """The quantisation method of the routed experts of one MoE layer."""
 
-    @abstractmethod
-    def finish(
-        self,
-        routing: Routing,
-        router_bias: Tensor | None,
-        activation: ExpertActivation,
-        scales: Tensor | None,
-        zero_experts: int,
-    ) -> None:
-        """Prepares the kernel's arguments, which `ExpertWeights` describes."""
+    kernel: MoeKernel  # set by `finish`
 
     @abstractmethod
-    def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
-        """Returns the weighted sum of the outputs of this rank's experts, plus `shared`."""
+    def finish(self, spec: MoeSpec) -> None:
+        """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them."""
 
 
 class UnquantizedLinearMethod(LinearMethod):
@@ -173,21 +164,11 @@ class UnquantizedMoeMethod(MoeMethod):
         one_expert = ShardRange(self._shard.experts.length, range(int(expert), int(expert) + 1))
         checkpoint.fill(stacked, parameter.data[None], (one_expert, rows, columns))
 
-    def finish(
-        self,
-        routing: Routing,
-        router_bias: Tensor | None,
-        activation: ExpertActivation,
-        scales: Tensor | None,
-        zero_experts: int,
-    ) -> None:
+    def finish(self, spec: MoeSpec) -> None:
         first, biases = self._shard.experts.kept.start, (self.gate_up_bias, self.down_bias)
-        self._experts = ExpertWeights(
-            routing, router_bias, first, self.gate_up, self.down, activation, scales, *biases, zero_experts
-        )
-
-    def apply(self, x: Tensor, router_logits: Tensor, shared: Tensor | None) -> Tensor:
-        return self._ctx.kernels.fused_moe(x, router_logits, self._experts, shared)
+        self.kernel = self._ctx.kernels.moe(spec, ExpertWeights(first, self.gate_up, self.down, *biases))
+        if self.kernel.is_repacked:
+            del self.gate_up, self.down
 
     def size_bytes(self) -> int:
         _, _, experts, intermediate, hidden, _ = self._shard

@@ -1,6 +1,6 @@
 """The `Kernels` of the CPU, in plain PyTorch. The Triton kernels are tested against them.
 
-Sampling follows the definition in `sampling/seeding.py`. Attention and FP8 have modules of their own.
+Sampling follows the definition in `sampling/seeding.py`. Attention, FP8 and MoE have their own modules.
 """
 
 from itertools import pairwise
@@ -16,9 +16,10 @@ from ..gemm.cpu import cpu_linear
 from ..interface import (
     AdapterStack,
     AdapterWork,
-    ExpertActivation,
     ExpertWeights,
     LinearKernel,
+    MoeKernel,
+    MoeSpec,
     Norm,
     PackedMatrix,
     ScaledMatrix,
@@ -28,6 +29,7 @@ from .attention import ReferenceMhaBackend, rms_norm
 from .delta_net import ReferenceDeltaNetBackend
 from .fp8 import EmulatedFp8Linear
 from .mla import ReferenceMlaBackend
+from .moe import ReferenceMoe
 from .packed import unpacked
 from .sparse_mla import ReferenceSparseMlaBackend
 
@@ -82,58 +84,6 @@ def _gumbel(draws: Tensor, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def route(logits: Tensor, experts: ExpertWeights) -> tuple[Tensor, Tensor]:
-    """Returns each token's top-k experts and their routing weights, both [tokens, top_k]."""
-    routing = experts.routing
-    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-    ranks = scores if experts.bias is None else scores + experts.bias
-    if routing.top_k_groups < routing.num_groups:
-        grouped = ranks.view(len(ranks), routing.num_groups, -1)
-        group_scores = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
-        top_groups = group_scores.topk(routing.top_k_groups).indices
-        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, top_groups, False)
-        ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
-    chosen = ranks.topk(routing.top_k).indices
-    weights = scores.gather(1, chosen)
-    if routing.renormalize:
-        weights /= weights.sum(-1, keepdim=True) + 1e-20
-    if experts.scales is not None:
-        weights *= experts.scales[chosen]
-    return chosen, weights * routing.scale
-
-
-def _activate(gate_up: Tensor, activation: ExpertActivation) -> Tensor:
-    """Maps an expert's [tokens, 2 * intermediate] to [tokens, intermediate]."""
-    (gate, up), (kind, alpha, limit) = gate_up.chunk(2, dim=-1), activation
-    if kind == "clamped_swiglu":
-        assert alpha is not None and limit is not None
-        gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
-    return (functional.gelu(gate, approximate="tanh") if kind == "gelu" else functional.silu(gate)) * up
-
-
-def fused_moe(x: Tensor, logits: Tensor, experts: ExpertWeights, shared: Tensor | None) -> Tensor:
-    """Implements `Kernels.fused_moe`, with two GEMMs for each expert that has tokens."""
-    chosen, weights = route(logits, experts)
-    total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
-    if experts.zero_experts:
-        is_zero = chosen >= experts.routing.num_experts - experts.zero_experts
-        total += x * (weights * is_zero).sum(-1, keepdim=True)
-    counts = chosen.flatten().bincount(minlength=experts.routing.num_experts).tolist()
-    lists = torch.split(chosen.flatten().argsort(), counts)[experts.first :]
-    for local, pairs in enumerate(lists[: len(experts.down)]):
-        if len(pairs):
-            tokens = pairs // experts.routing.top_k
-            gate_up_bias = None if experts.gate_up_bias is None else experts.gate_up_bias[local]
-            down_bias = None if experts.down_bias is None else experts.down_bias[local]
-            gate_up = functional.linear(x[tokens], experts.gate_up[local], gate_up_bias)
-            results = functional.linear(
-                _activate(gate_up, experts.activation), experts.down[local], down_bias
-            )
-            total.index_add_(0, tokens, results * weights.flatten()[pairs, None])
-    return total.to(x.dtype)
-
-
 def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
     """Makes one tile, as wide as the step, for each adapter that is in use."""
     used, tokens = torch.unique(ids[ids >= 0]), torch.arange(len(ids)).to(ids)
@@ -153,7 +103,6 @@ class TorchKernels:
     """Implements `Kernels` in plain PyTorch."""
 
     sample = staticmethod(sample)
-    fused_moe = staticmethod(fused_moe)
     group_by_adapter = staticmethod(group_by_adapter)
     add_adapters = staticmethod(add_adapters)
 
@@ -177,6 +126,9 @@ class TorchKernels:
 
     def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
         return self.attention.get(shape, ReferenceSparseMlaBackend)
+
+    def moe(self, spec: MoeSpec, experts: ExpertWeights) -> MoeKernel:
+        return ReferenceMoe(self, spec, experts)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
         return self.attention.get(shape, ReferenceDeltaNetBackend)

@@ -47,6 +47,7 @@ def main():
         AdapterStack,
         ExpertActivation,
         ExpertWeights,
+        MoeSpec,
         Norm,
         Routing,
         ScaledMatrix,
@@ -125,20 +126,18 @@ def main():
             floats(rows, 768), floats(rows, 1024), stack, kernels.group_by_adapter(ints(rows), 2)
         )
 
-    routing = Routing(16, 4, True, True, 2.5, 4, 2)
-    experts = ExpertWeights(routing, torch.zeros(16), 0, floats(16, 256, 512), floats(16, 512, 128))
-    for tokens in (8, 200):
-        kernels.fused_moe(floats(tokens, 512), torch.zeros(tokens, 16), experts, floats(tokens, 512))
-    # These are the shapes of gpt-oss and of Gemma 4's full-attention layers.
-    biases = {"gate_up_bias": floats(2, 5760), "down_bias": floats(2, 2880)}
-    clamped = ExpertActivation("clamped_swiglu", 1.702, 7.0)
-    for hidden, width, options in (
-        (2880, 2880, {"activation": clamped, **biases}),
-        (2816, 704, {"activation": ExpertActivation("gelu"), "scales": torch.zeros(32)}),
-    ):
-        matrices = floats(2, 2 * width, hidden), floats(2, hidden, width)
-        experts = ExpertWeights(Routing(32, 4, renormalize=True), None, 0, *matrices, **options)
-        kernels.fused_moe(floats(32, hidden), torch.zeros(32, 32), experts, None)
+    def moe(routing, hidden, width, rows, biases=(), **options):
+        spec = MoeSpec(routing, floats(routing.num_experts, hidden), torch.bfloat16, **options)
+        experts = ExpertWeights(0, floats(2, 2 * width, hidden), floats(2, hidden, width), *biases)
+        for count in rows:
+            kernels.moe(spec, experts).forward(floats(count, hidden), floats(count, hidden))
+
+    moe(Routing(16, 4, True, True, 2.5, 4, 2), 512, 128, (8, 200), correction_bias=torch.zeros(16))
+    # These are the shapes of gpt-oss, of Gemma 4, and of LongCat-Flash on one of eight ranks.
+    routing, clamped = Routing(32, 4, renormalize=True), ExpertActivation("clamped_swiglu", 1.702, 7.0)
+    moe(routing, 2880, 2880, [32], (floats(2, 5760), floats(2, 2880)), activation=clamped)
+    moe(routing, 2816, 704, [32], activation=ExpertActivation("gelu"), expert_scales=torch.zeros(32))
+    moe(Routing(768, 12, scale=6.0), 6144, 256, [8], correction_bias=torch.zeros(768), zero_experts=256)
     for heads, kv_heads, head, window, sinks, softcap in (
         (64, 8, 64, 128, torch.zeros(64), None),
         (16, 2, 512, None, None, None),
@@ -150,9 +149,6 @@ def main():
         norms = torch.zeros(head), torch.zeros(head), 1e-6, True
         backend.rope_and_store(qkv, kv, own, Rope(torch.zeros(9, head), *norms), None)
         backend.attend(qkv, kv, own, None, window, sinks)
-    matrices = floats(2, 512, 6144), floats(2, 6144, 256)  # LongCat-Flash's, on one of eight ranks
-    experts = ExpertWeights(Routing(768, 12, scale=6.0), torch.zeros(768), 0, *matrices, zero_experts=256)
-    kernels.fused_moe(floats(8, 6144), torch.zeros(8, 768), experts, floats(8, 6144))
     queries = floats(51, 16, 576)
     cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
     mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)

@@ -1,0 +1,99 @@
+"""The reference for an MoE layer. `TorchKernels.moe` returns it.
+
+A quantised expert's GEMM is that of a linear layer with the same matrix. So with W8A8, the input of each GEMM
+is rounded to the model's dtype, and then each of its rows goes through `fp8.quantise_rows`. A static scale is
+one number for a whole stack. A dynamic FP8 scale is a power of two, which changes no mantissa. A kernel may
+therefore give each block of a row its own power of two, and only subnormal values will round differently.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..interface import (
+    ExpertActivation,
+    ExpertMatrix,
+    ExpertWeights,
+    Kernels,
+    LinearKernel,
+    MoeKernel,
+    MoeSpec,
+    ScaledMatrix,
+    TorchLinear,
+    stack_shape,
+)
+
+
+def route(logits: Tensor, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+    """Returns each token's top-k experts and their routing weights, both [tokens, top_k]."""
+    routing = spec.routing
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    ranks = scores if spec.correction_bias is None else scores + spec.correction_bias
+    if routing.top_k_groups < routing.num_groups:
+        grouped = ranks.view(len(ranks), routing.num_groups, -1)
+        group_scores = grouped.topk(2 if routing.sigmoid else 1).values.sum(-1)
+        top_groups = group_scores.topk(routing.top_k_groups).indices
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, top_groups, False)
+        ranks = grouped.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
+    chosen = ranks.topk(routing.top_k).indices
+    weights = scores.gather(1, chosen)
+    if routing.renormalize:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    if spec.expert_scales is not None:
+        weights *= spec.expert_scales[chosen]
+    return chosen, weights * routing.scale
+
+
+def _activate(gate_up: Tensor, activation: ExpertActivation) -> Tensor:
+    """Maps an expert's [tokens, 2 * intermediate] to [tokens, intermediate]."""
+    (gate, up), (kind, alpha, limit) = gate_up.chunk(2, dim=-1), activation
+    if kind == "clamped_swiglu":
+        assert alpha is not None and limit is not None
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+    return (functional.gelu(gate, approximate="tanh") if kind == "gelu" else functional.silu(gate)) * up
+
+
+def _bind_each(
+    kernels: Kernels, stack: ExpertMatrix, biases: Tensor | None, dtype: torch.dtype
+) -> list[LinearKernel]:
+    """Returns a linear kernel for each expert of a stack."""
+
+    def bind(expert: int) -> LinearKernel:
+        bias = None if biases is None else biases[expert]
+        if isinstance(stack, Tensor):
+            return TorchLinear(kernels, stack[expert], bias)
+        fields = [field[expert] if isinstance(field, Tensor) else field for field in stack]
+        if isinstance(stack, ScaledMatrix):
+            return kernels.scaled_linear(stack._make(fields), bias, dtype)
+        return kernels.packed_linear(stack._make(fields), bias, dtype)
+
+    return [bind(expert) for expert in range(stack_shape(stack)[0])]
+
+
+class ReferenceMoe(MoeKernel):
+    """Runs two GEMMs for each expert that has tokens."""
+
+    def __init__(self, kernels: Kernels, spec: MoeSpec, experts: ExpertWeights) -> None:
+        self._spec, self._first = spec, experts.first
+        self._gate_up = _bind_each(kernels, experts.gate_up, experts.gate_up_bias, spec.dtype)
+        self._down = _bind_each(kernels, experts.down, experts.down_bias, spec.dtype)
+        self.is_repacked = any(gemm.is_repacked for gemm in self._gate_up + self._down)
+
+    def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
+        spec, routing = self._spec, self._spec.routing
+        router_input = x if router_input is None else router_input
+        logits = functional.linear(router_input.float(), spec.router_weight.float(), spec.logit_bias)
+        chosen, weights = route(logits, spec)
+        total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
+        if spec.zero_experts:
+            is_zero = chosen >= routing.num_experts - spec.zero_experts
+            total += x * (weights * is_zero).sum(-1, keepdim=True)
+        counts = chosen.flatten().bincount(minlength=routing.num_experts).tolist()
+        lists = torch.split(chosen.flatten().argsort(), counts)[self._first :]
+        for pairs, gate_up, down in zip(lists, self._gate_up, self._down, strict=False):
+            if len(pairs):
+                tokens = pairs // routing.top_k
+                results = down.forward(_activate(gate_up.forward(x[tokens]), spec.activation))
+                total.index_add_(0, tokens, results * weights.flatten()[pairs, None])
+        return total.to(x.dtype)
