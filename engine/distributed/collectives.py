@@ -39,6 +39,12 @@ class Collectives:
             distributed.all_reduce(part, group=self._group)
         return part
 
+    def all_reduce_max(self, part: Tensor) -> Tensor:
+        """Takes the elementwise maximum over the ranks in place, and returns the tensor."""
+        if self._group:
+            distributed.all_reduce(part, distributed.ReduceOp.MAX, group=self._group)
+        return part
+
     def all_gather(self, part: Tensor) -> list[Tensor]:
         """Returns every rank's tensor, in the order of the ranks."""
         parts = [torch.empty_like(part) for _ in range(self.size)]

@@ -5,6 +5,7 @@ interface of its own, in `attention/interface.py`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+AllReduceMax = Callable[[Tensor], Tensor]  # returns the elementwise maximum over the tensor-parallel ranks
 
 
 class Routing(NamedTuple):
@@ -58,6 +60,9 @@ class ScaledMatrix(NamedTuple):
     group: int  # the number of input columns that share a scale; the last group may be shorter
     quantizes_inputs: bool  # whether activations are quantised to the type of `values` too (W8A8, not W8A16)
     input_scale: float | None  # the static activation scale; None gives each token a dynamic one
+    # Only for a row-parallel INT8 layer with dynamic activation scales. A token's scale comes from its
+    # largest input on any rank, so that every TP size rounds alike. FP8 achieves that without a collective.
+    all_reduce_max: AllReduceMax | None = None
 
 
 class PackedMatrix(NamedTuple):
@@ -160,8 +165,8 @@ class Norm(NamedTuple):
 class LinearKernel(ABC):
     """The GEMM of one linear layer, bound to that layer's weights.
 
-    The main subclasses are `TorchLinear`, `HopperLinear`, `Fp8Linear` and `LoraLinear`, and `gemm/cpu.py` has
-    those of the CPU.
+    The main subclasses are `TorchLinear`, `HopperLinear`, `ScaledLinear` and `LoraLinear`, and `gemm/cpu.py`
+    has those of the CPU.
 
     A subclass must implement `forward`. The other methods run the GEMM together with a neighbouring
     operation. By default they launch each separately, and a subclass overrides those that it can fuse.

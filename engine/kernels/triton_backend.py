@@ -12,8 +12,8 @@ from .attention.interface import AttentionBackends
 from .delta_net.backend import TritonDeltaNetBackend
 from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear
-from .gemm.fp8 import Fp8Linear
 from .gemm.hopper_tiling import FEW_ROWS, PADDED_ROWS, Matrix, large_m_tiling
+from .gemm.scaled import ScaledLinear
 from .interface import (
     ExpertWeights,
     GemmWeights,
@@ -73,8 +73,9 @@ class TritonKernels:
         return linear
 
     def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
-        fallback = Fp8Linear(self, matrix, bias, dtype, self._tuned)
-        if not (self._tuned and matrix.quantizes_inputs and (len(matrix.scales) == 1 or matrix.group == 128)):
+        fallback = ScaledLinear(self, matrix, bias, dtype, self._tuned)
+        is_fp8_w8a8 = matrix.quantizes_inputs and matrix.values.dtype != torch.int8
+        if not (self._tuned and is_fp8_w8a8 and (len(matrix.scales) == 1 or matrix.group == 128)):
             return fallback
         weights = GemmWeights(matrix.values, bias, matrix.scales, matrix.input_scale)
         return HopperLinear(self, fallback, weights, dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...common.errors import SetupError
 from ..kernels.interface import FP8, ScaledMatrix
-from ..kernels.reference.fp8 import dequantised, to_fp8
+from ..kernels.reference.scaled import dequantised, to_fp8
 from ..layers.parameter import MatrixShard, Parameter, Parameters, ShardRange, WeightSource, copy_shard
 from .base import LinearMethod, QuantConfig, WeightContext
 

@@ -7,7 +7,7 @@ go to a fallback (cuBLAS, or the FP8 GEMM), apart from the cases that `HopperLin
 import torch
 from torch import Tensor
 
-from ..fp8_quant import norm_quantise, quantise_rows
+from ..activation_quant import norm_quantise, quantise_rows
 from ..interface import GemmWeights, Kernels, LinearKernel, Norm
 from ..selection import triton_is_tested
 from . import gemv

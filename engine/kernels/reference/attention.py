@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..attention.interface import ForwardBatch, Ints, MhaBackend, Rope
-from .fp8 import to_fp8
+from .scaled import to_fp8
 
 # Bounds the KV that one bucket of decode spans gathers. Larger buffers are mapped anew at every call.
 _GATHER_BYTES = 8 * 2**20

@@ -27,10 +27,10 @@ from ..interface import (
 from ..mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from .attention import ReferenceMhaBackend, rms_norm
 from .delta_net import ReferenceDeltaNetBackend
-from .fp8 import EmulatedFp8Linear
 from .mla import ReferenceMlaBackend
 from .moe import ReferenceMoe
 from .packed import unpacked
+from .scaled import EmulatedScaledLinear
 from .sparse_mla import ReferenceSparseMlaBackend
 
 _ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
@@ -114,7 +114,7 @@ class TorchKernels:
         return cpu_linear(self, weight, bias, shared)
 
     def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
-        return EmulatedFp8Linear(self, matrix, bias, dtype)
+        return EmulatedScaledLinear(self, matrix, bias, dtype)
 
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         kernel = cpu_linear(self, unpacked(matrix).to(dtype), bias, False)

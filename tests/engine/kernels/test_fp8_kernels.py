@@ -17,11 +17,11 @@ from support.gpu.kernel_cases import (
     with_libraries,
 )
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels import fp8_quant
+from twostroke.engine.kernels import activation_quant
 from twostroke.engine.kernels.attention.interface import Rope
-from twostroke.engine.kernels.gemm import fp8 as fp8_gemm
+from twostroke.engine.kernels.gemm import scaled as scaled_gemm
 from twostroke.engine.kernels.interface import FP8, Norm, ScaledMatrix
-from twostroke.engine.kernels.reference import fp8 as reference_fp8
+from twostroke.engine.kernels.reference import scaled as reference_fp8
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
@@ -34,7 +34,13 @@ def storage(request, monkeypatch):
     """Runs Ampere's path, which takes FP8 as bytes, on newer GPUs too."""
     torch.manual_seed(0)
     if request.param == "as bytes":
-        for module in ("fp8_quant", "gemm.fp8", "attention.rope", "attention.prefill", "attention.decode"):
+        for module in (
+            "activation_quant",
+            "gemm.scaled",
+            "attention.rope",
+            "attention.prefill",
+            "attention.decode",
+        ):
             monkeypatch.setattr(f"twostroke.engine.kernels.{module}.storage_type", lambda _: torch.uint8)
     return request.param
 
@@ -60,7 +66,7 @@ def test_every_value_and_tie_rounds_as_in_torch_and_none_overflows():
     ties = (values[1:] + values[:-1]) / 2
     extremes = torch.tensor([465, 1e30, torch.inf, -torch.inf, torch.nan, 1e-30], device=DEVICE)
     x = torch.cat((values, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), extremes))[None]
-    ours, reference = (dequantise(*each.quantise_rows(x, 1.0)) for each in (fp8_quant, reference_fp8))
+    ours, reference = (dequantise(*each.quantise_rows(x, 1.0)) for each in (activation_quant, reference_fp8))
     torch.testing.assert_close(ours, reference, rtol=0, atol=0, equal_nan=True)
     assert ours[0, -6:].nan_to_num(7).tolist() == [448, 448, 448, -448, 7, 0]
 
@@ -69,7 +75,7 @@ def test_every_value_and_tie_rounds_as_in_torch_and_none_overflows():
 def test_every_value_is_widened_exactly():
     values = EVERY_VALUE.to(FP8)[:, None].expand(-1, 32).contiguous()
     matrix = ScaledMatrix(values, torch.ones(1, 256, device=DEVICE), 32, False, None)
-    out = fp8_gemm.Fp8Linear(None, matrix, None, torch.float32, False).forward(
+    out = scaled_gemm.ScaledLinear(None, matrix, None, torch.float32, False).forward(
         torch.eye(1, 32, device=DEVICE)
     )
     torch.testing.assert_close(out[0], EVERY_VALUE, rtol=0, atol=0, equal_nan=True)
@@ -84,20 +90,20 @@ def test_quantisation_alone_and_fused_with_the_norm_or_the_activation(dtype, fix
         TorchKernels(),
     )
     assert torch.equal(
-        *(dequantise(*each.quantise_rows(uneven, fixed_scale)) for each in (fp8_quant, reference_fp8))
+        *(dequantise(*each.quantise_rows(uneven, fixed_scale)) for each in (activation_quant, reference_fp8))
     )
 
     def expected(x, normed=False):
         return dequantise(*reference_fp8.quantise_rows(x.to(dtype), fixed_scale, normed))
 
     assert_rounds_alike(
-        dequantise(*fp8_quant.act_quantise(x, fixed_scale)), expected(reference.silu_mul(x.float()))
+        dequantise(*activation_quant.act_quantise(x, fixed_scale)), expected(reference.silu_mul(x.float()))
     )
     for update in (None, x, torch.stack((x, -x / 2))):
         reference_residual = residual.float().clone()
         normed = reference.add_norm(update, reference_residual, Norm(weight, 1e-6))
         assert_rounds_alike(
-            dequantise(*fp8_quant.norm_quantise(update, residual, Norm(weight, 1e-6), fixed_scale)),
+            dequantise(*activation_quant.norm_quantise(update, residual, Norm(weight, 1e-6), fixed_scale)),
             expected(normed, True),
         )
         assert_close(residual, reference_residual)
@@ -113,7 +119,7 @@ def gemm_error(dtype, rows, n, k, group, inputs, tuned):
         dequantise(*reference_fp8.quantise_rows(x, fixed_scale)) if matrix.quantizes_inputs else x.float()
     )
     expected = rounded @ reference_fp8.dequantised(matrix).T + (0 if bias is None else bias)
-    ours = fp8_gemm.Fp8Linear(None, matrix, bias, dtype, tuned).forward(x)
+    ours = scaled_gemm.ScaledLinear(None, matrix, bias, dtype, tuned).forward(x)
     return row_errors(ours, expected).max()
 
 
@@ -161,7 +167,7 @@ def test_an_fp8_linear_fused_with_its_norm_or_activation(quantizes_inputs):
 def test_blocks_too_narrow_for_the_tensor_cores_are_refused():
     matrix = ScaledMatrix(random(16, 48).to(FP8), random(3, 16), 16, True, None)
     with pytest.raises(SetupError, match="leave 16; use another --tp-size"):
-        fp8_gemm.Fp8Linear(None, matrix, None, torch.float32, False)
+        scaled_gemm.ScaledLinear(None, matrix, None, torch.float32, False)
 
 
 def paged_case(dtype, heads, kv_heads, head, page_size, spans, num_sms=None):

@@ -13,7 +13,7 @@ from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
 from twostroke.engine.kernels.gemm.dispatch import HopperLinear
 from twostroke.engine.kernels.interface import FP8, GemmWeights, Norm, ScaledMatrix
 from twostroke.engine.kernels.reference.backend import TorchKernels
-from twostroke.engine.kernels.reference.fp8 import dequantised, quantise_rows
+from twostroke.engine.kernels.reference.scaled import dequantised, quantise_rows
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32

@@ -1,7 +1,7 @@
-"""The general GEMM for FP8 weights, with FP8 activations (W8A8) or 16-bit ones (W8A16).
+"""The general GEMM for FP8 and INT8 weights, with activations of the same type (W8A8) or of 16 bits (W8A16).
 
-One Triton kernel serves every scale layout and every GPU. On Hopper, large W8A8 batches go to cuBLAS unless
-the weights have block scales, and `dispatch.py` sends small ones to the Gluon GEMM.
+One Triton kernel serves every scale layout and every GPU. On Hopper, large FP8 W8A8 batches go to cuBLAS
+unless the weights have block scales, and `dispatch.py` sends small ones to the Gluon GEMM.
 """
 
 import functools
@@ -11,12 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..fp8_quant import act_quantise, fp8_to_fp16, norm_quantise, quantise_rows, storage_type
+from ..activation_quant import act_quantise, norm_quantise, quantise_rows
+from ..fp8_quant import fp8_to_fp16, storage_type
 from ..interface import FP8, Kernels, LinearKernel, Norm, ScaledMatrix
 from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
 _FEW_ROWS = 64
-_MIN_BLOCK_K = 32  # the K of one FP8 tensor-core instruction
+_MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
 _GROUP_M = tl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
 
 
@@ -34,7 +35,7 @@ def _tiling_for(rows: int, tuned: bool, is_w8a8: bool) -> Tiling:
 
 
 @kernel_for_any_rows
-def _fp8_gemm(
+def _scaled_gemm(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -53,8 +54,8 @@ def _fp8_gemm(
 ) -> None:
     """Multiplies `x`, [rows, K], by the weights, [N, K], and writes one block of `out`, [rows, N].
 
-    `x` is FP8 if it has `x_scales`, [rows]. The weights' scales are [groups, N], for groups of `GROUP`
-    columns.
+    `x` has the weights' type if it has `x_scales`, [rows]. The weights' scales are [groups, N], for groups of
+    `GROUP` columns.
     """
     band = tl.program_id(1) * _GROUP_M
     group_m = tl.minimum(tl.cdiv(rows, BLOCK_M) - band, _GROUP_M)
@@ -68,7 +69,8 @@ def _fp8_gemm(
     read = outputs if N % BLOCK_N == 0 else tl.minimum(outputs, N - 1)
     weights = weight_ptr + read[:, None] * K + inputs[None, :]
     xs = x_ptr + tokens[None, :] * K + inputs[:, None]
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    is_int8: tl.constexpr = x_ptr.dtype.element_ty == tl.int8
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if is_int8 and GROUP >= K else tl.float32)
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         if K % BLOCK_K == 0:
             weight, x = tl.load(weights + start), tl.load(xs + start, mask, other=0.0)
@@ -78,7 +80,7 @@ def _fp8_gemm(
             x = tl.load(xs + start, mask & inside[:, None], other=0.0)
         if x_scales_ptr is None:
             weight = (weight if weight.dtype == tl.int8 else fp8_to_fp16(weight)).to(x.dtype)
-        elif not x.dtype.is_fp8():
+        elif x.dtype == tl.uint8:
             weight, x = fp8_to_fp16(weight), fp8_to_fp16(x)
         if GROUP < K:
             scales = tl.load(scales_ptr + start // GROUP * N + read)
@@ -86,9 +88,9 @@ def _fp8_gemm(
         elif x.dtype.is_fp8():  # Hopper's FP8 accumulator keeps only about 14 bits
             acc = tl.dot(weight, x, acc, max_num_imprecise_acc=BLOCK_K)
         else:
-            acc = tl.dot(weight, x, acc, input_precision="ieee")
+            acc = tl.dot(weight, x, acc, input_precision="ieee", out_dtype=acc.dtype)
     if GROUP >= K:
-        acc *= tl.load(scales_ptr + read)[:, None]
+        acc = acc.to(tl.float32) * tl.load(scales_ptr + read)[:, None]
     if x_scales_ptr is not None:
         acc *= tl.load(x_scales_ptr + tokens[None, :], mask, other=0.0)
     if bias_ptr is not None:
@@ -97,8 +99,8 @@ def _fp8_gemm(
     tl.store(out_ptr + tokens[None, :] * N + outputs[:, None], acc, inside_out)
 
 
-class Fp8Linear(LinearKernel):
-    """Runs the FP8 GEMM. For W8A8 it quantises the input inside the norm or activation that produces it."""
+class ScaledLinear(LinearKernel):
+    """Runs the 8-bit GEMM. For W8A8 it quantises the input inside the norm or activation that produces it."""
 
     def __init__(
         self, kernels: Kernels, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
@@ -108,7 +110,7 @@ class Fp8Linear(LinearKernel):
         has_blocks = matrix.group < k
         if has_blocks and matrix.group % _MIN_BLOCK_K:
             raise SetupError(
-                f"on a GPU, FP8 blocks must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
+                f"on a GPU, blocks of scales must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
         self._matrix, self._bias, self._dtype, self._tuned = matrix, bias, dtype, tuned
@@ -116,25 +118,27 @@ class Fp8Linear(LinearKernel):
         self._values = values.view(storage_type(values.device)) if values.dtype == FP8 else values
         largest_power = matrix.group & -matrix.group  # the largest power of two that divides `group`
         self._max_block_k = largest_power if has_blocks else max(_MIN_BLOCK_K, power_of_two(k))
-        self._fits_cublas = tuned and dtype == torch.bfloat16 and not has_blocks and n % 16 == k % 16 == 0
+        has_cublas_types = dtype == torch.bfloat16 and values.dtype == FP8
+        self._fits_cublas = tuned and has_cublas_types and not has_blocks and n % 16 == k % 16 == 0
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if not self._matrix.quantizes_inputs:
             return super().norm_forward(x, residual, norm)
-        return self._gemm(*norm_quantise(x, residual, norm, self._matrix.input_scale))
+        return self._gemm(*norm_quantise(x, residual, norm, self._matrix.input_scale, self._values.dtype))
 
     def act_forward(self, gate_up: Tensor) -> Tensor:
-        if not self._matrix.quantizes_inputs:
+        if not self._matrix.quantizes_inputs or self._matrix.all_reduce_max:
             return super().act_forward(gate_up)
-        return self._gemm(*act_quantise(gate_up, self._matrix.input_scale))
+        return self._gemm(*act_quantise(gate_up, self._matrix.input_scale, self._values.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._matrix.quantizes_inputs:
+        matrix = self._matrix
+        if not matrix.quantizes_inputs:
             return self._gemm(x, None)
-        return self._gemm(*quantise_rows(x, self._matrix.input_scale))
+        return self._gemm(*quantise_rows(x, matrix.input_scale, matrix.values.dtype, matrix.all_reduce_max))
 
     def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        (rows, k), (_, scales, group, _, _), n = x.shape, self._matrix, len(self._values)
+        (rows, k), (_, scales, group, *_), n = x.shape, self._matrix, len(self._values)
         if rows > _FEW_ROWS and x_scales is not None and self._fits_cublas:
             return torch._scaled_mm(
                 x, self._values.T, x_scales, scales, self._bias, out_dtype=self._dtype, use_fast_accum=True
@@ -145,5 +149,5 @@ class Fp8Linear(LinearKernel):
         group_m, blocks = min(row_blocks, _GROUP_M.value), (block_m, block_n, min(block_k, self._max_block_k))
         arguments = x, x_scales, self._values, scales, self._bias, out, rows, n, k, group, *blocks, stages
         grid = -(-n // block_n) * group_m, -(-row_blocks // group_m)
-        _fp8_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
+        _scaled_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
         return out
