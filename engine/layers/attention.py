@@ -14,6 +14,7 @@ from torch import Tensor
 from ..kernels.attention.interface import ForwardBatch, MhaHeadShape
 from ..quantization.fp8 import kv_scale_parameters
 from .base import Layer, LayerContext
+from .graph_break import run_attention
 from .linear import Linear
 from .norm import RmsNorm
 from .parameter import Parameter, Parameters
@@ -59,7 +60,7 @@ class Attention(Layer):
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
-        return self._attend(qkv, kv, batch)
+        return run_attention(self._attend, [qkv], kv, batch, self.ctx.sharding.num_heads * self._head_size)
 
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)

@@ -12,6 +12,7 @@ from ..kernels.attention.interface import ForwardBatch
 from ..kernels.mla.interface import MlaHeadShape
 from ..models.config import MlaConfig
 from .base import Layer, LayerContext
+from .graph_break import run_attention
 from .indexer import Indexer
 from .linear import Linear
 from .norm import RmsNorm
@@ -60,7 +61,7 @@ class MlaAttention(Layer):
         return self.kv_b_proj.numel * self.ctx.dtype.itemsize
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        mla, latent_size = self.mla, self.mla.kv_lora_rank + self.mla.qk_rope_head_dim
+        latent_size = self.mla.kv_lora_rank + self.mla.qk_rope_head_dim
         projected = self.qkv_a_proj.norm_forward(update, residual, self.norm)
         queries, latent = projected[:, :-latent_size], projected[:, -latent_size:]
         if self.q_up:
@@ -68,6 +69,11 @@ class MlaAttention(Layer):
             queries = q_b_proj.norm_forward(None, q_latent, q_norm)
             if self.indexer:
                 self.indexer.forward(residual, self.norm, q_latent, q_norm, kv, batch)
+        width = self.ctx.sharding.num_heads * self.mla.v_head_dim
+        return run_attention(self._attend, [queries, latent], kv, batch, width)
+
+    def _attend(self, queries: Tensor, latent: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+        mla, latent_size = self.mla, latent.shape[1]
         heads = torch.unflatten(queries, 1, (len(self.key_up), -1))
         q_nope, q_rope = torch.split(heads, [mla.qk_nope_head_dim, mla.qk_rope_head_dim], 2)
         queries = torch.cat((_bmm_by_head(q_nope, self.key_up), q_rope), 2)

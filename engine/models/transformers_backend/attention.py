@@ -19,6 +19,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from ...kernels.attention.interface import ForwardBatch, MhaHeadShape, Rope
 from ...layers.base import LayerContext
+from ...layers.graph_break import run_attention
 
 PAGED_ATTENTION = "twostroke"  # the name under which transformers knows `_paged_attention`
 
@@ -79,8 +80,11 @@ class PagedAttention:
     def store_and_attend(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, sinks: Tensor | None = None
     ) -> Tensor:
+        def attend(qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
+            return self._backend.attend(qkv, kv, batch, None, self.call.window, sinks)
+
         self._backend.rope_and_store(qkv, kv, batch, rope, None)
-        return self._backend.attend(qkv, kv, batch, None, self.call.window, sinks)
+        return run_attention(attend, [qkv], kv, batch, len(self._heads.kept) * self.head_size)
 
     def _pad(self, heads: Tensor) -> Tensor:
         missing = self.head_size - heads.shape[2]
