@@ -28,7 +28,7 @@ from .mla.backend import TritonMlaBackend
 from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from .mla.sparse import TritonSparseMlaBackend
 from .moe.layer import TritonMoe
-from .reference.packed import unpacked
+from .packed.dispatch import PackedLinear
 from .selection import has_tuned_kernels
 
 
@@ -81,7 +81,7 @@ class TritonKernels:
         return HopperLinear(self, fallback, weights, dtype)
 
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
-        return self.linear(unpacked(matrix).to(dtype), bias)
+        return PackedLinear(self, matrix, bias, dtype, self._tuned)
 
     def mla(self, shape: MlaHeadShape) -> MlaBackend:
         return self.attention.get(shape, partial(TritonMlaBackend, self, self._tuned))

@@ -17,7 +17,7 @@ from ..interface import (
     ScaledMatrix,
     stack_shape,
 )
-from ..reference.packed import unpacked
+from ..packed.dispatch import PackedGroupedGemm
 from .combine import combine
 from .grouped_gemm import TritonGroupedGemm
 from .interface import GroupedGemm
@@ -34,8 +34,8 @@ def grouped_gemm_for(
 ) -> GroupedGemm:
     """Binds a stack of gate-up matrices, or if `activation` is None a stack of down matrices."""
     if isinstance(matrix, PackedMatrix):
-        matrix = unpacked(matrix).to(spec.dtype)
-    elif isinstance(matrix, ScaledMatrix):
+        return PackedGroupedGemm(matrix, bias, activation, spec.dtype, tuned)
+    if isinstance(matrix, ScaledMatrix):
         scales = matrix.scales.mT.repeat_interleave(matrix.group, -1)[..., : matrix.values.shape[-1]]
         matrix = (matrix.values.float() * scales).to(spec.dtype)
     return TritonGroupedGemm(matrix, bias, activation, tuned)

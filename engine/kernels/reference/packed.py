@@ -9,6 +9,11 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of codes 0 to 7; 
 _E8M0_BIAS = 127
 
 
+def float_scales(scales: Tensor) -> Tensor:
+    """Returns the scales of a `PackedMatrix` in float32."""
+    return torch.exp2(scales.float() - _E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()
+
+
 def unpacked(matrix: PackedMatrix) -> Tensor:
     """Returns the weights in float32, [outputs, inputs], or [experts, outputs, inputs] for a stack."""
     codes = matrix.codes
@@ -29,8 +34,5 @@ def unpacked(matrix: PackedMatrix) -> Tensor:
         values = codes.float() - (8 if matrix.kind == "int4" else 128)
     else:
         values = codes - for_each_weight(matrix.zero_points)
-    scales = matrix.scales
-    weights = values * for_each_weight(
-        torch.exp2(scales.float() - _E8M0_BIAS) if scales.dtype == torch.uint8 else scales
-    )
+    weights = values * for_each_weight(float_scales(matrix.scales))
     return weights if matrix.output_scales is None else weights * matrix.output_scales.unsqueeze(-1)

@@ -1,0 +1,160 @@
+"""Binds a `PackedMatrix` to its GPU kernel, as a linear layer or as the grouped GEMM of an MoE layer.
+
+`TritonKernels.packed_linear` and `moe/layer.py` call it. A matrix is repacked for `hopper.py` where that
+kernel can run it, and otherwise goes to `general.py`. Either way its weights stay packed in GPU memory.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import SILU, ExpertActivation, Kernels, LinearKernel, Norm, PackedMatrix
+from ..launch import kernel_for_any_rows, pdl_launch_and_wait, pdl_options
+from ..moe.interface import ExpertLists, GroupedGemm, activate
+from . import general
+from .repack import RepackedMatrix, can_repack, repack, sort_columns
+from .tiling import Tiling, general_tiling, hopper_tiling, with_splits
+
+HAS_HOPPER_KERNEL = False
+if HAS_HOPPER_KERNEL:
+    from . import hopper
+
+_SUM_BLOCK = 512
+
+
+@kernel_for_any_rows
+def _sum_splits(
+    partials_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: int,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Sums split-K partial sums, [SPLITS, rows, n], into `out`, [rows, WIDTH].
+
+    If `GATED`, n is twice `WIDTH`, and SiLU-and-multiply follows the sum.
+    """
+    n: tl.constexpr = 2 * WIDTH if GATED else WIDTH
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    pdl_launch_and_wait(PDL)
+    for split in tl.static_range(SPLITS):
+        partials = partials_ptr + (split * rows + token) * n + columns
+        total += tl.load(partials, columns < WIDTH, other=0.0)
+        if GATED:
+            up += tl.load(partials + WIDTH, columns < WIDTH, other=0.0)
+    if GATED:
+        total = activate(total, up, "silu", None, None)
+    tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)
+
+
+class PackedGemm:
+    """A matrix, or a stack of them, in the layout of the kernel that runs it."""
+
+    def __init__(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool) -> None:
+        self.n, self.k = matrix.codes.shape[-2], matrix.codes.shape[-1] * (1 if matrix.kind == "int8" else 2)
+        self._bias = bias
+        self._matrix: PackedMatrix | RepackedMatrix
+        if tuned and HAS_HOPPER_KERNEL and can_repack(matrix, self.k):
+            self._matrix = repack(matrix, dtype)
+        else:
+            self._matrix = matrix._make(
+                part.contiguous() if torch.is_tensor(part) else part for part in matrix
+            )
+        self.is_repacked = self._matrix.codes is not matrix.codes
+
+    def tiling(self, rows: float) -> Tiling:
+        """Returns the tiling, without K splits, for this many rows in each matrix."""
+        return hopper_tiling(rows) if isinstance(self._matrix, RepackedMatrix) else general_tiling(rows)
+
+    def multiply(
+        self,
+        x: Tensor,
+        out: Tensor,
+        tiling: Tiling,
+        activation: ExpertActivation | None = None,
+        lists: ExpertLists | None = None,
+    ) -> None:
+        """Multiplies contiguous `x`, [rows, k], by the matrix, adds the bias, and writes contiguous `out`.
+
+        `out` is [splits, rows, n]. An `activation` needs an unsplit K, and halves the width of `out`. With
+        `lists`, the rows of `x` and `out` are those of `GroupedGemm.forward`.
+        """
+        if isinstance(self._matrix, RepackedMatrix):
+            hopper.multiply(x, self._matrix, self._bias, out, tiling, activation, lists)
+        else:
+            general.multiply(x, self._matrix, self._bias, out, tiling, activation, lists)
+
+
+class PackedLinear(LinearKernel):
+    """Runs a weight-only quantised linear layer, with the MLP's activation as the gate-up GEMM's epilogue."""
+
+    def __init__(
+        self, kernels: Kernels, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
+    ) -> None:
+        super().__init__(kernels)
+        matrix, self._input_order = sort_columns(matrix)
+        self._gemm = PackedGemm(matrix, bias, dtype, tuned)
+        self.is_repacked = self._gemm.is_repacked or self._input_order is not None
+
+    def tiling(self, rows: int) -> Tiling:
+        gemm = self._gemm
+        return with_splits(gemm.tiling(rows), rows, gemm.n, gemm.k, self._kernels.num_sms)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._summed(self._partial_sums(x, self.tiling(len(x))), gated=False)
+
+    def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self._partial_sums(x, self.tiling(len(x)))
+
+    def fused_mlp(
+        self, down: LinearKernel, x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
+    ) -> Tensor | None:
+        normed, tiling = self._kernels.add_norm(x, residual, norm), self.tiling(len(residual))
+        if tiling.splits == 1:
+            hidden = self._partial_sums(normed, tiling, SILU)[0]
+        else:
+            hidden = self._summed(self._partial_sums(normed, tiling), gated=True)
+        return down.forward_add_residual(hidden, residual) if add_residual else down.forward(hidden)
+
+    def _partial_sums(self, x: Tensor, tiling: Tiling, activation: ExpertActivation | None = None) -> Tensor:
+        """Runs the GEMM, and returns its split-K partial sums, [splits, tokens, outputs]."""
+        x = x.contiguous() if self._input_order is None else x.index_select(1, self._input_order)
+        out = x.new_empty(tiling.splits, len(x), self._gemm.n // (2 if activation else 1))
+        self._gemm.multiply(x, out, tiling, activation)
+        return out
+
+    @staticmethod
+    def _summed(partials: Tensor, gated: bool) -> Tensor:
+        splits, rows, n = partials.shape
+        if splits == 1:
+            return partials[0]
+        out = partials.new_empty(rows, n // 2 if gated else n)
+        _sum_splits[(rows, -(-out.shape[1] // _SUM_BLOCK))](
+            partials, out, rows, splits, out.shape[1], gated, _SUM_BLOCK, **pdl_options(out.device)
+        )
+        return out
+
+
+class PackedGroupedGemm(GroupedGemm):
+    """Runs a stack of weight-only quantised experts. A gate-up GEMM has an `activation`."""
+
+    def __init__(
+        self,
+        matrix: PackedMatrix,
+        bias: Tensor | None,
+        activation: ExpertActivation | None,
+        dtype: torch.dtype,
+        tuned: bool,
+    ) -> None:
+        self._gemm, self._activation = PackedGemm(matrix, bias, dtype, tuned), activation
+        self.is_repacked = self._gemm.is_repacked
+
+    def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:
+        gemm = self._gemm
+        out = x.new_empty(lists.tokens * lists.top_k, gemm.n // (2 if self._activation else 1))
+        gemm.multiply(x, out, gemm.tiling(min(lists.tokens, 1.5 * lists.mean_count)), self._activation, lists)
+        return out

@@ -1,0 +1,169 @@
+"""Tests the GEMMs for weight-only quantised matrices against the matrices' dequantised weights."""
+
+import pytest
+import torch
+
+from support.gpu.kernel_cases import DEVICE, assert_close, random
+from twostroke.engine.kernels.interface import (
+    FP8,
+    ExpertActivation,
+    ExpertWeights,
+    MoeSpec,
+    Norm,
+    PackedMatrix,
+    Routing,
+)
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.reference.packed import unpacked
+from twostroke.engine.kernels.triton_backend import TritonKernels
+
+FORMATS = ["int4", "int4 with zero points", "int8", "int8 with zero points", "mxfp4", "nvfp4"]
+GPU_DTYPES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
+DTYPES = [torch.float32, *GPU_DTYPES]
+CLAMPED = ExpertActivation("clamped_swiglu", 1.702, 1.5)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random_matrix(name, n, k, dtype, group=32, experts=()):
+    """Returns a matrix whose product with normal inputs has a standard deviation of about 1 or less."""
+
+    def random_bytes(low, high, *shape):
+        return torch.randint(low, high, (*experts, *shape), dtype=torch.uint8, device=DEVICE)
+
+    kind, group = "fp4" if "fp4" in name else name[:4], {"mxfp4": 32, "nvfp4": 16}.get(name, group)
+    codes, groups = random_bytes(0, 256, n, k if kind == "int8" else k // 2), -(-k // group)
+    uniform = torch.rand(*experts, groups, n, device=DEVICE)
+    if name == "mxfp4":
+        largest = 126 - k.bit_length() // 2
+        return PackedMatrix(kind, codes, random_bytes(largest - 5, largest + 1, groups, n), group)
+    if name == "nvfp4":  # the high power makes some scales subnormal or zero
+        output_scales = (1 + torch.rand(*experts, n, device=DEVICE)) / (700 * k**0.5)
+        return PackedMatrix(kind, codes, (448 * uniform**6).to(FP8), group, output_scales=output_scales)
+    levels = 16 if kind == "int4" else 256
+    zero_points = random_bytes(0, levels, groups, n) if "zero points" in name else None
+    return PackedMatrix(kind, codes, ((uniform - 0.2) * 4 / (levels * k**0.5)).to(dtype), group, zero_points)
+
+
+def check_linear(matrix, dtype, *row_counts):
+    weights = unpacked(matrix)
+    bias = random(len(weights), dtype=dtype)
+    linear = TritonKernels(DEVICE, dtype).packed_linear(matrix, bias, dtype)
+    for rows in row_counts:
+        x = random(rows, weights.shape[1], dtype=dtype)
+        assert_close(linear.forward(x), x.float() @ weights.T + bias)
+    return linear
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_matches_its_dequantised_weights(name, dtype):
+    check_linear(random_matrix(name, 80, 208, dtype), dtype, 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(("n", "k", "group"), [(37, 70, 70), (5, 90, 12), (66, 200, 128), (16, 530, 3)])
+def test_ragged_sizes_and_groups(n, k, group, dtype):
+    check_linear(random_matrix("int4 with zero points", n, k, dtype, group), dtype, 19)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("name", ["int4 with zero points", "int8"])
+@pytest.mark.parametrize("whole_groups", [True, False])
+def test_activation_order(name, whole_groups, dtype):
+    matrix = random_matrix(name, 48, 112, dtype)
+    groups = torch.randperm(112) // 32 if whole_groups else torch.randint(0, 4, (112,))
+    linear = check_linear(matrix._replace(column_groups=groups.int().to(DEVICE)), dtype, 2)
+    assert linear.is_repacked == whole_groups
+
+
+def check_mlp(name, dtype, hidden, width, row_counts, group=32):
+    shapes = (2 * width, hidden), (hidden, width)
+    matrices = [(random_matrix(name, n, k, dtype, group), random(n, dtype=dtype) / 4) for n, k in shapes]
+    kernels, reference = TritonKernels(DEVICE, dtype), TorchKernels()
+    gate_up, down = (kernels.packed_linear(matrix, bias, dtype) for matrix, bias in matrices)
+    weight = 1 + random(hidden, dtype=dtype) / 8
+    for rows in row_counts:
+        residual = random(rows, hidden, dtype=dtype)
+        expected = reference.add_norm(None, residual.float(), Norm(weight.float(), 1e-6))
+        expected = reference.silu_mul(expected @ unpacked(matrices[0][0]).T + matrices[0][1])
+        expected = expected @ unpacked(matrices[1][0]).T + matrices[1][1]
+        partial_sums = gate_up.fused_mlp(down, None, residual, Norm(weight, 1e-6), add_residual=True)
+        assert_close(partial_sums.float().sum(0).to(dtype), expected)
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(48, 40), (528, 8), (16, 520)])
+def test_the_mlp_with_and_without_split_k(hidden, width):
+    check_mlp("int4", torch.float32, hidden, width, [2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "hidden", "width", "group"),
+    [
+        ("int4", torch.bfloat16, 2880, 10_944, 128),
+        ("int8 with zero points", torch.float16, 896, 1200, 1200),
+    ],
+)
+def test_the_mlp_at_every_tiling(name, dtype, hidden, width, group):
+    check_mlp(name, dtype, hidden, width, [1, 9, 31, 50, 130, 1100], group)
+
+
+def expert_case(name, dtype, hidden, width, activation, experts=4, first=0):
+    router_weight = random(first + experts, hidden, dtype=dtype) / hidden**0.5
+    spec = MoeSpec(Routing(first + experts, 2, renormalize=True), router_weight, dtype, activation=activation)
+    weights = ExpertWeights(
+        first,
+        random_matrix(name, 2 * width, hidden, dtype, experts=(experts,)),
+        random_matrix(name, hidden, width, dtype, experts=(experts,)),
+        gate_up_bias=random(experts, 2 * width, dtype=dtype) / 4,
+        down_bias=random(experts, hidden, dtype=dtype) / 4,
+    )
+    return spec, weights
+
+
+def check_experts(spec, weights, *token_counts):
+    layer = TritonKernels(DEVICE, spec.dtype).moe(spec, weights)
+    dequantised = weights._replace(
+        gate_up=unpacked(weights.gate_up),
+        down=unpacked(weights.down),
+        gate_up_bias=weights.gate_up_bias.float(),
+        down_bias=weights.down_bias.float(),
+    )
+    reference = TorchKernels().moe(spec._replace(dtype=torch.float32), dequantised)
+    for tokens in token_counts:
+        x = random(tokens, spec.router_weight.shape[1], dtype=spec.dtype)
+        assert_close(layer.forward(x), reference.forward(x.float()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(
+    ("name", "activation"), [("mxfp4", CLAMPED), ("nvfp4", ExpertActivation("gelu")), (FORMATS[1], CLAMPED)]
+)
+def test_experts_match_their_dequantised_weights(name, activation, dtype):
+    check_experts(*expert_case(name, dtype, 80, 48, activation, experts=3, first=1), 5)
+
+
+def test_experts_each_have_their_own_activation_order():
+    spec, weights = expert_case("int4", torch.float32, 64, 32, CLAMPED, experts=2)
+    groups = torch.randint(0, 2, (2, 64), dtype=torch.int32, device=DEVICE)
+    check_experts(spec, weights._replace(gate_up=weights.gate_up._replace(column_groups=groups)), 18)
+
+
+@pytest.mark.gpu
+def test_experts_at_every_tiling():
+    check_experts(
+        *expert_case("mxfp4", torch.bfloat16, 1440, 720, CLAMPED, experts=12), 1, 50, 100, 200, 1500
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_nan_token_reaches_no_other_token(dtype):
+    linear = TritonKernels(DEVICE, dtype).packed_linear(random_matrix("int4", 80, 208, dtype), None, dtype)
+    x = random(3, 208, dtype=dtype)
+    clean = linear.forward(x)
+    x[1] = torch.nan
+    assert torch.equal(linear.forward(x)[::2], clean[::2])
