@@ -11,6 +11,18 @@ from .lora import parse_adapter_paths
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 DEFAULT_DRAFT_TOKENS = 4
 MAX_RANKS = 64
+Quantization = Literal[
+    "fp8",
+    "awq",
+    "gptq",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp8",
+    "modelopt_fp4",
+    "mxfp4",
+    "moe_wna16",
+    "w8a8_int8",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +74,10 @@ class EngineSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Group.MODEL.setting(
         "The model's data type; `auto` is float32 on the CPU and the checkpoint's type on a GPU", "auto"
     )
-    quantization: Literal["fp8"] | None = Group.MODEL.setting(
-        "Quantise weights and activations to FP8 at load time; FP8 checkpoints need no flag", None
+    quantization: Quantization | None = Group.MODEL.setting(
+        "`fp8` quantises weights and activations at load time. A quantised checkpoint needs no flag, and any "
+        "value must agree with its format",
+        None,
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3"] = Group.SCHEDULING.setting(
         "The data type of the KV cache; `auto` follows --dtype", "auto"

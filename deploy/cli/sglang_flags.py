@@ -158,7 +158,7 @@ WORKER_FLAGS = rule_table(
     ),
     (Refused("the KV cache's scales come from the checkpoint"), "--quantization-param-path"),
     (
-        Refused("the only quantisation is `--quantization fp8`"),
+        Refused("only `--quantization fp8` quantises at load time"),
         "--torchao-config --modelopt-* --quantize-and-serve --rl-quant-profile --enable-quant-communications",
     ),
     (
@@ -313,10 +313,14 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--model-impl": dict.fromkeys(("sglang", "vllm"), ("native", "")),
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
     "--speculative-algorithm": {name.lower(): (name, "") for name in ("NGRAM", "STANDALONE")},
-    "--quantization": dict.fromkeys(
-        ("w8a8_fp8", "modelopt", "modelopt_fp8", "compressed-tensors"),
-        ("fp8", "a checkpoint's own configuration says how it is stored"),
-    ),
+    "--quantization": {
+        "w8a8_fp8": ("fp8", "a checkpoint's own configuration says how it is stored"),
+        **dict.fromkeys(("awq_marlin", "auto_awq"), ("awq", "")),
+        **dict.fromkeys(("gptq_marlin", "auto_gptq"), ("gptq", "")),
+        "compressed_tensors": ("compressed-tensors", ""),
+        "modelopt_mixed": ("modelopt", ""),
+        "gpt_oss_mxfp4": ("mxfp4", ""),
+    },
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
     "--hicache-storage-backend": {
         "valkey": ("redis", ""),

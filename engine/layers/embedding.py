@@ -5,7 +5,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..quantization.base import UnquantizedLinearMethod
 from .base import Layer, LayerContext
 from .linear import Linear
 from .parameter import MatrixShard, Parameter, Parameters, ShardRange
@@ -47,7 +46,7 @@ class LmHead(Linear):
         self._overlaps = [0, *(before + size - start for before, start in pairwise(starts))]
         self._rows = ShardRange(vocab_size, range(start := starts[ctx.sharding.tp_rank], start + size))
         super().__init__(ctx, MatrixShard({module: self._rows}, ctx.sharding.hidden))
-        self.tied_to = tied_to if isinstance(self.method, UnquantizedLinearMethod) else None
+        self.tied_to = None if self.method.is_quantized else tied_to
 
     def create(self) -> Parameters:
         return {} if self.tied_to else super().create()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import LinearKernel
+from ..quantization.methods import LinearMethod
 from .base import Layer, LayerContext
 from .norm import RmsNorm
 from .parameter import MatrixShard, Parameter, Parameters, ShardRange
@@ -22,7 +23,7 @@ class Linear(Layer):
 
     def __init__(self, ctx: LayerContext, matrix: MatrixShard, has_bias: bool = False) -> None:
         self.ctx, self.matrix = ctx, matrix
-        self.method = ctx.quant.linear_method(ctx, matrix, self.is_lm_head)
+        self.method = LinearMethod(ctx, matrix, self.is_lm_head)
         self.bias: Tensor | None = None
         self.lora: LinearKernel | None = None  # set by `AdapterBank` if an adapter targets this layer
         # Where ranks split the inputs, their outputs are summed, so only the first of them adds the bias.
@@ -67,18 +68,25 @@ class Linear(Layer):
 
 
 class ColumnParallelLinear(Linear):
-    """Fuses modules that each map the hidden state to `size` outputs, and splits those among the ranks."""
+    """Fuses modules that each map the hidden state to some outputs, of which this rank computes `outputs`."""
 
-    def __init__(self, ctx: LayerContext, modules: Sequence[str], size: int, has_bias: bool = False) -> None:
-        rows = dict.fromkeys(modules, ctx.sharding.split(size))
-        super().__init__(ctx, MatrixShard(rows, ctx.sharding.hidden), has_bias)
+    def __init__(
+        self, ctx: LayerContext, modules: Sequence[str], outputs: ShardRange, has_bias: bool = False
+    ) -> None:
+        super().__init__(ctx, MatrixShard(dict.fromkeys(modules, outputs), ctx.sharding.hidden), has_bias)
 
 
 class RowParallelLinear(Linear):
-    """Maps `size` inputs, split among the ranks, to the hidden state. The caller all-reduces the output."""
+    """Maps inputs that the ranks split to the hidden state. The caller all-reduces the output.
 
-    def __init__(self, ctx: LayerContext, module: str, size: int, has_bias: bool = False) -> None:
-        super().__init__(ctx, MatrixShard({module: ctx.sharding.hidden}, ctx.sharding.split(size)), has_bias)
+    `inputs` is this rank's slice, or else the number of all inputs, which are then split evenly.
+    """
+
+    def __init__(
+        self, ctx: LayerContext, module: str, inputs: ShardRange | int, has_bias: bool = False
+    ) -> None:
+        columns = ctx.sharding.split(inputs) if isinstance(inputs, int) else inputs
+        super().__init__(ctx, MatrixShard({module: ctx.sharding.hidden}, columns), has_bias)
 
 
 class QkvParallelLinear(Linear):

@@ -4,12 +4,24 @@ Every layer has a table of these, keyed by the tensor's name in the checkpoint. 
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from ...common.errors import SetupError
+
+UNQUANTIZED_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")  # what the formats call the weights of a module
+DUMMY_WEIGHT_STD = 0.02
 
 
 class ShardRange(NamedTuple):
@@ -57,26 +69,73 @@ class ScatteredRange(ShardRange):
         return self._indices
 
 
-class WeightSource(Protocol):
-    """Supplies tensors by their Hugging Face names.
+class TensorSource(ABC):
+    """Supplies tensors by their Hugging Face names, and checks them against what config.json implies."""
 
-    `Checkpoint` and `DummyWeights` in `loader/checkpoint.py` implement it.
-    """
+    has_stored_tensors = True  # if False, `fill` draws random values and `read` finds nothing
 
-    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
-        """Copies a slice of a tensor into `target`. `shards` has one entry for each dimension."""
-
+    @abstractmethod
     def dtype_of(self, name: str) -> str | None:
         """Returns a tensor's safetensors dtype, such as "BF16", or None if no such tensor is stored."""
 
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """Returns a whole tensor as a view of its mapped file. A missing tensor is a `SetupError`."""
+
+    def stored_name(self, name: str) -> str:
+        """Returns the name by which an error should refer to a tensor."""
+        return name
+
+    def has_matrix(self, module: str) -> bool:
+        """Whether the weights of this module are stored, in any format."""
+        return any(self.dtype_of(f"{module}.{name}") for name in WEIGHT_NAMES)
+
+    def view(self, name: str, shape: Sequence[int], *dtypes: torch.dtype) -> Tensor:
+        """Returns a whole tensor, which must have this shape and one of these types."""
+        tensor = self.read(name)
+        if tensor.dtype not in dtypes:
+            stored, *expected = (str(dtype).removeprefix("torch.") for dtype in (tensor.dtype, *dtypes))
+            raise SetupError(
+                f"{self.stored_name(name)!r} is stored as {stored}, and no stated quantisation can read "
+                f"that; it should be {' or '.join(expected)}"
+            )
+        if list(tensor.shape) != list(shape):
+            raise SetupError(
+                f"{self.stored_name(name)!r} is {list(tensor.shape)}, and config.json implies {list(shape)}"
+            )
+        return tensor
+
+    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
+        """Copies a slice of an unquantised tensor into `target`. `shards` has one range a dimension."""
+        whole = self.view(name, [shard.length for shard in shards], *UNQUANTIZED_DTYPES.values())
+        part = whole[tuple(shard.slice for shard in shards)]
+        if part.dim() == 2 and part.stride(0) < part.stride(1):  # a GPU transposes far faster than the CPU
+            part = part.T.to(target.device).T
+        target.copy_(part)
+
     def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
         """Returns the name of the first of these tensors that exists, and its values as CPU float32."""
+        if (name := next(filter(self.dtype_of, names), None)) is None:
+            return None
+        require_finite(name, stored := self.read(name))
+        return name, stored.to(torch.float32, copy=True)
 
+
+class WeightSource(TensorSource):
+    """The weights of a whole model. `loader/checkpoint.py` has the two implementations."""
+
+    @abstractmethod
     def tied_module(self, embedding: str, lm_head: str) -> str | None:
         """Returns the one of two modules whose matrix serves as both, or None if their matrices differ."""
 
+    @abstractmethod
     def digest(self) -> str:
         """Returns a digest of the weights, which workers compare as part of their fingerprints."""
+
+
+def require_finite(name: str, scales: Tensor) -> None:
+    if not (scales.is_floating_point() and scales.float().isfinite().all()):
+        raise SetupError(f"{name!r} must hold finite floating-point numbers")
 
 
 def copy_shard(checkpoint: WeightSource, name: str, parameter: "Parameter") -> None:
@@ -142,4 +201,4 @@ class ExpertShard(NamedTuple):
     experts: ShardRange
     intermediate: ShardRange
     hidden: ShardRange
-    is_interleaved: bool = False  # whether the checkpoint has gpt-oss's layout; see `InterleavedMoeMethod`
+    is_interleaved: bool = False  # whether the checkpoint has gpt-oss's layout; see `StackedExperts`

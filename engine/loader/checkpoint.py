@@ -1,8 +1,10 @@
-"""The kinds of `WeightSource`: safetensors files, random weights, and a stand-in for an FP8 checkpoint."""
+"""The two kinds of `WeightSource`: safetensors files, and random weights."""
 
+import json
 import re
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,19 +13,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...common.errors import SetupError
-from ..layers.parameter import ShardRange
-from .hub import weight_files
+from ..layers.parameter import DUMMY_WEIGHT_STD, UNQUANTIZED_DTYPES, WEIGHT_NAMES, ShardRange, WeightSource
+from .hub import read_weight_map, weight_files
 from .weight_digest import digest_files
 
-UNQUANTIZED_DTYPES = {
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
 # The pages read from a mapped file count as this process's memory until the file is closed. But every open
 # parses the header, which for an MoE model lists thousands of tensors. So files are closed now and then.
 _BYTES_BEFORE_CLOSING = 2**26
+_MAX_HEADER_BYTES = 10**8  # the limit of the safetensors format
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
 _TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 _WITHOUT_PREFIX = re.compile(r"^(?!lm_head\.|model\.)")
@@ -37,11 +34,11 @@ class _StoredTensor(NamedTuple):
     dtype: str
 
 
-class Checkpoint:
+class Checkpoint(WeightSource):
     """Reads tensors from a folder's safetensors files, under the names that a text-only model gives them."""
 
     def __init__(self, folder: Path, cache_folder: Path) -> None:
-        self._files = weight_files(folder)
+        self._files, weight_map = weight_files(folder), read_weight_map(folder)
         self._cache_folder = cache_folder
         self._tensors: dict[str, _StoredTensor] = {}
         self._open_files: dict[Path, safe_open] = {}
@@ -52,39 +49,26 @@ class Checkpoint:
                     for stored in file.keys():  # noqa: SIM118 (it is not a mapping)
                         name = stored.replace(*_KIMI_K25_LAYERS)
                         name = _TEXT_MODEL_PREFIX.sub(lambda match: match[1] or "model.", name)
-                        self._tensors[name] = _StoredTensor(path, stored, file.get_slice(stored).get_dtype())
+                        # If two files hold a tensor, the index says which copy counts.
+                        if name not in self._tensors or folder / weight_map.get(stored, "") == path:
+                            dtype = file.get_slice(stored).get_dtype()
+                            self._tensors[name] = _StoredTensor(path, stored, dtype)
             except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read the weights in {path}: {error}") from None
+                listed = [tensor for tensor, name in weight_map.items() if folder / name == path]
+                reason = _explain_damage(path, listed, error)
+                raise SetupError(f"cannot read the weights in {path}: {reason}") from None
         # A base model, such as `Qwen3Model`, is saved without the prefix that it has inside a causal LM.
         self.is_base_model = "embed_tokens.weight" in self._tensors
         if self.is_base_model:
             self._tensors = {_WITHOUT_PREFIX.sub("model.", name): t for name, t in self._tensors.items()}
 
-    def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
-        tensor = self.read(name)
-        if tensor.dtype not in (*UNQUANTIZED_DTYPES.values(), target.dtype):
-            stored = str(tensor.dtype).removeprefix("torch.")
-            raise SetupError(f"{name!r} is stored as {stored}, and no stated quantisation can read that")
-        if list(tensor.shape) != (expected := [shard.length for shard in shards]):
-            raise SetupError(f"{name!r} is {list(tensor.shape)}, and config.json implies {expected}")
-        target.copy_(tensor[tuple(shard.slice for shard in shards)])
-
     def dtype_of(self, name: str) -> str | None:
         return self._tensors[name].dtype if name in self._tensors else None
 
-    def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
-        if (name := next((name for name in names if name in self._tensors), None)) is None:
-            return None
-        stored = self.read(name)
-        scales = stored.to(torch.float32, copy=True)
-        if not stored.is_floating_point() or not scales.isfinite().all():
-            raise SetupError(f"{name!r} must hold finite floating-point numbers")
-        return name, scales
-
     def tied_module(self, embedding: str, lm_head: str) -> str | None:
         first, second = (self._tensors.get(f"{module}.weight") for module in (embedding, lm_head))
-        if second and second.dtype not in UNQUANTIZED_DTYPES:  # a quantised head cannot be the embedding
-            return None
+        if self.has_matrix(lm_head) and not (second and second.dtype in UNQUANTIZED_DTYPES):
+            return None  # a quantised head cannot be the embedding
         if first is None or second is None:
             return embedding if second is None else lm_head
         with safe_open(first.path, "pt") as first_file, safe_open(second.path, "pt") as second_file:
@@ -99,9 +83,8 @@ class Checkpoint:
         return digest_files(self._files, self._cache_folder)
 
     def read(self, name: str) -> Tensor:
-        """Returns a view of the mapped file."""
         if (stored := self._tensors.get(name)) is None:
-            raise SetupError(f"the checkpoint has no tensor {name!r}")
+            raise SetupError(f"the checkpoint has no tensor {name!r}{self._describe_alternative(name)}")
         if stored.path not in self._open_files:
             self._open_files[stored.path] = safe_open(stored.path, "pt")
         tensor: Tensor = self._open_files[stored.path].get_tensor(stored.name)  # type: ignore[no-untyped-call]
@@ -110,9 +93,32 @@ class Checkpoint:
             self._open_files, self._read_bytes = {}, 0
         return tensor
 
+    def _describe_alternative(self, missing: str) -> str:
+        """Says so if a module whose weights are missing is stored in another format than the expected one."""
+        module, _, tensor = missing.rpartition(".")
+        others = (f"{module}.{name}" for name in WEIGHT_NAMES if tensor in WEIGHT_NAMES)
+        found = next(filter(self.dtype_of, others), None)
+        return f"; it has {found!r}, which does not match the quantisation in config.json" if found else ""
 
-class DummyWeights:
+
+def _explain_damage(path: Path, listed: list[str], error: Exception) -> str:
+    """Says why a file cannot be opened, and names a tensor that is lost. The index has `listed` these."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError), path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+        size, ends = path.stat().st_size, {name: each["data_offsets"][1] for name, each in header.items()}
+        if cut := [name for name, end in ends.items() if file.tell() + end > size]:
+            missing = file.tell() + max(ends.values()) - size
+            first = min(cut, key=ends.__getitem__)
+            return f"the file is {missing} bytes too short, and the first tensor that it cuts is {first!r}"
+    reason = str(error) if path.exists() else "the file does not exist"
+    return f"{reason}; the index says that it holds {listed[0]!r}" if listed else reason
+
+
+class DummyWeights(WeightSource):
     """Draws each tensor from a generator seeded by its name, so all workers on one kind of device agree."""
+
+    has_stored_tensors = False
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
@@ -121,14 +127,14 @@ class DummyWeights:
         shape = [shard.length for shard in shards]
         whole = target if list(target.shape) == shape else target.new_empty(shape)
         self._generator.manual_seed(zlib.crc32(name.encode()))
-        whole.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=self._generator)
+        whole.normal_(1.0 if "norm" in name else 0.0, DUMMY_WEIGHT_STD, generator=self._generator)
         target.copy_(whole[tuple(shard.slice for shard in shards)])
 
     def dtype_of(self, name: str) -> str | None:
         return None
 
-    def read_scales(self, *names: str) -> tuple[str, Tensor] | None:
-        return None
+    def read(self, name: str) -> Tensor:
+        raise SetupError(f"dummy weights have no stored tensor {name!r}")
 
     def tied_module(self, embedding: str, lm_head: str) -> str | None:
         return embedding
@@ -136,13 +142,3 @@ class DummyWeights:
     def digest(self) -> str:
         device = self._generator.device  # the random numbers of a GPU depend on how many SMs it has
         return f"dummy on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}"
-
-
-class AssumedFp8Weights(DummyWeights):
-    """Stands in for an FP8 checkpoint while a model is sized before its download.
-
-    Publishers quantise every linear layer but the LM head, or fewer, so the size is not overestimated.
-    """
-
-    def dtype_of(self, name: str) -> str | None:
-        return None if name.startswith("lm_head.") else "F8_E4M3"

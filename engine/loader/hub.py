@@ -16,7 +16,8 @@ from huggingface_hub import snapshot_download
 
 from ...common.errors import SetupError
 
-_CONFIG_FILES = ["config.json", "generation_config.json", "hf_quant_config.json"]
+_CONFIG_FILES = ["config.json", "generation_config.json"]
+_CONFIG_FILES += ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]  # ModelOpt, GPTQ, AWQ
 _CONFIG_FILES += ["modules.json", "*Pooling/config.json"]  # how sentence-transformers pools an embedding
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PROGRESS_INTERVAL_S = 10.0
@@ -36,13 +37,18 @@ def model_folder(name: str, with_weights: bool) -> Path:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns the safetensors files that hold the weights of the model in `folder`. They may not exist."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    return sorted(folder / name for name in set(read_weight_map(folder).values()) or {"model.safetensors"})
+
+
+def read_weight_map(folder: Path) -> dict[str, str]:
+    """Returns the name of each tensor's file in a sharded checkpoint. A single file gives nothing."""
+    index = folder / "model.safetensors.index.json"
     # As in transformers, the single file wins: saving over a sharded model leaves its index behind.
-    if single.exists() or not index.exists():
-        return [single]
-    if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return {}
+    if not isinstance(weight_map := read_json(index).get("weight_map"), dict) or not weight_map:
         raise SetupError(f"cannot read {index}: it has no weight_map")
-    return sorted({folder / str(name) for name in weight_map.values()})
+    return {tensor: str(name) for tensor, name in weight_map.items()}
 
 
 def download_weights(name: str, progress: Callable[[str], None]) -> None:

@@ -166,10 +166,12 @@ def _load(
     row_pages = layout.pages_for(limits.context_length)
     runner = ModelRunner(model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline)
     runner.draft = draft.runner if draft else None
-    quantization = config.ctx.quant.name
+    quantization = config.quantization
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
     log.info("%s in %s: %s", name, precision, sizes)
+    if source.quant and (inputs := source.quant.unquantized_inputs):
+        log.warning("%s keeps activations in %s where the checkpoint asks for %s", name, layout.dtype, inputs)
     is_tuned, kernels = choice_of_kernels(config.device, config.dtype)
     log.log(logging.WARNING if kv.is_cuda and not is_tuned else logging.INFO, "%s runs %s", name, kernels)
 

@@ -26,8 +26,8 @@ from ..models.config import LINEAR, ModelConfig
 from ..models.sharding import Sharding
 from ..models.source import ModelSource, read_model
 from ..quantization.base import UNQUANTIZED
-from ..quantization.config import choose_quant_config
-from .checkpoint import AssumedFp8Weights, Checkpoint, DummyWeights
+from ..quantization.configs.reader import choose_quant_config
+from .checkpoint import Checkpoint, DummyWeights
 from .hub import model_folder, weight_files
 
 
@@ -62,6 +62,16 @@ class RankConfig:
         """Whether the weights are still to be downloaded, so that `weight_bytes` is only a lower bound."""
         return self.files.checkpoint is None and self.settings.load_format != "dummy"
 
+    @property
+    def quantization(self) -> str | None:
+        """The weight formats as the fingerprint names them.
+
+        Release 0.1.0 dequantised the experts of an FP8 checkpoint, so its workers must not pair with these.
+        """
+        stored = self.source.quant
+        has_fp8_experts = stored and stored.is_fp8 and self.source.config.arch.moe
+        return f"{self.ctx.quant.name}, experts included" if has_fp8_experts else self.ctx.quant.name
+
     def open_weights(self) -> WeightSource:
         if self.settings.load_format == "dummy":
             return DummyWeights(self.device)
@@ -89,7 +99,7 @@ def build_rank_config(
         {
             # GPUs of two kinds would pad a step differently, and their collectives would not match.
             "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
-            "quantization": model.ctx.quant.name or "none",
+            "quantization": model.quantization or "none",
             "kv_cache_dtype": model.layout.kv_cache_dtype,
             "dtype": model.layout.dtype,
             "config": source.config.digest(),
@@ -110,13 +120,11 @@ def _configure(
 ) -> RankConfig:
     """Checks the settings against the model, and sizes one rank. It reads the adapters if none are given."""
     if source.config.arch.transformers:
-        _check_transformers_settings(settings)
+        _check_transformers_settings(settings, source)
     if not (has_lm_head := _has_lm_head(settings, source, files)):
         source = replace(source, config=structs.replace(source.config, tied_embeddings=True))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
-    if settings.quantization and config.arch.moe:
-        raise SetupError("--quantization is not implemented for experts; leave it out")
-    dtype, quant = getattr(torch, dtype_name), choose_quant_config(settings, source.quant)
+    dtype, quant = getattr(torch, dtype_name), choose_quant_config(settings.quantization, source.quant)
     kv_specs = _build_kv_specs(settings, config, dtype_name)
     whole = kv_specs[0].layout
     if settings.pp_size > whole.layers:
@@ -124,7 +132,9 @@ def _configure(
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
     place = RankPosition.of(rank, num_ranks, settings.pp_size)
     layout, stage_layout = kv_specs[0].rank_layout(place), whole.of_stage(place.stage, place.stages)
-    sharding = Sharding.of(config, stage_layout, place.rank, place.ranks, settings.ep_size)
+    sharding = Sharding.of(
+        config, stage_layout, place.rank, place.ranks, settings.ep_size, quant.has_scale_groups
+    )
     no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(device, dtype)
     ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
     model = _build_for_sizing(source, ctx, files.checkpoint)
@@ -148,17 +158,20 @@ def _has_lm_head(settings: EngineSettings, source: ModelSource, files: ModelFile
     is_for_embeddings, checkpoint = (files.folder / "modules.json").exists(), files.checkpoint
     if checkpoint is None:
         return not is_for_embeddings
-    return bool(checkpoint.dtype_of("lm_head.weight")) or not (is_for_embeddings or checkpoint.is_base_model)
+    return checkpoint.has_matrix("lm_head") or not (is_for_embeddings or checkpoint.is_base_model)
 
 
 def _build_for_sizing(source: ModelSource, ctx: LayerContext, checkpoint: Checkpoint | None) -> CausalLM:
     """Builds the model without allocating it. A quantised checkpoint says which matrices are quantised."""
     model = source.family(replace(ctx, quant=UNQUANTIZED))  # refuses a head shape that the kernels lack
-    if ctx.device.type == "cpu":  # the CPU kernels dequantise the weights, so quantisation saves nothing
+    if not ctx.quant.name:
         return model
-    if ctx.quant is source.quant:
-        ctx = replace(ctx, checkpoint=checkpoint or AssumedFp8Weights(torch.device("cpu")))
-    return source.family(ctx)
+    if checkpoint and source.quant:
+        source.quant.check_is_used(checkpoint.stored_names(), checkpoint)
+        ctx = replace(ctx, checkpoint=checkpoint)
+    quantized = source.family(ctx)  # refuses a split that a format does not allow
+    # The CPU kernels dequantise the weights, so there quantisation saves nothing.
+    return model if ctx.device.type == "cpu" else quantized
 
 
 def _read_adapters(settings: EngineSettings, source: ModelSource, ctx: LayerContext) -> dict[str, Adapter]:
@@ -168,12 +181,12 @@ def _read_adapters(settings: EngineSettings, source: ModelSource, ctx: LayerCont
     return read_adapters(settings, (linear.matrix for linear in model.linears()), ctx.dtype)
 
 
-def _check_transformers_settings(settings: EngineSettings) -> None:
+def _check_transformers_settings(settings: EngineSettings, source: ModelSource) -> None:
     """Refuses the features that need the engine's own layers."""
     asked = {
         "--pp-size": settings.pp_size > 1,
         "--ep-size": settings.ep_size > 1,
-        "--quantization": settings.quantization,
+        "--quantization": settings.quantization and not source.quant,
         "--kv-cache-dtype fp8_e4m3": settings.kv_cache_dtype == "fp8_e4m3",
         "--lora-paths": settings.lora_paths,
         "--debug-tensor-dump-output-folder": settings.debug_tensor_dump_output_folder,

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
-from ..layers.parameter import MatrixShard
-from ..loader.checkpoint import UNQUANTIZED_DTYPES
+from ..layers.parameter import UNQUANTIZED_DTYPES, MatrixShard
 from ..loader.hub import adapter_folder
 from .peft_config import PeftConfig, read_config
 

@@ -16,7 +16,8 @@ from ...common.errors import SetupError
 from ..kernels.interface import AdapterStack, AdapterWork, Kernels, LinearKernel
 from ..layers.linear import Linear
 from ..layers.parameter import MatrixShard
-from ..quantization.base import LinearMethod, WeightContext
+from ..quantization.base import WeightContext
+from ..quantization.methods import LinearMethod
 from ..runner.input_batch import upload
 from ..scheduler.output import SchedulerOutput
 from .adapters import Adapter

@@ -7,6 +7,10 @@ from ...common.kv_layout import KvLayout, heads_of
 from ..layers.parameter import ShardRange
 from .config import ModelConfig
 
+_CUT_MULTIPLES = (128, 64, 32, 16, 8, 4, 2)  # ranks meet at a multiple of the first of these that is usable
+_SMALLEST_FAST_GROUP = 32  # smaller groups cost more than any imbalance between the ranks does
+_MAX_IMBALANCE = 1.05  # the largest slice over an even share
+
 
 @dataclass(frozen=True)
 class Sharding:
@@ -21,10 +25,17 @@ class Sharding:
     tp_rank: int
     tp_size: int
     ep_size: int
+    has_scale_groups: bool = False  # whether consecutive inputs of quantised matrices share their scales
 
     @classmethod
     def of(
-        cls, config: ModelConfig, layout: KvLayout, tp_rank: int, tp_size: int, ep_size: int = 1
+        cls,
+        config: ModelConfig,
+        layout: KvLayout,
+        tp_rank: int,
+        tp_size: int,
+        ep_size: int = 1,
+        has_scale_groups: bool = False,
     ) -> "Sharding":
         """Checks that the sizes divide the model. `layout` is that of the rank's whole pipeline stage."""
         valid = [n for n in range(1, config.heads + 1) if config.heads % n == 0 and layout.divides_among(n)]
@@ -38,7 +49,7 @@ class Sharding:
         experts = config.arch.moe.routing.num_experts - config.arch.zero_experts if config.arch.moe else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
-        return cls(config, config.layers_of(layout.held_layers), tp_rank, tp_size, ep_size)
+        return cls(config, config.layers_of(layout.held_layers), tp_rank, tp_size, ep_size, has_scale_groups)
 
     @property
     def num_heads(self) -> int:
@@ -63,6 +74,10 @@ class Sharding:
         """Returns this rank's slice of a dimension that tensor parallelism splits."""
         return ShardRange.part(length, self.tp_rank, self.tp_size)
 
+    def split_intermediate(self, size: int) -> ShardRange:
+        """Returns this rank's slice of an MLP's intermediate dimension."""
+        return self._split_intermediate(size, self.tp_rank, self.tp_size)
+
     def split_experts(self, num_experts: int, intermediate_size: int) -> tuple[ShardRange, ShardRange]:
         """Returns this rank's experts, and its slice of each one's intermediate dimension.
 
@@ -71,4 +86,18 @@ class Sharding:
         members = self.tp_size // self.ep_size
         group, member = divmod(self.tp_rank, members)
         experts = ShardRange.part(num_experts, group, self.ep_size)
-        return experts, ShardRange.part(intermediate_size, member, members)
+        return experts, self._split_intermediate(intermediate_size, member, members)
+
+    def _split_intermediate(self, size: int, index: int, parts: int) -> ShardRange:
+        """Splits an intermediate dimension, where possible between the groups of a quantised down projection.
+
+        A cut inside a group would leave that rank with smaller groups, which take more memory and run slower.
+        So four ranks split gpt-oss's 2,880 inputs, in groups of 32, into 704, 736, 704 and 736.
+        """
+        for unit in _CUT_MULTIPLES if self.has_scale_groups else ():
+            units = -(-size // unit)
+            is_balanced = -(-units // parts) * unit <= _MAX_IMBALANCE * size / parts
+            if units >= parts and (is_balanced or unit <= _SMALLEST_FAST_GROUP):
+                kept = ShardRange.part(units, index, parts).kept
+                return ShardRange(size, range(kept.start * unit, min(size, kept.stop * unit)))
+        return ShardRange.part(size, index, parts)

@@ -17,8 +17,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ...common.errors import SetupError
 from ..layers.base import LayerContext
 from ..loader.hub import read_json
-from ..quantization.base import QuantConfig
-from ..quantization.config import read_quant_config
+from ..quantization.configs.base import CheckpointConfig
+from ..quantization.configs.reader import read_quant_config
 from .causal_lm import CausalLM
 from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
@@ -38,7 +38,7 @@ class ModelSource:
     family: Callable[[LayerContext], CausalLM]
     config: ModelConfig
     dtype: str  # of the checkpoint
-    quant: QuantConfig | None  # None if the checkpoint is not quantised
+    quant: CheckpointConfig | None  # None if the checkpoint is not quantised
     eos_token_ids: list[int]
     # Each RoPE's inverse frequencies and scale. Full-attention layers use the first, sliding ones the last.
     ropes: list[tuple[torch.Tensor, float]]
@@ -81,7 +81,7 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
         raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
 
 
-def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSource:
+def _read_source(whole: Any, folder: Path, quant: CheckpointConfig | None) -> ModelSource:
     """Builds the `ModelSource`.
 
     `whole` is transformers' configuration of the checkpoint, which may contain that of a text model.
@@ -127,11 +127,16 @@ def _read_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSo
     return ModelSource(family, config, _read_dtype(whole), quant, _read_eos_token_ids(whole, folder), ropes)
 
 
-def _read_transformers_source(whole: Any, folder: Path, quant: QuantConfig | None) -> ModelSource:
+def _read_transformers_source(whole: Any, folder: Path, quant: CheckpointConfig | None) -> ModelSource:
     """Builds the `ModelSource` of a model that applies RoPE itself, for which the kernels rotate by zero."""
     from .transformers_backend.model import TransformersDecoder
     from .transformers_backend.source import read_config
 
+    if quant and not quant.is_fp8:
+        raise SetupError(
+            f"this checkpoint is quantised with {quant.flags[0]} as {quant.name}, which is not implemented "
+            "for the transformers back end; use an FP8 or unquantised checkpoint of this model"
+        )
     config, found = read_config(whole)
     dtype, no_rope = _read_dtype(whole), (torch.zeros(config.head_size // 2), 1.0)
     family = partial(TransformersDecoder, found)

@@ -1,1 +1,6 @@
-"""The quantisation methods of linear and MoE layers, and how a checkpoint and the flags select them."""
+"""Loads the matrices of linear and MoE layers in any weight format.
+
+`configs/` reads a checkpoint's description of its quantisation into a `QuantConfig`, which gives each module
+a `WeightFormat`. A class in `formats/` converts one published format to the layout that the kernels take. The
+methods in `methods.py` fuse and stack the modules of a layer, whatever their format, and bind the kernel.
+"""

@@ -53,5 +53,5 @@ class KimiLinearForCausalLM(DeepseekV2ForCausalLM):
         transformers has saved names both `block_sparse_moe`.
         """
         renamed = f"{prefix.removesuffix('.mlp')}.block_sparse_moe"
-        is_renamed = self.config.moe_at(index) or self.ctx.checkpoint.dtype_of(f"{renamed}.up_proj.weight")
+        is_renamed = self.config.moe_at(index) or self.ctx.checkpoint.has_matrix(f"{renamed}.up_proj")
         return super().build_mlp(index, renamed if is_renamed else prefix, norm)

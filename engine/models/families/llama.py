@@ -66,5 +66,5 @@ class LlamaForCausalLM(Decoder):
     def build_mlp_projections(self, prefix: str, size: int) -> tuple[Linear, Linear]:
         """Builds the fused gate-up projection and the down projection of an MLP."""
         gate, up, down = (f"{prefix}.{name}" for name in GATED_MLP_MODULES)
-        ctx, bias = self.ctx, self.config.arch.mlp_bias
-        return ColumnParallelLinear(ctx, (gate, up), size, bias), RowParallelLinear(ctx, down, size, bias)
+        ctx, bias, part = self.ctx, self.config.arch.mlp_bias, self.ctx.sharding.split_intermediate(size)
+        return ColumnParallelLinear(ctx, (gate, up), part, bias), RowParallelLinear(ctx, down, part, bias)

@@ -23,6 +23,6 @@ class MixtralForCausalLM(LlamaForCausalLM):
         moe = self.config.arch.moe
         assert moe is not None
         # Published checkpoints have a module name of their own. One that a trainer saved may use "mlp".
-        if not self.ctx.checkpoint.dtype_of(f"{prefix}.gate.weight"):
+        if not self.ctx.checkpoint.has_matrix(f"{prefix}.gate"):
             prefix = prefix.removesuffix("mlp") + moe.module
         return FusedMoe(self.ctx, moe, norm, f"{prefix}.gate", f"{prefix}.experts")

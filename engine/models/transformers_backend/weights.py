@@ -22,8 +22,8 @@ from transformers.core_model_loading import (
 
 from ....common.errors import SetupError
 from ...layers.base import LayerContext
-from ...layers.parameter import Parameter, ShardRange
-from ...loader.checkpoint import UNQUANTIZED_DTYPES, Checkpoint
+from ...layers.parameter import UNQUANTIZED_DTYPES, Parameter, ShardRange
+from ...loader.checkpoint import Checkpoint
 from .tensor_parallel import Split
 
 

@@ -51,7 +51,7 @@ def refusal_of(line, capsys):
             ["--pp-async-batch-depth"],
         ),
         (
-            "serve --model m --quantization modelopt --kv-cache-dtype fp8",
+            "serve --model m --quantization w8a8_fp8 --kv-cache-dtype fp8",
             "serve --model m --quantization fp8 --kv-cache-dtype fp8_e4m3",
             ["--quantization"],
         ),
@@ -199,7 +199,7 @@ def test_sglangs_speculative_flags_set_the_draft_length(flags, tokens):
         ("router --prefill http://a:1 --prefill-bootstrap-ports 7 8", "one for each of the 1"),
         ("serve --model m --disaggregation-transfer-backend ascend", "'ascend'"),
         ("router --mini-lb --local-prefill-tokens 128", "cannot honour --local-prefill-tokens"),
-        ("serve --model m --quantization awq", "--quantization: invalid choice: 'awq'"),
+        ("serve --model m --quantization gguf", "--quantization: invalid choice: 'gguf'"),
         ("serve --model m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: invalid choice: 'fp8_e5m2'"),
         ("serve --model m --disable", "--disable is ambiguous"),
         ("serve --model m --pdlb-url http://a:1", "needs a prefill or a decode worker"),

@@ -109,7 +109,7 @@ def test_the_error_ends_with_a_corrected_command_that_parses(theirs, ours, advic
         ("--num-gpu-blocks-override many", "must be a positive integer"),
         ("--kv-offloading-size 1 -tp 0", "must be numbers"),
         ("--generation-config /folder", "the model's own folder"),
-        ("-q awq", "--quantization takes fp8"),
+        ("-q gguf", "--quantization takes fp8"),
         ("--no-enable-auto-tool-choice", "parsed by default"),
         (transfer_config("LMCacheConnectorV1", "kv_both"), "--enable-hierarchical-cache"),
         ("--max-modle-len 9", "not a flag of vLLM or of Twostroke"),

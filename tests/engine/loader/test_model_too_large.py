@@ -125,11 +125,11 @@ def test_the_refusal_names_the_memory_and_the_flags_that_would_do(
     assert hub.requested == {"config.json"}
 
 
-def test_a_suggested_size_starts_with_a_useful_context_and_quantisation_is_not_offered_for_experts(
+def test_a_suggested_size_starts_with_a_useful_context_and_quantisation_is_offered_for_experts(
     publish, configure
 ):
     name = publish(MIXTRAL)
-    with pytest.raises(SetupError, match=rf"fit with --tp-size 2 {on(2)}$"):
+    with pytest.raises(SetupError, match=rf"fit with --tp-size 2 {on(2)}, or with --quantization fp8$"):
         memory_plan.plan_memory(configure(name, "cuda", 52), None, Ranks())
     plan, _ = memory_plan.plan_memory(configure(name, "cuda", 52, tp_size=2), None, Ranks())
     assert plan.limits.context_length >= 4096

@@ -30,7 +30,7 @@ from support.models.tiny_models import FAMILIES, random_prompts, reference_token
 from twostroke.common.config.api import UNSUPPORTED_GENERATION_OPTIONS, SamplingDefaults
 from twostroke.common.errors import SetupError
 from twostroke.engine.models.source import read_model
-from twostroke.engine.quantization import config as quantization
+from twostroke.engine.quantization.configs import compressed_tensors, reader
 
 HARMLESS_FIELDS = {
     # Only training uses these.
@@ -125,12 +125,12 @@ def test_the_models_read_no_rope_parameter_that_we_do_not(family):
 
 @pytest.mark.parametrize(
     ("theirs", "ours"),
-    [(FineGrainedFP8Config, quantization._Fp8), (CompressedTensorsConfig, quantization._CompressedTensors)],
+    [(FineGrainedFP8Config, reader._Fp8), (CompressedTensorsConfig, compressed_tensors._CompressedTensors)],
 )
 def test_we_read_every_quantization_field_that_transformers_reads(theirs, ours):
     harmless = {
         # The stored tensors' own types say the same.
-        *("ignore", "modules_to_convert", "modules_to_not_convert", "quantization_status", "scale_fmt"),
+        *("modules_to_convert", "quantization_status", "scale_fmt"),
         # These describe the file, or choose the kernels that transformers runs the same weights with.
         *("global_compression_ratio", "dequantize", "run_compressed", "use_optimized_inference"),
     }

@@ -1,6 +1,5 @@
 """Compares each FP8 checkpoint format with transformers under the same quantisation, with and without TP."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,10 @@ import torch
 from support.gpu.kernel_cases import row_errors
 from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
-from support.models.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, compressed, modelopt, rounded
+from support.models.fp8_models import ALL, FP8, LAYOUTS, Layout, Reference, rounded
 from support.models.tiny_models import write_model
 from twostroke.common.errors import SetupError
-from twostroke.engine.models.source import read_model
-from twostroke.engine.quantization.fp8 import ONLINE_FP8, least_error_scales
+from twostroke.engine.quantization.online import ONLINE_FP8, least_error_scales
 from twostroke.transfer.protocol import Identity, describe_mismatch
 
 QUANTISED_ONLINE = Layout({}, (1, ALL), "dynamic")
@@ -127,55 +125,6 @@ def test_an_fp8_kv_cache_holds_twice_the_tokens_and_does_not_pair_with_bf16(mode
     )
     with pytest.raises(SetupError, match="needs --dtype bfloat16, and the model runs in float32"):
         LocalEngine(model, kv_cache_dtype="bfloat16")
-
-
-def test_dummy_weights_for_an_fp8_checkpoint_are_quantised_online(model, tmp_path):
-    Reference(model, LAYOUTS["fp8 blocks"]).write(tmp_path).joinpath("model.safetensors").unlink()
-    first, second = (
-        last_logits(LocalEngine(folder, load_format="dummy", quantization=flag).loaded.runner)
-        for folder, flag in ((tmp_path, None), (model, "fp8"))
-    )
-    assert torch.equal(first, second)
-
-
-CHANNELS = {"strategy": "channel"}
-TWO_GROUPS = {
-    "a": {"weights": {"type": "float"}},
-    "b": compressed(CHANNELS, CHANNELS)["config_groups"]["group_0"],
-}
-
-
-@pytest.mark.parametrize(
-    ("stated", "message"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "with 'gptq'"),
-        ({"load_in_4bit": True}, "with no quant_method"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "format 'e5m2'"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "config.json.*weight_block_size"),
-        ({"quant_method": "fp8", "activation_scheme": "often"}, "'often'.*activation_scheme"),
-        ("fp8", "config.json: Expected `object`"),
-        (modelopt("NVFP4"), "ModelOpt's 'NVFP4'"),
-        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "'NVFP4' keys and values"),
-        (
-            {"quant_algo": "FP8", "kv_cache_scheme": {"type": "float", "num_bits": 4}},
-            "float4 keys and values",
-        ),
-        (compressed(CHANNELS, None, kv_cache_scheme={"type": "int"}), "int8 keys and values"),
-        ({"quant_method": "modelopt"}, "missing required field `quant_algo`"),
-        (compressed({"type": "int", "num_bits": 4}, None, format="pack-quantized"), "int4 weights"),
-        (compressed(CHANNELS, {"type": "int", "symmetric": False}), "asymmetric int8 activations"),
-        (compressed({"strategy": "group"}, None), "strategy 'group'"),
-        (compressed(CHANNELS, None, format="dense"), "format 'dense'"),
-        (compressed(CHANNELS, None, config_groups=TWO_GROUPS), "config_groups that differ"),
-        (compressed(CHANNELS, None, transform_config={"config_groups": {}}), "transform_config"),
-        (compressed(CHANNELS, None, sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
-    ],
-)
-def test_any_other_quantisation_is_refused_by_name(model, tmp_path, stated, message):
-    config = json.loads((Path(model) / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
-    with pytest.raises(SetupError, match=message):
-        read_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -95,9 +95,9 @@ def test_kimi_k2_and_the_text_model_of_k2_5_run_as_deepseek_v3(tmp_path):
         nested = {f"language_model.{name.replace('layers', layers)}": t for name, t in tensors.items()}
         assert_logits_of(deepseek, logits_on_ranks(write(tmp_path / "k2.5", whole, nested), 1))
 
-    int4 = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 4}}}}
-    text["quantization_config"] = int4  # which K2.5 states only in its text model's configuration
-    with pytest.raises(SetupError, match="int4 weights"):
+    int3 = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 3}}}}
+    text["quantization_config"] = int3  # which K2.5 states only in its text model's configuration
+    with pytest.raises(SetupError, match="int3 weights"):
         read_model(write(tmp_path / "k2.5", whole))
 
 
@@ -116,7 +116,7 @@ def test_glm_without_its_qk_norm_and_biases_gives_transformers_logits(tmp_path):
 )
 def test_an_fp8_checkpoint_with_an_mtp_layer_loads(tiny_model, tmp_path, monkeypatch, family, layout):
     """Activations stay unrounded here, so that transformers can be the reference with dequantised weights."""
-    monkeypatch.setattr("twostroke.engine.quantization.fp8.ScaledMatrix", unrounded_matrix)
+    monkeypatch.setattr("twostroke.engine.quantization.formats.scaled.ScaledMatrix", unrounded_matrix)
     layout, plain, stored = LAYOUTS[layout], tensors_of(tiny_model(family)), {}
     for name in [name for name in plain if "proj" in name and name.endswith(".weight")]:
         rows, columns = (

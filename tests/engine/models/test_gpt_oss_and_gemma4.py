@@ -91,7 +91,7 @@ def test_the_real_shape_is_sized_as_transformers_builds_it(tmp_path, config, pag
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, "quantised with 'mxfp4'"),
+        (GPT_OSS | {"quantization_config": {"quant_method": "quark"}}, "quantised with 'quark'"),
         (GEMMA | {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input=256"),
         (GEMMA | {"num_kv_shared_layers": 6}, "num_kv_shared_layers=6"),
         (GEMMA | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'|is_causal=False"),

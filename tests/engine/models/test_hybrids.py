@@ -22,7 +22,7 @@ from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import FP8
 from twostroke.engine.models.source import read_model
-from twostroke.engine.quantization.fp8 import ONLINE_FP8
+from twostroke.engine.quantization.online import ONLINE_FP8
 from twostroke.engine.runner.page_copies import copy_pages
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
 

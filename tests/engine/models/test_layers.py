@@ -21,7 +21,7 @@ from twostroke.engine.kernels.interface import TorchLinear
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.models.tensor_dump import HiddenStates
-from twostroke.engine.quantization.fp8 import ONLINE_FP8
+from twostroke.engine.quantization.online import ONLINE_FP8
 
 
 @pytest.fixture
@@ -42,10 +42,9 @@ def test_the_parameter_tables_name_every_tensor_of_the_checkpoint(tiny_model, un
     (runner,) = runners_on_ranks(tiny_model(family), 1)
     names = set(addresses(runner._model))
     if any(name.endswith("experts.down_proj") for name in stored):  # the checkpoint stacks its experts
-        names = {
-            re.sub(r"experts\.\d+\.(gate|up)_proj\.weight", "experts.gate_up_proj", name) for name in names
-        }
-        names = {re.sub(r"experts\.\d+\.down_proj\.weight", "experts.down_proj", name) for name in names}
+        names = {re.sub(r"experts\.\d+\.(gate|up)_proj", "experts.0.gate_up_proj", name) for name in names}
+        names = {re.sub(r"experts\.\d+\.(\w+)\.weight", r"experts.\1", name) for name in names}
+        names = {re.sub(r"experts\.\d+\.(\w+)\.bias", r"experts.\1_bias", name) for name in names}
     assert names == stored
 
 
@@ -63,7 +62,9 @@ def test_loading_again_overwrites_the_weights_in_place(tiny_model, unpacked_gemm
 def test_a_matrix_that_its_kernel_repacks_is_freed_and_can_be_loaded_again(model, tmp_path):
     other = Path(write_model(tmp_path, "llama", seed=1))
     (runner,) = runners_on_ranks(model, 1, ONLINE_FP8)
-    assert not any(each.parameters or hasattr(each.method, "values") for each in runner._model.linears())
+    assert not any(
+        each.parameters or hasattr(each.method._parts[0], "matrix") for each in runner._model.linears()
+    )
     runner._model.load_weights(Checkpoint(other, other))
     assert torch.equal(last_logits(runner), logits_on_ranks(other, 1, ONLINE_FP8))
 

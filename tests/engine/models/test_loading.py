@@ -39,7 +39,7 @@ def edited(tiny_model, tmp_path):
             "cannot use .*custom code",
         ),
         ("llama", {"intermediate_size": 2**36}, {}, "does not fit on cpu: its float32 weights take 98304"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "quantised"),
         (
             "llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
@@ -59,7 +59,7 @@ def edited(tiny_model, tmp_path):
         ("llama", {}, {"ep_size": 2, "tp_size": 2}, "--ep-size 2 cannot divide this model's 0 experts"),
         ("llama", {}, {"pp_size": 3}, "--pp-size 3 is more than this model's 2 layers"),
         ("mixtral", {"num_experts_per_tok": 5}, {}, "num_experts_per_tok is 5, of 4 to choose from"),
-        ("mixtral", {}, {"quantization": "fp8"}, "not implemented for experts"),
+        ("mixtral", {}, {"quantization": "awq"}, "needs a checkpoint that is already in that format"),
         ("deepseek_v2", {"norm_topk_prob": True}, {}, "norm_topk_prob=True is not supported"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, {}, "topk_method='noaux_tc' is not supported"),
         ("deepseek_v3", {"n_group": 5}, {}, "cannot keep 2 of 5 groups of 12 experts"),

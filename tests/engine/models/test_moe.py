@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, last_logits, logits_on_ranks, planned_bytes
+from support.models.fp8_models import compressed
 from support.models.tiny_models import reference_model, write_model
 from twostroke.engine.loader import checkpoint as weights
 from twostroke.engine.models.source import read_model
@@ -109,7 +110,9 @@ def test_the_planned_size_equals_that_of_the_checkpoint(tiny_model):
     assert planned_bytes(folder) == stored
 
 
-def test_fp8_experts_and_kv_b_proj_are_dequantised_while_they_load(tiny_model, tmp_path):
+def test_fp8_experts_and_kv_b_proj_without_fp8_activations_match_their_dequantised_weights(
+    tiny_model, tmp_path
+):
     fp8, plain = (shutil.copytree(tiny_model("deepseek_v3"), tmp_path / name) for name in ("fp8", "plain"))
     for path in plain.glob("*.safetensors"):
         dequantised, stored = load_file(path), load_file(fp8 / path.name)
@@ -122,7 +125,7 @@ def test_fp8_experts_and_kv_b_proj_are_dequantised_while_they_load(tiny_model, t
             save_file({n: t.clone() for n, t in tensors.items()}, folder / "new", {"format": "pt"})
             (folder / "new").replace(folder / path.name)
     config = json.loads((fp8 / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    config["quantization_config"] = compressed({"strategy": "block", "block_structure": [8, 8]}, None)
     (fp8 / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(logits_on_ranks(fp8, 2), expected_logits(plain), atol=1e-4, rtol=1e-4)
 

@@ -79,7 +79,8 @@ def rank_of(folder, rank, ranks, ep_size=1, kv_cache_dtype="auto", stage=0, stag
     config = source.config
     whole = config.kv_layout(16, "float32", kv_cache_dtype)
     layout = whole.of_stage(stage, stages)
-    return source, Sharding.of(config, layout, rank, ranks, ep_size), layout.per_rank(ranks)
+    has_scale_groups = bool(source.quant and source.quant.has_scale_groups)
+    return source, Sharding.of(config, layout, rank, ranks, ep_size, has_scale_groups), layout.per_rank(ranks)
 
 
 def build_model(folder, source, sharding, quant=None, **context):

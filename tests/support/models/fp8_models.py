@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from twostroke.engine.quantization.fp8 import least_error_scales
+from twostroke.engine.quantization.online import least_error_scales
 
 from .tiny_models import reference_model
 
