@@ -1,5 +1,8 @@
 """Each family with its own layers or caches gives transformers' tokens through a cluster with unequal TP."""
 
+import json
+import shutil
+
 import pytest
 
 from support.models.tiny_models import is_greedy_answer, random_prompts
@@ -16,6 +19,7 @@ DECODE = ("--max-total-tokens", 512, "--num-reserved-decode-tokens", 1, "--max-r
 # One family for each kind of cache runs on the CPU. The others would take CI too long, and need a GPU.
 CPU_FAMILIES = ["qwen3_5_moe_text", "kimi_linear", "gpt_oss", "gemma4_text", "glm_moe_dsa"]
 OTHER_FAMILIES = ["qwen3_5_text", "qwen3_next", "glm4_moe", "glm4_moe_lite", "longcat_flash", "deepseek_v32"]
+OTHER_FAMILIES += ["kimi_k2"]
 
 
 @pytest.mark.parametrize(
@@ -26,15 +30,24 @@ OTHER_FAMILIES = ["qwen3_5_text", "qwen3_next", "glm4_moe", "glm4_moe_lite", "lo
         for family in CPU_FAMILIES + OTHER_FAMILIES
     ],
 )
-def test_cold_cached_retracted_and_resumed_answers_are_transformers(tiny_model, family, device, long_answer):
-    model = tiny_model(family)
+def test_cold_cached_retracted_and_resumed_answers_are_transformers(
+    tiny_model, tmp_path, family, device, long_answer
+):
+    served = model = tiny_model("deepseek_v3" if family == "kimi_k2" else family)
+    if family == "kimi_k2":  # transformers has no such type, and Moonshot's own code is DeepSeek V3's
+        config = (served := shutil.copytree(model, tmp_path / family)) / "config.json"
+        own_code = {
+            "model_type": family,
+            "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+        }
+        config.write_text(json.dumps(json.loads(config.read_text()) | own_code))
 
     def ask(prompts, count):
         answers = generate_together(cluster.router, prompts, count)
         assert all(is_greedy_answer(model, *each) for each in zip(prompts, answers, strict=True))
         return answers
 
-    with Cluster(model, *device, *FLAGS, prefill=PREFILL, decode=DECODE, router=SPLIT) as cluster:
+    with Cluster(served, *device, *FLAGS, prefill=PREFILL, decode=DECODE, router=SPLIT) as cluster:
         prompts = random_prompts(1, 48, 300)
         answers = ask(prompts, 12)
         assert ask(prompts, 12) == answers

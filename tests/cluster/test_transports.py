@@ -28,8 +28,9 @@ from support.servers.clusters import (
     wait_until_empty,
     workers_of,
 )
-from support.servers.processes import run, start, wait_until
+from support.servers.processes import run, start, status_of, wait_until
 from support.system import namespaces
+from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Assign, decode_from_engine, encode
 
@@ -159,6 +160,36 @@ def test_over_ipv6_loopback_with_a_fragmented_pool(model, backend):
         ) as cluster:
             check_that_fragmentation_leaves_few_byte_ranges(cluster)
             check_tokens(cluster, model)
+
+
+@pytest.mark.parametrize(("backend", "split_role"), [("mooncake", "prefill"), ("nixl", "decode")])
+def test_recurrent_state_crosses_between_unequal_tp_and_resumes_from_redis(tiny_model, backend, split_role):
+    model = tiny_model("qwen3_5_text")
+    store = ("--enable-hierarchical-cache", "--hicache-storage-prefetch-policy", "wait_complete")
+    store += ("--hicache-storage-backend", "redis", "--hicache-storage-path", f"redis://127.0.0.1:{PORT}")
+    pool = ("--max-total-tokens", 8192, "--max-running-requests", 8)
+    flags = {"prefill": (*pool, *store), "decode": pool}
+    flags[split_role] += ("--tp-size", 2)
+    env = {"prefill": {"TWOSTROKE_REDIS_PASSWORD": PASSWORD}}
+    with (
+        namespaces.private() as host,
+        valkey(host),
+        cluster_on(model, backend, host, host, env=env, **flags) as cluster,
+    ):
+        check_tokens(cluster, model)
+        (prompt,) = random_prompts(420, seed=3)  # its checkpoint is after 384 tokens
+        expected = reference_tokens(model, prompt, 10)
+
+        def is_resumed_from_redis():
+            """A write to the store ends some time after its request, so this may take a few tries."""
+            for worker in (cluster.prefill, cluster.decode):
+                assert status_of(f"{worker.url}/flush_cache?timeout=60") == 200
+            computed, answer = growth(cluster, "twostroke_prompt_tokens_computed_total", prompt, 10)
+            assert answer == expected
+            return computed == 420 - 384
+
+        assert not is_resumed_from_redis()
+        wait_until(is_resumed_from_redis)
 
 
 def check_that_the_doctor_measures_the_link(cluster, link):
