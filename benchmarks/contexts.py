@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
-from .engine import start_engine
-from .hardware import measure_hardware, run_in_subprocess
-from .rows import Generate, Rates
+from .hardware import Rates, measure_hardware, run_in_subprocess
+from .in_process import Generate, start_engine
 from .shapes import ANY_SHAPE, ModelShape
 
 STEPS = 128
@@ -58,7 +57,7 @@ def main() -> None:
     shape, hardware = ANY_SHAPE[options.shape], run_in_subprocess(measure_hardware)
     print(f"{hardware}\n\n| Work | Twostroke | Floor | Of the limit |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        generate = start_engine(shape, Path(folder))
+        generate = start_engine(shape.engine_settings(Path(folder)))
         generate([_random.choices(range(shape.vocab), k=max(options.contexts) - STEPS)], [4])
         for context in options.contexts:
             for batch in options.batches:

@@ -40,9 +40,9 @@ def rounds(load: BenchSettings, model: str, runs: int) -> list[list[PlannedReque
 
 
 def engine_tokens_per_s(shape: ModelShape, folder: Path, load: BenchSettings, runs: int) -> float:
-    from .engine import start_engine
+    from .in_process import start_engine
 
-    generate, speeds = start_engine(shape, folder), []
+    generate, speeds = start_engine(shape.engine_settings(folder)), []
     for number, requests in enumerate(rounds(load, "", runs)):
         bodies = [msgspec.json.decode(request.body) for request in requests]
         lengths, began_s = [body["max_tokens"] for body in bodies], time.perf_counter()

@@ -7,9 +7,11 @@ weights, for `--load-format dummy`.
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from twostroke.common.config.engine import EngineSettings
 from twostroke.deploy.bench.workload import WORDS
 
 VOCAB_SIZE = 151_936
@@ -28,6 +30,10 @@ class ModelShape:
     heads: int
     tied: bool
     vocab: int = VOCAB_SIZE
+
+    def engine_settings(self, parent: Path) -> EngineSettings:
+        """Writes the model under `parent`, and returns the settings of an engine that runs it."""
+        return EngineSettings(model_path=str(self.write(parent)), load_format="dummy")
 
     @property
     def layer_parameters(self) -> int:
@@ -48,9 +54,7 @@ class ModelShape:
         return 2 * self.layer_parameters * tokens + 2 * self.layers * self.heads * _HEAD_SIZE * tokens**2
 
     def write(self, parent: Path) -> Path:
-        """Writes the config and a word-level tokenizer to a new folder under `parent`, and returns it."""
-        folder = parent / self.name
-        folder.mkdir(parents=True, exist_ok=True)
+        """Writes the model to a new folder under `parent`, and returns that folder."""
         config = {
             "architectures": ["Qwen3ForCausalLM"],
             "model_type": "qwen3",
@@ -65,19 +69,27 @@ class ModelShape:
             "max_position_embeddings": 40_960,
             "rope_theta": 1_000_000,
             "dtype": "bfloat16",
-            "transformers_version": "5.17.0",  # without one, loading the tokenizer warns about an old fault
         }
-        (folder / "config.json").write_text(json.dumps(config))
-        # Without the words of `bench`, its text prompts would all be the same unknown token, and cached.
-        words = [*(f"w{token}" for token in range(self.vocab - len(WORDS))), *WORDS]
-        tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "w0"))
-        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        tokenizer.save(str(folder / "tokenizer.json"))
-        chat = "{% for message in messages %}{{ message.content }} {% endfor %}"
-        (folder / "tokenizer_config.json").write_text(
-            json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": chat})
-        )
-        return folder
+        return write_dummy_model(parent / self.name, config)
+
+
+def write_dummy_model(folder: Path, config: dict[str, Any]) -> Path:
+    """Writes a config and a word-level tokenizer, which is all that `--load-format dummy` needs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # Without a version, loading the tokenizer warns about an old fault.
+    config = {"transformers_version": "5.17.0"} | config
+    vocab_size = config.get("text_config", config)["vocab_size"]
+    (folder / "config.json").write_text(json.dumps(config))
+    # Without the words of `bench`, its text prompts would all be the same unknown token, and cached.
+    words = [*(f"w{token}" for token in range(vocab_size - len(WORDS))), *WORDS]
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    chat = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": chat})
+    )
+    return folder
 
 
 SHAPES = {

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
+from twostroke.common.config.engine import EngineSettings
 from twostroke.engine.kernels.sampling import _best_of_row
 
-from .engine import start_engine
-from .rows import Generate
-from .shapes import SHAPES, VOCAB_SIZE
+from .in_process import Generate, start_engine
+from .speed.models import Model
+from .speed.rows import PROMPT_VOCAB_SIZE
 
 _STEPS = 40
 _NAME_LENGTH = 32
@@ -25,7 +26,7 @@ _LAST_KERNEL_OF_STEP = _best_of_row.__name__  # sampling's final kernel
 
 def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> None:
     """Prints the mean of the last half of a batch's decode steps, or if `tokens` is 1, its prefill."""
-    prompts = [random.choices(range(VOCAB_SIZE), k=prompt) for _ in range(batch)]
+    prompts = [random.choices(range(PROMPT_VOCAB_SIZE), k=prompt) for _ in range(batch)]
     if tokens > 1:
         generate(prompts, [1] * batch)  # caches the prompts, so that all requests decode together
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recorded:
@@ -51,8 +52,7 @@ def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="8B")
-    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV cache")
+    Model.add_arguments(parser)
     parser.add_argument("--batches", type=int, nargs="*", default=[1, 32, 128], help="decode batch sizes")
     parser.add_argument("--context", type=int, default=1120, help="the prompt length of each decode request")
     parser.add_argument(
@@ -60,7 +60,9 @@ def main() -> None:
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        generate = start_engine(SHAPES[options.shape], Path(folder), options.fp8)
+        model = Model.from_arguments(options)
+        settings = EngineSettings(model_path=str(model.write(Path(folder))), **model.engine_settings)
+        generate = start_engine(settings, temperature=1.0)
     for batch in options.batches:
         show_profile(generate, batch, options.context, _STEPS)
     for length in options.prompts:

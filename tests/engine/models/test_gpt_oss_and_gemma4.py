@@ -10,7 +10,7 @@ from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, logits_on_ranks, rank_of
 from support.models.tiny_adapters import ATTENTION, peft_logits, write_adapter
 from support.models.tiny_models import reference_logits, reference_model, write_model
-from twostroke.benchmarks.moe import CONFIGS
+from twostroke.benchmarks.speed.models import CONFIGS
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.reference.backend import TorchKernels

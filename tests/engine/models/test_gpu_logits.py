@@ -7,9 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.harness.real_engine import LocalEngine
-from twostroke.benchmarks import hybrid
-from twostroke.benchmarks.moe import CONFIGS
 from twostroke.benchmarks.shapes import SHAPES
+from twostroke.benchmarks.speed.models import CONFIGS
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.launch import pdl_options
 from twostroke.engine.models.source import read_model
@@ -95,8 +94,8 @@ def test_two_layers_of_an_moe_model_are_within_twice_the_error_of_transformers(t
 @pytest.mark.parametrize(
     "config",
     [
-        hybrid.CONFIGS["Qwen3.5-27B"],
-        hybrid.CONFIGS["Qwen3.5-35B-A3B"] | {"num_experts": 4, "num_experts_per_tok": 4},
+        CONFIGS["Qwen3.5-27B"],
+        CONFIGS["Qwen3.5-35B-A3B"] | {"num_experts": 4, "num_experts_per_tok": 4},
         {"model_type": "kimi_linear", "num_local_experts": 4, "num_experts_per_tok": 4, "pad_token_id": None},
     ],
     ids=["Qwen3.5-27B", "Qwen3.5-35B-A3B", "Kimi-Linear-48B-A3B"],

@@ -17,7 +17,7 @@ from support.models.tiny_models import (
     reference_model,
     write_model,
 )
-from twostroke.benchmarks.hybrid import CONFIGS
+from twostroke.benchmarks.speed.models import CONFIGS
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import FP8
