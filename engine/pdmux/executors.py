@@ -9,12 +9,25 @@ from ..runner.executor import OwnStreamExecutor, ThreadExecutor
 from ..runner.input_batch import BatchShape
 from ..runner.model_runner import ModelRunner
 from .engine import SmPartition
-from .green_contexts import stream_pairs
+from .green_contexts import StreamPair
 
 log = logging.getLogger(__name__)
 
 
-def partition_gpu(runner: ModelRunner, shapes: list[BatchShape], max_tokens: int) -> list[SmPartition]:
+def run_graph_shapes_of_partitions(
+    runner: ModelRunner, pairs: list[StreamPair], shapes: list[BatchShape]
+) -> None:
+    """Runs the forward passes that `partition_gpu` would capture, so that their kernels are compiled."""
+    for pair in pairs:
+        runner.run_graph_shapes([shape for shape in shapes if shape.has_prefill], pair.prefill_sms)
+        runner.run_graph_shapes([shape for shape in shapes if not shape.has_prefill], pair.decode_sms)
+        if runner.draft and runner.draft.graph_shapes:
+            runner.draft.run_graph_shapes(runner.draft.graph_shapes, pair.decode_sms)
+
+
+def partition_gpu(
+    runner: ModelRunner, pairs: list[StreamPair], shapes: list[BatchShape], max_tokens: int
+) -> list[SmPartition]:
     """Builds a pair of executors for each SM partition, from a runner that has been warmed up.
 
     Each executor captures only the CUDA graphs of its own phase.
@@ -34,12 +47,11 @@ def partition_gpu(runner: ModelRunner, shapes: list[BatchShape], max_tokens: int
         return OwnStreamExecutor(own, stream, prefill_done if is_prefill else decode_done)
 
     torch.cuda.empty_cache()  # the stream that warmed the runner up will run no more steps
-    pairs = stream_pairs(runner.device)
     *sizes, total = (pair.decode_sms for pair in pairs)
     log.info("while prefill runs, decode gets one of %s of the GPU's %d SMs", sizes, total)
     return [
-        SmPartition(size, executor(decode, size, False), executor(prefill, total - size or total, True))
-        for size, decode, prefill in pairs
+        SmPartition(decode_sms, executor(decode, decode_sms, False), executor(prefill, prefill_sms, True))
+        for decode_sms, prefill_sms, decode, prefill in pairs
     ]
 
 

@@ -18,6 +18,7 @@ class StreamPair(NamedTuple):
     """A stream for decode, and one for prefill on the remaining SMs."""
 
     decode_sms: int
+    prefill_sms: int
     decode: torch.cuda.Stream
     prefill: torch.cuda.Stream
 
@@ -52,5 +53,5 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
         raise SetupError(f"--enable-pdmux needs {2 * _SM_STEP} SMs or more, and {device} has {total}")
     for count in sorted({max(1, round(total * share / _SM_STEP)) * _SM_STEP for share in _DECODE_SHARES}):
         (part,), _, rest = call("cuDevSmResourceSplitByCount", 1, whole, 0, count)
-        pairs.append(StreamPair(part.sm.smCount, stream_on(part), stream_on(rest)))
-    return [*pairs, StreamPair(total, torch.cuda.Stream(device), torch.cuda.Stream(device))]  # type: ignore[no-untyped-call]
+        pairs.append(StreamPair(part.sm.smCount, rest.sm.smCount, stream_on(part), stream_on(rest)))
+    return [*pairs, StreamPair(total, total, torch.cuda.Stream(device), torch.cuda.Stream(device))]  # type: ignore[no-untyped-call]

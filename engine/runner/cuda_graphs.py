@@ -53,6 +53,13 @@ def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[Ba
     ]
 
 
+def padding_batch(shape: BatchShape, buffer: Tensor, page_table: Tensor, scratch_row: int) -> ForwardBatch:
+    """Returns a batch of this shape in `buffer`, all of whose tokens are padding."""
+    batch = shape.unpack(buffer.zero_(), page_table, Sequences(*np.zeros((4, 0), np.int32)))
+    batch.rows.fill_(scratch_row)
+    return batch
+
+
 class CudaGraphs:
     """The graphs of one runner.
 
@@ -72,15 +79,13 @@ class CudaGraphs:
         self._decode: list[_Graph] = []
         self._mixed: list[_Graph] = []
         buffer = page_table.new_zeros(max(shape.buffer_size for shape in shapes))
-        no_sequences = Sequences(*np.zeros((4, 0), np.int32))
         memory, stream = torch.cuda.graph_pool_handle(), stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             # The largest graph comes first, so that the others reuse its memory.
             for shape in sorted(shapes, key=lambda shape: shape.sizes, reverse=True):
-                batch = shape.unpack(buffer.zero_(), page_table, no_sequences)
-                batch.rows.fill_(scratch_row)
-                run(batch)  # compiles kernels and initialises cuBLAS, which must not happen during a capture
+                batch = padding_batch(shape, buffer, page_table, scratch_row)
+                run(batch)  # loads kernels and initialises cuBLAS, which must not happen during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a polling thread
                 output = run(batch)

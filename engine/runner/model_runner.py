@@ -5,8 +5,9 @@ work. The runner keeps two tensors with a row for each running request: the page
 token. The second lets a step be launched before the host knows the previous step's tokens.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ from ..scheduler.output import (
 )
 from ..speculation.draft_model import passes_of
 from .async_output import AsyncRunnerOutput
-from .cuda_graphs import CudaGraphs
+from .cuda_graphs import CudaGraphs, padding_batch
 from .input_batch import BatchShape, HostBatch, download, upload
 from .page_copies import copy_pages, warm_up_page_copies
 from .resampling import KeptHiddenStates
@@ -216,12 +217,17 @@ class ModelRunner:
         If `stream` is limited to `num_sms` SMs, the graphs' kernels are tiled for that many. Steps outside
         the graphs keep the whole GPU's tilings.
         """
-        if self._pipeline and not self._pipeline.is_first:
-            self._graph_hidden = self._empty_hidden(max(shape.num_tokens for shape in shapes)).zero_()
-        whole = self._kernels.num_sms
-        self._kernels.num_sms = num_sms or whole
-        self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
-        self.graph_shapes, self._kernels.num_sms = shapes, whole
+        with self._preparing_graphs(shapes, num_sms):
+            self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
+        self.graph_shapes = shapes
+
+    @torch.inference_mode()
+    def run_graph_shapes(self, shapes: list[BatchShape], num_sms: int | None = None) -> None:
+        """Runs the forward passes that `capture_graphs` would capture, so that their kernels are compiled."""
+        with self._preparing_graphs(shapes, num_sms):
+            for shape in shapes:
+                buffer = self._page_table.new_empty(shape.buffer_size)
+                self._run_in_graph(padding_batch(shape, buffer, self._page_table, self.max_running))
 
     @property
     def can_be_captured(self) -> bool:
@@ -233,6 +239,16 @@ class ModelRunner:
         other = copy.copy(self)
         other._graphs = None
         return other
+
+    @contextlib.contextmanager
+    def _preparing_graphs(self, shapes: list[BatchShape], num_sms: int | None) -> Iterator[None]:
+        """Allocates the graphs' input from the previous pipeline stage, and tiles kernels for `num_sms`."""
+        if self._pipeline and not self._pipeline.is_first:
+            self._graph_hidden = self._empty_hidden(max(shape.num_tokens for shape in shapes)).zero_()
+        whole = self._kernels.num_sms
+        self._kernels.num_sms = num_sms or whole
+        yield
+        self._kernels.num_sms = whole
 
     def _run_draft_passes(self, step: SchedulerOutput) -> Tensor:
         """Runs on the draft model's runner, and returns the tokens of each pass in turn."""

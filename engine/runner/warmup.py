@@ -4,10 +4,12 @@ import logging
 
 import torch
 
+from ...common.config.engine import EngineSettings
 from ..kernels.interface import Kernels
 from ..loader.memory_plan import MemoryPlan
 from ..pdmux.engine import SmPartition
-from ..pdmux.executors import partition_gpu
+from ..pdmux.executors import partition_gpu, run_graph_shapes_of_partitions
+from ..pdmux.green_contexts import stream_pairs
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes
 from .model_runner import ModelRunner
@@ -16,13 +18,15 @@ log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, memory: MemoryPlan, graphs: bool, pdmux: bool
+    runner: ModelRunner, kernels: Kernels, memory: MemoryPlan, settings: EngineSettings, graphs: bool
 ) -> list[SmPartition]:
     """Compiles the runner's kernels, and captures its CUDA graphs if `graphs` is set.
 
-    With `pdmux` it returns the SM partitions, whose executors own the graphs instead of `runner`.
+    With pdmux it returns the SM partitions, whose executors own the graphs instead of `runner`.
     """
-    from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
+    # A CPU build of torch comes without Triton.
+    from ..kernels.triton_backend import TritonKernels
+    from .parallel_compile import compile_in_parallel
 
     assert isinstance(kernels, TritonKernels)
     # Steps get a stream of their own. Mooncake's copies wait for the default stream, and would wait for them.
@@ -30,10 +34,22 @@ def warm_up_gpu(
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
     rows, context_length = memory.rows, memory.limits.context_length
     max_prefill = min(memory.step_tokens, context_length)
-    runner.warm_up(kernels.warmup_spans(max_prefill, context_length), context_length - 1)
-    max_tokens = min(memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pdmux else MAX_MIXED_TOKENS)
-    shapes = graph_shapes(kernels, rows, max_tokens) if graphs and runner.can_be_captured else []
-    partitions = partition_gpu(runner, shapes, max_prefill) if pdmux else []
+    spans = kernels.warmup_spans(max_prefill, context_length)
+    pairs = stream_pairs(runner.device) if settings.enable_pdmux else []
+    max_tokens = min(memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pairs else MAX_MIXED_TOKENS)
+    shapes = graph_shapes(kernels, rows, max_tokens) if graphs else []
+
+    def dry_run() -> None:
+        runner.warm_up(spans, context_length - 1)
+        if pairs:
+            run_graph_shapes_of_partitions(runner, pairs, shapes)
+        elif shapes:
+            runner.run_graph_shapes(shapes)
+
+    compile_in_parallel(dry_run, settings.cpu_threads or 1, settings.ranks_per_host)
+    runner.warm_up(spans, context_length - 1)
+    shapes = shapes if runner.can_be_captured else []
+    partitions = partition_gpu(runner, pairs, shapes, max_prefill) if pairs else []
     if shapes and not partitions:
         runner.capture_graphs(shapes)
     torch.cuda.synchronize()
