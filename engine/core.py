@@ -98,4 +98,6 @@ class Engine:
         if batch and self._sampled is None and (not batch.awaits_masks or self.executor.forward_done()):
             self.executor.sample(batch.output, batch.processor_inputs())
             self._forwarded, self._sampled, self._sampled_at, advanced = None, batch, self._clock(), True
+            if batch.num_prefill_tokens:
+                batch.hash_prefill_pages()
         return advanced

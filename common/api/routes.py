@@ -38,6 +38,10 @@ from .structured_output.sandbox import MAX_SLOW_CHECKS
 
 _COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread handles it
+# Token ids need no tokenising, and so a body of up to this size is parsed on the event loop, and stays there
+# if it holds little else. The two hand-overs to a thread would take longer than the work.
+_MAX_INLINE_ID_BYTES = 32_768
+_BYTES_PER_TOKEN_ID = 8  # six digits, a comma and a space
 
 # These bodies are the examples in the OpenAPI document.
 _CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64}
@@ -176,9 +180,10 @@ async def _prepare(
 async def _parse_body(request: Request, schema: type[Schema]) -> tuple[Any, bool]:
     """Returns the parsed body, and whether it is too large to process on the event loop."""
     raw = await read_body(request)
-    is_large = len(raw) > _MAX_INLINE_BYTES
-    body = await asyncio.to_thread(parse, raw, schema) if is_large else parse(raw, schema)
-    return body, is_large
+    if len(raw) > _MAX_INLINE_ID_BYTES:
+        return await asyncio.to_thread(parse, raw, schema), True
+    body = parse(raw, schema)
+    return body, len(raw) - _BYTES_PER_TOKEN_ID * body.num_plain_token_ids > _MAX_INLINE_BYTES
 
 
 async def _with_stored_input(request: Request, body: Fields, is_large: bool) -> tuple[Any, bool]:

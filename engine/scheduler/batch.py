@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from itertools import islice
 
 from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.checkpoints import Checkpoints, PendingCheckpoint
@@ -105,6 +106,15 @@ class ScheduledBatch:
     def spans(self) -> Iterator[tuple[TokenSpan, Request]]:
         """Yields each span with its request, apart from the draft tokens' spans."""
         return zip(self.output.spans, self.requests, strict=False)
+
+    def hash_prefill_pages(self) -> None:
+        """Hashes the pages that the prefill chunks fill, while the device computes them.
+
+        The prefix cache needs the hashes when the step ends, where computing them would add to the TTFT.
+        """
+        for span, request in islice(self.spans(), self.num_decodes, None):
+            if num_pages := self._allocator.pages_for(span.start + len(span.tokens) + 1) - 1:
+                self._allocator.prefix_lookup.hash_pages(request, num_pages)
 
     @property
     def awaits_masks(self) -> bool:

@@ -56,6 +56,11 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether the body has a grammar, tools or a stop regex, which can be slow to compile and check."""
         return False
 
+    @property
+    def num_plain_token_ids(self) -> int:
+        """The length of the prompt if it is one list of token ids, which cost little to check, or else 0."""
+        return 0
+
 
 Schema = TypeVar("Schema", bound=Fields)
 _Variants = tuple[type[Fields], ...]  # the schemas that an object may have; empty for a free-form object

@@ -57,7 +57,7 @@ class JsonBudget:
         self._values -= sum(map(_count_token_ids, value.values()))
         self._max_values = MAX_VALUES
         self._check()
-        if is_too_deep(value):
+        if self._containers > MAX_NESTING and is_too_deep(value):
             raise ApiError(400, too_deep)
         try:
             msgspec.json.encode(value)

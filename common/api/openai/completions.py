@@ -29,6 +29,10 @@ class CompletionBody(OpenAiBody, kw_only=True):
         "thinking_token_budget": -1,
     }
 
+    @property
+    def num_plain_token_ids(self) -> int:
+        return len(self.prompt) if self.prompt and isinstance(self.prompt[0], int) and not self.echo else 0
+
 
 class _Echo(NamedTuple):
     """The text of an echoed prompt, and the character offset of each of its tokens."""

@@ -244,6 +244,10 @@ class GenerateBody(Fields, kw_only=True):
             else params.needs_grammar_check
         )
 
+    @property
+    def num_plain_token_ids(self) -> int:
+        return len(ids) if (ids := self.input_ids) and isinstance(ids[0], int) else 0
+
 
 class GenerateRequest(ApiRequest):
     """A `/generate` request. Most of its fields hold either one value, or one value for each prompt."""
