@@ -19,6 +19,9 @@ from ..scheduler.scheduler import Scheduler
 # tenth, and the partition changes only with the next prefill step.
 _TARGET_SHARE = 0.85
 _HISTORY_STEPS = 8
+# While prefill runs, a decode step is scheduled this long before the previous one is expected to end. That
+# covers the host's time to launch it, even if a prefill step is being launched at that moment.
+_SCHEDULING_LEAD_S = 0.005
 
 
 class SmPartition(NamedTuple):
@@ -48,6 +51,7 @@ class SmPartitioner:
         config = scheduler.config
         self._weight_tokens = config.weight_tokens
         self._state_tokens = 2 * config.tokens_in(config.kv_specs.num_state_pages)  # it is read and written
+        self._decode_tokens: deque[tuple[int, int]] = deque()  # each decode step's partition and tokens read
         # A decode step's cost is its SM-seconds for each token's worth of bytes that it reads. The cost is
         # lower on fewer SMs, so the latest steps are a safe estimate for a smaller partition. That
         # partition's own history may give a lower one.
@@ -55,40 +59,49 @@ class SmPartitioner:
         self._costs = [deque([math.inf, math.inf], _HISTORY_STEPS) for _ in num_sms]
 
     def for_prefill(self, batch: SchedulerOutput) -> int:
-        partition = self._whole
-        if self._has_other_decodes(batch):
+        partition, rows = self._whole, {span.row for span in batch.spans}
+        decodes = [request for request in self._running if request.will_decode_next]
+        if any(request.row not in rows for request in decodes):
+            tokens = self._tokens_read([request.num_scheduled_tokens for request in decodes])
             last = max(0, self._whole - 1)
-            partition = next((each for each in range(last) if self._meets_target(each)), last)
+            partition = next((each for each in range(last) if self._meets_target(each, tokens)), last)
         self._prefill_partitions.append(partition)
         return partition
 
     def for_decode(self, batch: SchedulerOutput) -> int:
-        return self._prefill_partitions[0] if self._prefill_partitions else self._whole
+        """Returns the largest partition that shares no SM with any prefill step in flight."""
+        partition = min(self._prefill_partitions, default=self._whole)
+        self._decode_tokens.append((partition, self._tokens_read([span.start + 1 for span in batch.spans])))
+        return partition
 
-    def record_prefill(self, partition: int, duration_s: float) -> None:
+    def record_prefill(self, duration_s: float) -> None:
         self._prefill_partitions.popleft()
 
-    def record_decode(self, partition: int, duration_s: float) -> None:
-        cost = duration_s * self._num_sms[partition] / self._tokens_read()
+    def record_decode(self, duration_s: float) -> None:
+        partition, tokens = self._decode_tokens.popleft()
+        cost = duration_s * self._num_sms[partition] / tokens
         self._latest_costs.append(cost)
         self._costs[partition].append(cost)
 
-    def _meets_target(self, partition: int) -> bool:
-        """Whether a decode step on this partition is predicted to meet the ITL target.
+    def shortest_decode_s(self) -> float:
+        """Returns the least time that the oldest decode step in flight may take, or 0 if that is unknown."""
+        if not self._decode_tokens:
+            return 0.0
+        partition, tokens = self._decode_tokens[0]
+        cost = min(self._costs[partition])
+        return 0.0 if cost == math.inf else cost * tokens / self._num_sms[partition]
 
-        The prediction uses the second-highest cost, because a change of partition may cause one slow step.
+    def _meets_target(self, partition: int, tokens: int) -> bool:
+        """Whether a decode step that reads this much is predicted to meet the ITL target on this partition.
+
+        The prediction uses the second-highest cost, because a pause of the host can make one step look slow.
         """
         cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._costs[partition]))
-        return cost * self._tokens_read() <= self._target_s * self._num_sms[partition]
+        return cost * tokens <= self._target_s * self._num_sms[partition]
 
-    def _tokens_read(self) -> int:
+    def _tokens_read(self, lengths: list[int]) -> int:
         """Returns the bytes of weights, KV and state that a decode step moves, in units of one token's KV."""
-        lengths = [request.num_scheduled_tokens for request in self._running if request.will_decode_next]
         return self._weight_tokens + sum(lengths) + len(lengths) * self._state_tokens
-
-    def _has_other_decodes(self, batch: SchedulerOutput) -> bool:
-        rows = {span.row for span in batch.spans}
-        return any(request.will_decode_next and request.row not in rows for request in self._running)
 
 
 class _PhaseExecutor:
@@ -98,7 +111,7 @@ class _PhaseExecutor:
         self,
         executors: Sequence[Executor],
         choose: Callable[[SchedulerOutput], int],
-        record: Callable[[int, float], None],
+        record: Callable[[float], None],
         clock: Callable[[], float],
     ) -> None:
         self.needs_polling = executors[0].needs_polling
@@ -119,7 +132,7 @@ class _PhaseExecutor:
 
     def result(self) -> RunnerOutput | None:
         if (output := self._executors[self._sampled].result()) is not None:
-            self._record(self._sampled, self._clock() - self._sampled_at)
+            self._record(self._clock() - self._sampled_at)
         return output
 
     def layer_slices_done(self) -> int:
@@ -133,7 +146,7 @@ class PdmuxEngine:
         self, scheduler: Scheduler, partitions: Sequence[SmPartition], clock: Callable[[], float]
     ) -> None:
         sizes, decodes, prefills = zip(*partitions, strict=True)
-        partitioner = SmPartitioner(scheduler, sizes)
+        self._partitioner = partitioner = SmPartitioner(scheduler, sizes)
         decode = _PhaseExecutor(decodes, partitioner.for_decode, partitioner.record_decode, clock)
         prefill = _PhaseExecutor(prefills, partitioner.for_prefill, partitioner.record_prefill, clock)
         self.scheduler = scheduler
@@ -141,6 +154,7 @@ class PdmuxEngine:
         self._decode = Engine(scheduler, decode, clock, BatchKind.DECODE)
         self._prefill = Engine(scheduler, prefill, clock, BatchKind.PREFILL)
         self._prefill_waited = False
+        self._decode_is_deferred = False
 
     @property
     def busy(self) -> bool:
@@ -156,6 +170,18 @@ class PdmuxEngine:
         Launching a prefill step takes the host milliseconds. So when decode has advanced, prefill waits for
         the next call, and the event loop sends the new tokens first.
         """
-        advanced = self._decode.advance(may_schedule)
+        wants_decode = may_schedule or self._decode_is_deferred
+        self._decode_is_deferred = wants_decode and self._is_too_early_for_decode()
+        advanced = self._decode.advance(wants_decode and not self._decode_is_deferred)
         self._prefill_waited = advanced and not self._prefill_waited
         return self._prefill_waited or self._prefill.advance(may_schedule) or advanced
+
+    def _is_too_early_for_decode(self) -> bool:
+        """Whether the next decode step should wait, because a prefill step may yet add a request to it.
+
+        If it were scheduled at once, a request's second token would wait for two steps that lack it. Only a
+        loop that polls its executor comes back in time.
+        """
+        if not (self.executor.needs_polling and self._prefill.busy):
+            return False
+        return self._decode.step_age_s + _SCHEDULING_LEAD_S < self._partitioner.shortest_decode_s()

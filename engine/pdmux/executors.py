@@ -17,42 +17,65 @@ log = logging.getLogger(__name__)
 def run_graph_shapes_of_partitions(
     runner: ModelRunner, pairs: list[StreamPair], shapes: list[BatchShape]
 ) -> None:
-    """Runs the forward passes that `partition_gpu` would capture, so that their kernels are compiled."""
+    """Runs the passes that `partition_gpu` would capture or warm up, so that their kernels are compiled."""
     for pair in pairs:
-        runner.run_graph_shapes([shape for shape in shapes if shape.has_prefill], pair.prefill_sms)
-        runner.run_graph_shapes([shape for shape in shapes if not shape.has_prefill], pair.decode_sms)
-        if runner.draft and runner.draft.graph_shapes:
-            runner.draft.run_graph_shapes(runner.draft.graph_shapes, pair.decode_sms)
+        for own, own_shapes in _runners_of(runner, pair, shapes):
+            own.warm_up_lm_head()
+            if own_shapes:
+                own.run_graph_shapes(own_shapes)
 
 
 def partition_gpu(
     runner: ModelRunner, pairs: list[StreamPair], shapes: list[BatchShape], max_tokens: int
 ) -> list[SmPartition]:
-    """Builds a pair of executors for each SM partition, from a runner that has been warmed up.
-
-    Each executor captures only the CUDA graphs of its own phase.
-    """
-    decode_done, prefill_done = torch.Event(runner.device), torch.Event(runner.device)
-
-    def executor(stream: torch.cuda.Stream, num_sms: int, is_prefill: bool) -> OwnStreamExecutor:
-        own = runner.for_another_executor()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            own.warm_up([(0, max_tokens if is_prefill else 2)], 0)
-        if own_shapes := [shape for shape in shapes if shape.has_prefill == is_prefill]:
-            own.capture_graphs(own_shapes, stream, num_sms)
-        if runner.draft and runner.draft.graph_shapes and not is_prefill:
-            own.draft = runner.draft.for_another_executor()
-            own.draft.capture_graphs(runner.draft.graph_shapes, stream, num_sms)
-        return OwnStreamExecutor(own, stream, prefill_done if is_prefill else decode_done)
-
+    """Builds a pair of executors for each SM partition, from a runner that has been warmed up."""
     torch.cuda.empty_cache()  # the stream that warmed the runner up will run no more steps
     *sizes, total = (pair.decode_sms for pair in pairs)
     log.info("while prefill runs, decode gets one of %s of the GPU's %d SMs", sizes, total)
-    return [
-        SmPartition(decode_sms, executor(decode, decode_sms, False), executor(prefill, prefill_sms, True))
-        for decode_sms, prefill_sms, decode, prefill in pairs
+    decode_done, prefill_done = torch.Event(runner.device), torch.Event(runner.device)
+    partitions: list[SmPartition] = []
+    larger_decodes: list[OwnStreamExecutor] = []
+    for pair in reversed(pairs):
+        (decode, decode_shapes), (prefill, prefill_shapes), *drafts = _runners_of(runner, pair, shapes)
+        _warm_up_on(pair.decode, decode, decode_shapes, 2)
+        _warm_up_on(pair.prefill, prefill, prefill_shapes, max_tokens)
+        for draft, draft_shapes in drafts:
+            draft.warm_up_lm_head()
+            draft.capture_graphs(draft_shapes, pair.decode)
+            decode.draft = draft
+        decode_executor = OwnStreamExecutor(decode, pair.decode, decode_done)
+        prefill_executor = OwnStreamExecutor(prefill, pair.prefill, prefill_done, tuple(larger_decodes))
+        partitions.insert(0, SmPartition(pair.decode_sms, decode_executor, prefill_executor))
+        larger_decodes.append(decode_executor)
+    return partitions
+
+
+def _runners_of(
+    runner: ModelRunner, pair: StreamPair, shapes: list[BatchShape]
+) -> list[tuple[ModelRunner, list[BatchShape]]]:
+    """Returns a partition's runners with the shapes of their graphs: decode, prefill, and any draft model.
+
+    Only prefill on the whole GPU gets piecewise graphs, because on a part of it every step fits a full graph.
+    """
+    usable = shapes if pair.is_whole else [shape for shape in shapes if not shape.is_piecewise]
+    runners = [
+        (runner.for_another_executor(pair.decode_sms), [shape for shape in shapes if not shape.has_prefill]),
+        (runner.for_another_executor(pair.prefill_sms), [shape for shape in usable if shape.has_prefill]),
     ]
+    if (draft := runner.draft) and draft.graph_shapes:
+        draft_shapes = [shape for shape in draft.graph_shapes if not shape.is_piecewise]
+        runners.append((draft.for_another_executor(pair.decode_sms), draft_shapes))
+    return runners
+
+
+def _warm_up_on(
+    stream: torch.cuda.Stream, runner: ModelRunner, shapes: list[BatchShape], max_tokens: int
+) -> None:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        runner.warm_up([(0, max_tokens)], 0)
+    if shapes:
+        runner.capture_graphs(shapes, stream)
 
 
 def partition_cores(runner: ModelRunner, threads: int, wake: Callable[[], None]) -> list[SmPartition]:

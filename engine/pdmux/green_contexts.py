@@ -21,6 +21,7 @@ class StreamPair(NamedTuple):
     prefill_sms: int
     decode: torch.cuda.Stream
     prefill: torch.cuda.Stream
+    is_whole: bool = False  # whether both streams have all SMs
 
 
 def stream_pairs(device: torch.device) -> list[StreamPair]:
@@ -54,4 +55,5 @@ def stream_pairs(device: torch.device) -> list[StreamPair]:
     for count in sorted({max(1, round(total * share / _SM_STEP)) * _SM_STEP for share in _DECODE_SHARES}):
         (part,), _, rest = call("cuDevSmResourceSplitByCount", 1, whole, 0, count)
         pairs.append(StreamPair(part.sm.smCount, rest.sm.smCount, stream_on(part), stream_on(rest)))
-    return [*pairs, StreamPair(total, total, torch.cuda.Stream(device), torch.cuda.Stream(device))]  # type: ignore[no-untyped-call]
+    decode, prefill = torch.cuda.Stream(device), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return [*pairs, StreamPair(total, total, decode, prefill, is_whole=True)]

@@ -1,37 +1,38 @@
-"""Captures and replays CUDA graphs for the steps in which kernel launches would cost the most.
+"""Chooses the batch shapes that get a CUDA graph, and picks the graph for each step.
 
-Those are decode steps, and steps with few prefill tokens. A graph is captured for each bucket of token
-counts, and a step is padded to the smallest bucket that holds it. The attention back ends say how large their
-tables must be in each bucket. A step that fits no graph runs eagerly.
+Graphs serve the steps in which kernel launches would cost the most. Decode steps and steps with few prefill
+tokens get full graphs. A model with light layers also gets piecewise graphs for longer steps (see
+`captured_step.py`). A graph is captured for each bucket of token counts, and a step is padded to the smallest
+bucket that holds it. The attention back ends say how large their tables must be in each bucket. A step that
+fits no graph runs eagerly.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import ForwardBatch, Sequences
+from ..kernels.attention.interface import Ints
 from ..kernels.interface import Kernels
+from ..models.config import ModelConfig
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
-from .input_batch import BatchShape, HostBatch, upload
+from .captured_step import CapturedStep, ForwardPass, GraphOutput
+from .input_batch import BatchShape, HostBatch
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, PDMUX_PREFILL_TOKENS + 1, 128))
-# `warmup.py` captures graphs up to this size. In a larger step the host launches kernels faster than the GPU
-# runs them. pdmux captures larger graphs too, because one thread launches the kernels of both its phases.
+_PIECEWISE_TOKENS = (*range(1152, 2561, 128), *range(2816, 4097, 256))
+# `warmup.py` captures full graphs up to this size. pdmux captures larger ones too, because one thread
+# launches the kernels of both its phases.
 MAX_MIXED_TOKENS = 1024
 _MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
 _PREFILL_SPANS = 16  # a graph has room for at least this many
-
-
-class _Graph(NamedTuple):
-    shape: BatchShape
-    graph: torch.cuda.CUDAGraph
-    inputs: Tensor
-    output: Tensor
+# A graph of more than `MAX_MIXED_TOKENS` returns the hidden states of this many tokens. It skips the last
+# layer's MLP for the others, as an eager step does.
+_WANTED_TOKENS = 128
+# The host needs up to 0.8 ms to launch a layer's kernels, and Hopper does this much arithmetic in that time.
+_LAYER_LAUNCH_FLOPS = 2**39
 
 
 def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[BatchShape]:
@@ -53,54 +54,87 @@ def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[Ba
     ]
 
 
-def padding_batch(shape: BatchShape, buffer: Tensor, page_table: Tensor, scratch_row: int) -> ForwardBatch:
-    """Returns a batch of this shape in `buffer`, all of whose tokens are padding."""
-    batch = shape.unpack(buffer.zero_(), page_table, Sequences(*np.zeros((4, 0), np.int32)))
-    batch.rows.fill_(scratch_row)
-    return batch
+def max_piecewise_tokens(config: ModelConfig, tp_size: int) -> int:
+    """Returns the size of the largest piecewise graph, or 0 if the model gets none.
+
+    In a larger step the GPU takes longer over a layer than the host, so a graph would only add its padding.
+    That size is 2,560 for Qwen3-4B and 1,280 for Qwen3-8B. Sparse MLA's indexer is outside `run_attention`.
+    """
+    if config.arch.mla and config.arch.mla.indexer:
+        return 0
+    moe, attention_width = config.arch.moe, (config.heads + config.kv_heads) * config.head_size
+    mlp_width = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size if moe else None
+    if mla := config.arch.mla:
+        attention_width = config.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+    token_flops = (
+        2 * config.hidden_size * (2 * attention_width + 3 * (mlp_width or config.mlp_size)) / tp_size
+    )
+    return max((size for size in _PIECEWISE_TOKENS if size * token_flops <= _LAYER_LAUNCH_FLOPS), default=0)
+
+
+def piecewise_shapes(full_tokens: int, max_tokens: int) -> list[BatchShape]:
+    """Returns the piecewise shapes for steps of more than `full_tokens` and at most `max_tokens`."""
+    sizes = _PIECEWISE_TOKENS[: bisect_left(_PIECEWISE_TOKENS, max_tokens) + 1]
+    return [
+        BatchShape(size, True, {}, is_piecewise=True) for size in sizes if full_tokens < min(size, max_tokens)
+    ]
 
 
 class CudaGraphs:
     """The graphs of one runner.
 
-    They share one input buffer and one memory pool, so an output is valid only until the next replay.
+    They share their input buffers and one memory pool, so an output is valid only until the next replay.
     """
 
     def __init__(
-        self,
-        shapes: list[BatchShape],
-        run: Callable[[ForwardBatch], Tensor],
-        page_table: Tensor,
-        scratch_row: int,
-        stream: torch.cuda.Stream | None = None,
+        self, shapes: list[BatchShape], page_table: Tensor, scratch_row: int, has_logits: bool
     ) -> None:
-        """Captures `run` for each shape. A graph keeps the SMs and the cuBLAS workspace of `stream`."""
-        self._scratch_row = scratch_row
-        self._decode: list[_Graph] = []
-        self._mixed: list[_Graph] = []
+        """Without `has_logits` the runner is an earlier pipeline stage, whose graphs return every token."""
         buffer = page_table.new_zeros(max(shape.buffer_size for shape in shapes))
-        memory, stream = torch.cuda.graph_pool_handle(), stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        indices = page_table.new_zeros(_WANTED_TOKENS) if has_logits else None
+        self._steps = [
+            CapturedStep(
+                shape,
+                buffer[: shape.buffer_size],
+                indices if shape.num_tokens > MAX_MIXED_TOKENS else None,
+                page_table,
+                scratch_row,
+            )
+            for shape in sorted(shapes, key=lambda shape: shape.sizes)
+        ]
+        self._decode = [step for step in self._steps if not step.shape.has_prefill]
+        self._mixed = [step for step in self._steps if step.shape.has_prefill]
+
+    def run_uncaptured(self, forward: ForwardPass) -> None:
+        """Runs `forward` eagerly for each shape, with the kernels that `capture` would use."""
+        for step in self._steps:
+            step.run_uncaptured(forward)
+
+    def capture(self, forward: ForwardPass, stream: torch.cuda.Stream | None = None) -> None:
+        """Captures `forward` for each shape, on `stream` or else on the current one.
+
+        A graph keeps the SMs and the cuBLAS workspace of that stream.
+        """
+        memory = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            # The largest graph comes first, so that the others reuse its memory.
-            for shape in sorted(shapes, key=lambda shape: shape.sizes, reverse=True):
-                batch = padding_batch(shape, buffer, page_table, scratch_row)
-                run(batch)  # loads kernels and initialises cuBLAS, which must not happen during a capture
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL has a polling thread
-                output = run(batch)
-                graph.capture_end()
-                captured = _Graph(shape, graph, buffer[: shape.buffer_size], output)
-                (self._mixed if shape.has_prefill else self._decode).insert(0, captured)
+            for step in reversed(
+                self._steps
+            ):  # The largest comes first, so that the others reuse its memory.
+                step.run_uncaptured(forward)
+                step.capture(forward, memory)
         torch.cuda.synchronize()
 
-    def replay(self, host: HostBatch) -> Tensor | None:
-        """Runs the batch in a graph and returns its tokens' outputs, or returns None if no graph fits it."""
-        graphs, num_tokens = self._mixed if host.has_prefill else self._decode, len(host.tokens)
-        index = bisect_left(graphs, num_tokens, key=lambda graph: graph.shape.num_tokens)
-        for shape, graph, inputs, output in graphs[index : index + 2]:  # a bucket may have two graphs
-            if host.fits(shape):
-                upload(host.pack(shape, self._scratch_row), inputs.device, into=inputs)
-                graph.replay()
-                return output[:num_tokens]
+    def replay(
+        self, host: HostBatch, wanted: Ints, after_layer: Callable[[int], None] | None = None
+    ) -> GraphOutput | None:
+        """Runs the batch in a graph, or returns None if no graph fits it.
+
+        The hidden states of the tokens at `wanted` are needed. Only a piecewise graph can call `after_layer`.
+        """
+        steps = self._mixed if host.has_prefill else self._decode
+        index = bisect_left(steps, len(host.tokens), key=lambda step: step.shape.num_tokens)
+        for step in steps[index : index + 2]:  # a bucket may have two graphs
+            if (after_layer is None or step.shape.is_piecewise) and step.fits(host, len(wanted)):
+                return step.replay(host, wanted, after_layer or (lambda _: None))
         return None

@@ -4,7 +4,7 @@
 stream. On the CPU a thread takes the stream's place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -67,17 +67,30 @@ class OwnStreamExecutor(CudaExecutor):
 
     The executors of a phase serve the same requests in turn. They share the event `last_step`, which keeps
     their steps in order across the streams.
+
+    A step also waits for the forward passes that the executors in `overlapping` have launched, which use some
+    of its SMs. On shared SMs each short decode kernel would wait for a long prefill kernel, and the decode
+    step would take as long as the prefill step.
     """
 
-    def __init__(self, runner: ModelRunner, stream: torch.cuda.Stream, last_step: torch.Event) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        stream: torch.cuda.Stream,
+        last_step: torch.Event,
+        overlapping: Sequence["OwnStreamExecutor"] = (),
+    ) -> None:
         super().__init__(runner)
         self._stream = stream
         self._last_step = last_step
+        self._overlapping = overlapping
 
     def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         with torch.cuda.stream(self._stream):
             self._last_step.wait()
-            super().forward(batch, track_completion)
+            for other in self._overlapping:
+                other._forwarded.wait()
+            super().forward(batch, track_completion=True)
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         with torch.cuda.stream(self._stream):

@@ -21,12 +21,20 @@ from ..scheduler.output import SchedulerOutput
 
 
 class BatchShape:
-    """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it."""
+    """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it.
+
+    The shape of a piecewise graph has no `tables`, because its attention runs outside the graph.
+    """
 
     def __init__(
-        self, num_tokens: int, has_prefill: bool, tables: dict[AttentionBackend, list[TableShape]]
+        self,
+        num_tokens: int,
+        has_prefill: bool,
+        tables: dict[AttentionBackend, list[TableShape]],
+        is_piecewise: bool = False,
     ) -> None:
         self.num_tokens, self.has_prefill, self.tables = num_tokens, has_prefill, tables
+        self.is_piecewise = is_piecewise
         # The buffer holds the tokens, their positions, their rows, and then each back end's tables.
         self.sizes = [num_tokens] * 3 + [math.prod(shape) for shape in chain(*tables.values())]
         self.sections, self.buffer_size = [], 0
@@ -77,7 +85,7 @@ class HostBatch:
         """Returns the buffer, padded to `shape`. Padding tokens write their KV to the scratch row's page."""
         buffer = np.zeros(shape.buffer_size, np.int32)
         buffer[shape.sections[2]] = scratch_row
-        for section, array in zip(shape.sections, self.arrays, strict=True):
+        for section, array in zip(shape.sections, self.arrays, strict=not shape.is_piecewise):
             buffer[section.start : section.start + array.size] = array.ravel()
         return buffer
 

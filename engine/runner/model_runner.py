@@ -32,7 +32,7 @@ from ..scheduler.output import (
 )
 from ..speculation.draft_model import passes_of
 from .async_output import AsyncRunnerOutput
-from .cuda_graphs import CudaGraphs, padding_batch
+from .cuda_graphs import CudaGraphs
 from .input_batch import BatchShape, HostBatch, download, upload
 from .page_copies import copy_pages, warm_up_page_copies
 from .resampling import KeptHiddenStates
@@ -84,6 +84,7 @@ class ModelRunner:
         self._last_sampled = self._page_table.new_zeros(max_running + 1)
         self._kept_hidden = KeptHiddenStates(self._empty_hidden(max_running + 1))
         self._graphs: CudaGraphs | None = None
+        self._partition_sms: int | None = None  # set if the runner has only a part of the GPU
         self._graph_hidden: Tensor | None = None  # the graphs' input from the previous pipeline stage
         self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
         # These three pass from `forward` to `sample`.
@@ -113,19 +114,18 @@ class ModelRunner:
                         on_layer_slices(slices)
 
         def check_for_nan(states: Tensor) -> None:
-            """Records a sum of each token's hidden state, in which the host will see any NaN.
-
-            Most prompt tokens have no logits that would show a NaN, yet their KV is about to be cached.
-            """
             if self._is_sampler:
-                self._output.hidden_sums = step.spans, download(states.sum(-1, dtype=torch.float32))
+                self._download_hidden_sums(step, states.sum(-1, dtype=torch.float32))
 
         self._output = AsyncRunnerOutput()
         if step.draft_tokens:
             if self.draft:
                 self._draft_tokens = self.draft._run_draft_passes(step)
             return
-        if self._is_sampler:  # This uploads now, because a copy between two kernels would idle the GPU.
+        # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
+        # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
+        prepares_first = len(step.spans[-1].tokens) == 1
+        if self._is_sampler and prepares_first:
             self._sampling_metadata = self._sampler.prepare(step)
         if step.page_updates:
             self._update_page_table(step.page_updates)
@@ -136,22 +136,29 @@ class ModelRunner:
         computed = self._kept_hidden.mask_resampled(step) if step.resampled_spans else step
         host = HostBatch.of(computed, self._kernels)
         received = self._receive_from_stages(self._pipeline, host) if self._pipeline else None
-        hidden = self._graphs.replay(host) if self._graphs and not step.reports_layer_progress else None
         first_tokens, _, _, counts = host.sequences
         # Only the hidden states of tokens that sample, embed or score go on to the LM head.
         wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in step.spans]]
         num_sampled, has_prompt_outputs = len(wanted), bool(step.prompt_logprobs or step.embedded)
         if has_prompt_outputs:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
-        logits_indices = (
-            upload(wanted, self.device) if num_sampled != len(host.tokens) and self._has_logits else None
-        )
-        if hidden is None:
+        drops_tokens = num_sampled != len(host.tokens) and self._has_logits
+        replayed = None
+        if self._graphs:
+            replayed = self._graphs.replay(host, wanted, after_layer if step.reports_layer_progress else None)
+        if replayed is None:
+            logits_indices = upload(wanted, self.device) if drops_tokens else None
             batch = host.to_device(self._page_table)
             hidden = self._run(batch, logits_indices, after_layer, received, check_for_nan)
-        elif logits_indices is not None:
-            check_for_nan(hidden)
-            hidden = hidden.index_select(0, logits_indices)
+        else:
+            hidden, hidden_sums = replayed
+            if hidden_sums is not None:
+                self._download_hidden_sums(step, hidden_sums)
+            elif drops_tokens:
+                check_for_nan(hidden)
+                hidden = hidden.index_select(0, upload(wanted, self.device))
+        if self._is_sampler and not prepares_first:
+            self._sampling_metadata = self._sampler.prepare(step)
         if step.checkpoint_copies:  # They precede the step's last collective, which shows that it has ended.
             copy_pages(self._kv, step.checkpoint_copies)
         if self._pipeline and not self._has_logits:
@@ -162,7 +169,7 @@ class ModelRunner:
             hidden = hidden[:num_sampled]
         if step.kept_spans or step.resampled_spans:
             hidden = self._kept_hidden.exchange(step, hidden)
-        self.logits = self._model.compute_logits(hidden) if num_sampled else hidden
+        self.logits = self._compute_logits(hidden) if num_sampled else hidden
 
     @torch.inference_mode()
     def sample(
@@ -204,51 +211,60 @@ class ModelRunner:
         self._warm_up_sampler()
         if self._model.config.arch.state:
             warm_up_page_copies(self._kv)
-        if self._has_logits:  # The LM head runs outside the graphs, and a GEMM's first use stalls.
+        self.warm_up_lm_head()
+
+    @torch.inference_mode()
+    def warm_up_lm_head(self) -> None:
+        """Runs the LM head for every number of rows. It runs outside the graphs, and its first use stalls."""
+        if self._has_logits:
             for rows in (*range(max(self.max_running, MAX_CHUNK_ROWS), 0, -8), 2, 1):
-                self._model.compute_logits(self._empty_hidden(rows).zero_())
+                self._compute_logits(self._empty_hidden(rows).zero_())
 
     @torch.inference_mode()
-    def capture_graphs(
-        self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None, num_sms: int | None = None
-    ) -> None:
-        """Captures a CUDA graph for each shape.
-
-        If `stream` is limited to `num_sms` SMs, the graphs' kernels are tiled for that many. Steps outside
-        the graphs keep the whole GPU's tilings.
-        """
-        with self._preparing_graphs(shapes, num_sms):
-            self._graphs = CudaGraphs(shapes, self._run_in_graph, self._page_table, self.max_running, stream)
-        self.graph_shapes = shapes
+    def capture_graphs(self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None) -> None:
+        """Captures a CUDA graph for each shape, on `stream` or else on the current one."""
+        self._graphs, self.graph_shapes = self._new_graphs(shapes), shapes
+        with self._tiled_for_partition():
+            self._graphs.capture(self._run_in_graph, stream)
 
     @torch.inference_mode()
-    def run_graph_shapes(self, shapes: list[BatchShape], num_sms: int | None = None) -> None:
+    def run_graph_shapes(self, shapes: list[BatchShape]) -> None:
         """Runs the forward passes that `capture_graphs` would capture, so that their kernels are compiled."""
-        with self._preparing_graphs(shapes, num_sms):
-            for shape in shapes:
-                buffer = self._page_table.new_empty(shape.buffer_size)
-                self._run_in_graph(padding_batch(shape, buffer, self._page_table, self.max_running))
+        with self._tiled_for_partition():
+            self._new_graphs(shapes).run_uncaptured(self._run_in_graph)
 
     @property
     def can_be_captured(self) -> bool:
         """Whether the model's forward pass can run in a CUDA graph. This is known after `warm_up`."""
         return self._model.can_be_captured
 
-    def for_another_executor(self) -> "ModelRunner":
-        """Returns a runner that shares the weights, KV pool and rows, but has its own step and graphs."""
+    def for_another_executor(self, num_sms: int | None = None) -> "ModelRunner":
+        """Returns a runner that shares the weights, KV pool and rows, but has its own step and graphs.
+
+        If it will run on a partition of `num_sms` SMs, its graphs and its LM head are tiled for that many.
+        Its eager steps keep the whole GPU's tilings.
+        """
         other = copy.copy(self)
-        other._graphs = None
+        other._graphs, other._partition_sms = None, num_sms
         return other
 
-    @contextlib.contextmanager
-    def _preparing_graphs(self, shapes: list[BatchShape], num_sms: int | None) -> Iterator[None]:
-        """Allocates the graphs' input from the previous pipeline stage, and tiles kernels for `num_sms`."""
+    def _new_graphs(self, shapes: list[BatchShape]) -> CudaGraphs:
+        """Allocates the inputs of graphs that are not captured yet, with that from the previous stage."""
         if self._pipeline and not self._pipeline.is_first:
             self._graph_hidden = self._empty_hidden(max(shape.num_tokens for shape in shapes)).zero_()
+        return CudaGraphs(shapes, self._page_table, self.max_running, self._has_logits)
+
+    @contextlib.contextmanager
+    def _tiled_for_partition(self) -> Iterator[None]:
+        """Tiles the kernels that are launched inside the `with` statement for this runner's SM partition."""
         whole = self._kernels.num_sms
-        self._kernels.num_sms = num_sms or whole
+        self._kernels.num_sms = self._partition_sms or whole
         yield
         self._kernels.num_sms = whole
+
+    def _compute_logits(self, hidden: Tensor) -> Tensor:
+        with self._tiled_for_partition():
+            return self._model.compute_logits(hidden)
 
     def _run_draft_passes(self, step: SchedulerOutput) -> Tensor:
         """Runs on the draft model's runner, and returns the tokens of each pass in turn."""
@@ -282,16 +298,31 @@ class ModelRunner:
             states = self._empty_hidden(count)
         return pipeline.recv_hidden_states(states[:count])
 
+    def _download_hidden_sums(self, step: SchedulerOutput, sums: Tensor) -> None:
+        """Records a sum of each token's hidden state, in which the host will see any NaN.
+
+        Most prompt tokens have no logits that would show a NaN, yet their KV is about to be cached.
+        """
+        if self._is_sampler:
+            self._output.hidden_sums = step.spans, download(sums)
+
     def _empty_hidden(self, tokens: int) -> Tensor:
         return self._kv.new_empty(tokens, self._model.config.hidden_size, dtype=self._model.dtype)
 
-    def _run_in_graph(self, batch: ForwardBatch) -> Tensor:
+    def _run_in_graph(
+        self,
+        batch: ForwardBatch,
+        logits_indices: Tensor | None,
+        after_layer: Callable[[int], None],
+        check_for_nan: Callable[[Tensor], None],
+    ) -> Tensor:
         """Runs the forward pass that a CUDA graph captures.
 
         The input is cloned, or the padding rows' residuals would accumulate with every replay.
         """
         states = self._graph_hidden
-        return self._run(batch, received=None if states is None else states[: len(batch.tokens)].clone())
+        received = None if states is None else states[: len(batch.tokens)].clone()
+        return self._run(batch, logits_indices, after_layer, received, check_for_nan)
 
     def _run(
         self,
@@ -326,7 +357,7 @@ class ModelRunner:
         scored = [(each, token) for each in step.prompt_logprobs for token in each.tokens]
         for first in range(0, len(scored), MAX_CHUNK_ROWS):
             chunk = scored[first : first + MAX_CHUNK_ROWS]
-            logits = self._model.compute_logits(hidden[len(step.embedded) + first :][: len(chunk)])
+            logits = self._compute_logits(hidden[len(step.embedded) + first :][: len(chunk)])
             if self._is_sampler:
                 tokens = upload(np.array([token for _, token in chunk], np.int32), self.device)
                 rows = [step.spans[each.span].row for each, _ in chunk]

@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 _MAX_PROCESSES = 16
 _PROCESS_BYTES = 2**30  # This is several times a process's need, since other workers may be starting too.
 _KERNEL_TIMEOUT_S = 120
-_NICENESS = 10  # Workers that are already serving on this host keep their cores.
 _INDEX_BYTES = 2  # of a kernel's number in the pipe from which the processes take their work
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 
@@ -146,7 +145,6 @@ def _compile_from_queue(
     """Runs in a fork, and exits when the queue is empty or the parent has died."""
     try:
         gc.disable()  # A collection could free one of the parent's CUDA objects.
-        os.nice(_NICENESS)
         # The alarm ends a process that waits for a lock which another of the parent's threads held.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         driver = triton.runtime.driver.active

@@ -4,21 +4,20 @@ import logging
 
 import torch
 
-from ...common.config.engine import EngineSettings
-from ..kernels.interface import Kernels
 from ..loader.memory_plan import MemoryPlan
+from ..loader.rank_config import RankConfig
 from ..pdmux.engine import SmPartition
 from ..pdmux.executors import partition_gpu, run_graph_shapes_of_partitions
 from ..pdmux.green_contexts import stream_pairs
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
-from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes
+from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes, max_piecewise_tokens, piecewise_shapes
 from .model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, kernels: Kernels, memory: MemoryPlan, settings: EngineSettings, graphs: bool
+    runner: ModelRunner, model: RankConfig, memory: MemoryPlan, graphs: bool
 ) -> list[SmPartition]:
     """Compiles the runner's kernels, and captures its CUDA graphs if `graphs` is set.
 
@@ -28,6 +27,7 @@ def warm_up_gpu(
     from ..kernels.triton_backend import TritonKernels
     from .parallel_compile import compile_in_parallel
 
+    settings, kernels = model.settings, model.ctx.kernels
     assert isinstance(kernels, TritonKernels)
     # Steps get a stream of their own. Mooncake's copies wait for the default stream, and would wait for them.
     torch.cuda.synchronize()
@@ -36,8 +36,12 @@ def warm_up_gpu(
     max_prefill = min(memory.step_tokens, context_length)
     spans = kernels.warmup_spans(max_prefill, context_length)
     pairs = stream_pairs(runner.device) if settings.enable_pdmux else []
-    max_tokens = min(memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pairs else MAX_MIXED_TOKENS)
-    shapes = graph_shapes(kernels, rows, max_tokens) if graphs else []
+    max_tokens, full_tokens = memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pairs else MAX_MIXED_TOKENS
+    shapes = []
+    if graphs:
+        shapes += graph_shapes(kernels, rows, min(max_tokens, full_tokens))
+        piecewise_tokens = max_piecewise_tokens(model.source.config, settings.tp_size)
+        shapes += piecewise_shapes(full_tokens, min(max_tokens, piecewise_tokens))
 
     def dry_run() -> None:
         runner.warm_up(spans, context_length - 1)

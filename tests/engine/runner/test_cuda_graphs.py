@@ -6,13 +6,13 @@ The CPU has no graphs, so there a fake shows that the runner offers them every s
 from types import SimpleNamespace
 
 import pytest
-import torch
 from llguidance import LLMatcher
 
 from support.harness.real_engine import tokens_of
 from support.models.tiny_models import random_prompts, reference_tokens
 from support.servers.processes import wait_until
 from twostroke.common.protocol.engine import Sampling, Scoring, Submit
+from twostroke.engine.runner.captured_step import GraphOutput
 
 OPTIONS = {
     "penalties": {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
@@ -25,7 +25,9 @@ OPTIONS["all"] = {name: value for options in OPTIONS.values() for name, value in
 
 
 def fake_graphs(runner):
-    return SimpleNamespace(replay=lambda host: runner._run(host.to_device(runner._page_table)))
+    return SimpleNamespace(
+        replay=lambda host, *_: GraphOutput(runner._run(host.to_device(runner._page_table)))
+    )
 
 
 @pytest.fixture
@@ -34,15 +36,15 @@ def steps(tight, monkeypatch):
     runner, steps, outputs = tight.runner, [], []
     graphs = runner._graphs if runner.device.type == "cuda" else fake_graphs(runner)
 
-    def replay(host):
-        outputs.append(graphs.replay(host))
+    def replay(*args):
+        outputs.append(graphs.replay(*args))
         return outputs[-1]
 
     def sample(step, inputs, real=runner.sample):
         spans, replayed = [span for span in step.spans if span.sampling], outputs and outputs.pop()
         processed = {each.row for each in inputs}
         has_options = {span.row in processed or span.sampling.scoring is not None for span in spans}
-        steps.append(SimpleNamespace(replayed=torch.is_tensor(replayed), shared=len(has_options) == 2))
+        steps.append(SimpleNamespace(replayed=bool(replayed), shared=len(has_options) == 2))
         return real(step, inputs)
 
     monkeypatch.setattr(runner, "_graphs", SimpleNamespace(replay=replay))

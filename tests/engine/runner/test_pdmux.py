@@ -223,7 +223,7 @@ def test_the_streams_of_a_pair_run_on_disjoint_sms_also_in_graphs():
     from support.gpu.sm_ids import sms_used
 
     *pairs, whole = stream_pairs(torch.device("cuda", 0))
-    for count, rest, first, second in pairs:
+    for count, rest, first, second, _ in pairs:
         for in_graph in (False, True):
             ours, theirs = (sms_used(each, in_graph) for each in (first, second))
             assert len(ours) == count and len(theirs) == rest and not ours & theirs

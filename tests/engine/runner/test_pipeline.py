@@ -17,6 +17,7 @@ from support.harness.thread_ranks import (
 from support.models.tiny_models import FAMILIES, reference_model, reference_tokens, write_model
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.runner.captured_step import GraphOutput
 from twostroke.engine.runner.input_batch import BatchShape
 from twostroke.engine.scheduler.output import LAST_SAMPLED, PageUpdate, SchedulerOutput, TokenSpan
 
@@ -99,15 +100,17 @@ def test_graphs_start_from_the_previous_stages_hidden_states(deep, monkeypatch):
     """The CPU has no graphs. Like a real one, the fake is passed no hidden states and pads its batch."""
     replayed = []
 
-    def fake_graphs(shapes, run, page_table, scratch_row, _stream):
-        def replay(host):
+    def fake_graphs(shapes, page_table, scratch_row, _has_logits):
+        def replay(host, *_):
             if len(host.tokens) > shapes[0].num_tokens:
                 return None
             replayed.append(len(host.tokens))
             buffer = torch.from_numpy(host.pack(shapes[0], scratch_row))
-            return run(shapes[0].unpack(buffer, page_table, host.sequences))[: len(host.tokens)]
+            batch = shapes[0].unpack(buffer, page_table, host.sequences)
+            return GraphOutput(captured[0](batch, None, lambda _: None, None)[: len(host.tokens)])
 
-        return SimpleNamespace(replay=replay)
+        captured = []
+        return SimpleNamespace(capture=lambda forward, _: captured.append(forward), replay=replay)
 
     monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", fake_graphs)
     runners = runners_on_ranks(deep, 1, stages=3)

@@ -146,7 +146,7 @@ def test_every_feature_replays_graphs_and_never_waits_for_the_device(model):
     engine = LocalEngine(model, device="cuda")
     runner, replays = engine.loaded.runner, []
     replay = runner._graphs.replay
-    runner._graphs.replay = lambda host: (replays.append(replay(host)), replays[-1])[1]
+    runner._graphs.replay = lambda *args: (replays.append(replay(*args)), replays[-1])[1]
     with_options = Sampling(
         9, 1.0, 5, samples=3, repetition_penalty=1.2, logit_bias=((1, 2.0),), scoring=Scoring(2, (3,), 1)
     )

@@ -282,8 +282,8 @@ def test_both_models_stay_on_their_graphs(model, draft, monkeypatch):
     ignore_time(engine.engine)
     for runner in (engine.loaded.runner, engine.loaded.draft.runner):
 
-        def replay(host, real=runner._graphs.replay):
-            missed.append((output := real(host)) is None)
+        def replay(*args, real=runner._graphs.replay):
+            missed.append((output := real(*args)) is None)
             return output
 
         monkeypatch.setattr(runner._graphs, "replay", replay)
