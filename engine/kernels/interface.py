@@ -217,10 +217,28 @@ class TorchLinear(LinearKernel):
         return functional.linear(x, self.weight, self.bias)
 
 
+class SharedExperts(NamedTuple):
+    """The SiLU-gated MLP that an MoE layer runs on every token."""
+
+    gate_up: LinearKernel
+    down: LinearKernel
+    gate_weight: Tensor | None  # [1, hidden]: the sigmoid of this projection scales the MLP's output
+    matrices: tuple[Tensor, Tensor] | None  # those of both GEMMs, if unquantised and without bias or LoRA
+
+    def forward(self, kernels: "Kernels", x: Tensor) -> Tensor:
+        out = self.down.act_forward(self.gate_up.forward(x))
+        if self.gate_weight is None:
+            return out
+        return kernels.sigmoid_mul(out, functional.linear(x, self.gate_weight).expand_as(out)[:, None])
+
+
 class MoeKernel(ABC):
     """The router and this rank's routed experts of one MoE layer, bound to their weights."""
 
     is_repacked = False  # whether the kernel reads its own copy of the experts, not the tensors it was given
+
+    def __init__(self, kernels: "Kernels") -> None:
+        self._kernels = kernels
 
     @abstractmethod
     def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
@@ -228,6 +246,16 @@ class MoeKernel(ABC):
 
         All the tensors are contiguous [tokens, hidden]. The router reads `router_input`, or by default `x`.
         """
+
+    def norm_forward(
+        self, x: Tensor | None, residual: Tensor, norm: Norm, shared: SharedExperts | None, add_residual: bool
+    ) -> Tensor | None:
+        """Adds `x` to `residual` in place, normalises the sum, and runs the routed and the shared experts.
+
+        With `add_residual`, it may add the output to `residual` itself, and the result is then None.
+        """
+        normed = self._kernels.add_norm(x, residual, norm)
+        return self.forward(normed, shared.forward(self._kernels, normed) if shared else None)
 
 
 class Kernels(Protocol):

@@ -66,6 +66,6 @@ class ShortcutMoeLayer(DecoderLayer):
     ) -> tuple[Tensor, Tensor | None]:
         """Replaces `forward_mlp`. It returns the next `update`, and the next layer's `shortcut`."""
         if isinstance(self.mlp, FusedMoe):
-            return self._reduce(self.mlp.forward(update, residual, False, shortcut), None), None
+            return self._reduce(self.mlp.forward_unfused(update, residual, shortcut), None), None
         x = self.mlp.norm.forward(update, residual)
         return self._reduce(self.mlp.down_proj.act_forward(self.mlp.gate_up_proj.forward(x)), None), x

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..kernels.interface import SILU, ExpertActivation, MoeSpec
+from ..kernels.interface import SILU, ExpertActivation, MoeSpec, SharedExperts
 from ..models.config import MoeConfig
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
-from .parameter import ExpertShard, MatrixShard, Parameter, Parameters, ShardRange
+from .parameter import UNQUANTIZED_DTYPES, ExpertShard, MatrixShard, Parameter, Parameters, ShardRange
 
 
 @dataclass(eq=False)
@@ -50,9 +49,12 @@ class FusedMoe(Layer):
     def create(self) -> Parameters:
         """Allocates the router and the experts.
 
-        The router is float32, because a rounded logit could pick another expert.
+        The router's weights must not be rounded, because that could pick other experts. So they are float32,
+        unless the checkpoint has them in the model's dtype.
         """
-        self.router_weight = self.ctx.empty(*self._router.shape, dtype=torch.float32)
+        stored = self.ctx.checkpoint.dtype_of(f"{self.router_module}.weight")
+        is_narrow = stored is None or UNQUANTIZED_DTYPES.get(stored) == self.ctx.dtype
+        self.router_weight = self.ctx.empty(*self._router.shape, dtype=None if is_narrow else torch.float32)
         parameters = self._router.weight_parameters(self.router_weight, self.ctx.quant.load_dequantized)
 
         def for_each_expert(name: str | None) -> Tensor | None:
@@ -65,6 +67,7 @@ class FusedMoe(Layer):
         self.router_bias = for_each_expert(self.router_bias_name)
         self.logit_bias = for_each_expert(f"{self.router_module}.bias" if self.has_logit_bias else None)
         self.expert_scales = for_each_expert(self.expert_scales_name)
+        self.shared_gate_weight: Tensor | None = None
         if self.shared_gate_module:
             gate = MatrixShard({self.shared_gate_module: ShardRange.whole(1)}, self.ctx.sharding.hidden)
             self.shared_gate_weight = self.ctx.empty(*gate.shape)
@@ -89,20 +92,35 @@ class FusedMoe(Layer):
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()
 
-    def forward(
-        self, update: Tensor | None, residual: Tensor, add_residual: bool, shortcut: Tensor | None = None
+    def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor | None:
+        """Like `Mlp.forward`."""
+        if self.router_norm:
+            return self.forward_unfused(update, residual)
+        norm, shared = self.norm.kernel_args, self._bind_shared_experts()
+        return self.method.kernel.norm_forward(update, residual, norm, shared, add_residual)
+
+    def forward_unfused(
+        self, update: Tensor | None, residual: Tensor, shortcut: Tensor | None = None
     ) -> Tensor:
-        """Like `Mlp.forward`. No MoE kernel adds to the residual, so `add_residual` has no effect.
+        """Runs a layer whose router, routed experts and shared experts do not all read the same input.
 
         If `shortcut` is given, the router and the routed experts read it in place of the normalised residual.
         """
-        x, shared = self.norm.forward(update, residual), None
-        if self.shared_experts:
-            gate_up_proj, down_proj = self.shared_experts
-            shared = down_proj.act_forward(gate_up_proj.forward(x))
-            if self.shared_gate_module:
-                gate = functional.linear(x, self.shared_gate_weight)
-                shared = self.ctx.kernels.sigmoid_mul(shared, gate.expand_as(shared)[:, None])
-        x = x if shortcut is None else shortcut
+        x, shared_experts = self.norm.forward(update, residual), self._bind_shared_experts()
+        shared = shared_experts.forward(self.ctx.kernels, x) if shared_experts else None
         router_input = self.router_norm.forward(None, residual) if self.router_norm else None
-        return self.method.kernel.forward(x, shared, router_input)
+        return self.method.kernel.forward(x if shortcut is None else shortcut, shared, router_input)
+
+    def _bind_shared_experts(self) -> SharedExperts | None:
+        """Returns the shared experts' kernels. It runs in each step, because LoRA binds after `finish`."""
+        if not self.shared_experts:
+            return None
+        gate_up, down = self.shared_experts
+        first, second = _plain_matrix(gate_up), _plain_matrix(down)
+        matrices = None if first is None or second is None else (first, second)
+        return SharedExperts(gate_up.kernel, down.kernel, self.shared_gate_weight, matrices)
+
+
+def _plain_matrix(linear: Linear) -> Tensor | None:
+    """Returns a layer's weights, if multiplying by them is all that the layer does."""
+    return None if linear.lora or linear.bias is not None else linear.method.unquantized_weight

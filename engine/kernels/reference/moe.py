@@ -1,8 +1,8 @@
 """The reference for an MoE layer. `TorchKernels.moe` returns it.
 
 A quantised expert's GEMM is that of a linear layer with the same matrix. So with W8A8, the input of each GEMM
-is rounded to the model's dtype, and then each of its rows goes through `fp8.quantise_rows`. A static scale is
-one number for a whole stack. A dynamic FP8 scale is a power of two, which changes no mantissa. A kernel may
+is rounded to the model's dtype, and then each of its rows goes through `quantise_rows`. A static scale is one
+number for a whole stack. A dynamic FP8 scale is a power of two, which changes no mantissa. A kernel may
 therefore give each block of a row its own power of two, and only subnormal values will round differently.
 """
 
@@ -75,6 +75,7 @@ class ReferenceMoe(MoeKernel):
     """Runs two GEMMs for each expert that has tokens."""
 
     def __init__(self, kernels: Kernels, spec: MoeSpec, experts: ExpertWeights) -> None:
+        super().__init__(kernels)
         self._spec, self._first = spec, experts.first
         self._gate_up = _bind_each(kernels, experts.gate_up, experts.gate_up_bias, spec.dtype)
         self._down = _bind_each(kernels, experts.down, experts.down_bias, spec.dtype)

@@ -45,7 +45,7 @@ class Gemma4DecoderLayer(DecoderLayer):
         if self.moe:
             mlp_norm, moe_norm = self.branch_norms
             dense = self._reduce(output, mlp_norm)
-            routed = self._reduce(self.moe.forward(None, residual, add_residual=False), moe_norm)
+            routed = self._reduce(self.moe.forward_unfused(None, residual), moe_norm)
             output = self.post_mlp_norm.forward(routed, dense)
         else:
             output = self._reduce(output, self.post_mlp_norm)

@@ -3,10 +3,22 @@
 import pytest
 import torch
 
-from support.gpu.kernel_cases import DEVICE, DTYPES, assert_close, random, widened
-from twostroke.engine.kernels.interface import ExpertActivation, ExpertWeights, MoeSpec, Routing
+from support.gpu.kernel_cases import DEVICE, DTYPES, assert_close, random, row_errors, widened
+from twostroke.engine.kernels.interface import (
+    FP8,
+    ExpertActivation,
+    ExpertWeights,
+    MoeSpec,
+    Norm,
+    Routing,
+    ScaledMatrix,
+    SharedExperts,
+    TorchLinear,
+)
+from twostroke.engine.kernels.moe import routing as routing_kernels
 from twostroke.engine.kernels.moe.layer import TritonMoe
 from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.reference.moe import route
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
 ROUTINGS = {
@@ -15,6 +27,7 @@ ROUTINGS = {
     "groups by their best": Routing(12, 3, False, False, 16.0, 4, 2),
     "groups by two, with a bias": Routing(12, 4, True, True, 2.5, 3, 2),
 }
+SMALL = {"hidden": 24, "width": 8}  # the GEMVs have many programs, and the interpreter runs them one by one
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +49,8 @@ def expert_case(routing, tokens, dtype, own=None, hidden=72, width=40):
 
 
 def expected_output(x, spec, experts, shared=None):
-    x, experts, shared = widened(x, experts, shared)
+    x, shared = widened(x, shared)
+    experts = experts._make(each.float() if torch.is_tensor(each) else each for each in experts)
     return TorchKernels().moe(spec._replace(dtype=torch.float32), experts).forward(x, shared)
 
 
@@ -60,7 +74,7 @@ def test_fused_moe_with_each_kind_of_routing(dtype, routing):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "tuned"), [(1, True), (37, False), (70, True)])
+@pytest.mark.parametrize(("tokens", "tuned"), [(37, False), (70, True)])
 def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens, tuned):
     x, spec, experts = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     check(x, favouring(spec, [3]), experts, random(*x.shape, dtype=dtype), tuned)
@@ -68,9 +82,11 @@ def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens,
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", [("gelu",), ("clamped_swiglu", 1.702, 0.7)], ids=lambda each: each[0])
-def test_experts_with_biases_scales_and_another_activation(dtype, activation):
-    x, spec, experts = expert_case(Routing(6, 2, renormalize=True), 5, dtype, own=range(2, 5))
-    experts = experts._replace(gate_up_bias=random(3, 80, dtype=dtype), down_bias=random(3, 72, dtype=dtype))
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_experts_with_biases_scales_and_another_activation(dtype, activation, tokens):
+    x, spec, experts = expert_case(Routing(6, 2, renormalize=True), tokens, dtype, own=range(2, 5), **SMALL)
+    spec = favouring(spec, [4]) if tokens == 1 else spec
+    experts = experts._replace(gate_up_bias=random(3, 16, dtype=dtype), down_bias=random(3, 24, dtype=dtype))
     check(
         x,
         spec._replace(activation=ExpertActivation(*activation), expert_scales=random(6)),
@@ -82,9 +98,10 @@ def test_experts_with_biases_scales_and_another_activation(dtype, activation):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("zero_experts", [5, 0], ids=["first rank", "another rank"])
 def test_zero_experts_return_their_input_on_one_rank(dtype, zero_experts):
-    x, spec, experts = expert_case(Routing(11, 3, scale=6.0), 5, dtype, own=range(3, 6))
+    x, spec, experts = expert_case(Routing(11, 3, scale=6.0), 5, dtype, own=range(3, 6), **SMALL)
     spec = spec._replace(correction_bias=random(11) / 50, zero_experts=zero_experts)
     check(x, spec, experts)
+    check(x[:1], favouring(spec, [4, 9]), experts, x[1:2], tuned=True)
     output = check(x, favouring(spec._replace(correction_bias=None), [8, 9, 10]), experts)
     assert ((output / 6 - x * bool(zero_experts)).abs() <= x.abs() / 50).all()
 
@@ -109,3 +126,97 @@ def test_a_nan_token_stays_nan_and_affects_no_other_token(name):
     output = TritonKernels(DEVICE, x.dtype).moe(spec, experts).forward(x)
     assert output[1:3].isnan().all()
     assert_close(output[::3], expected[::3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("router_dtype", [None, torch.float32], ids=["router as the model", "float32 router"])
+@pytest.mark.parametrize("few_tokens", [0, 512], ids=["blocks of tokens", "split-K"])
+def test_the_router_lists_every_pair_under_its_expert(monkeypatch, dtype, router_dtype, few_tokens):
+    monkeypatch.setattr(routing_kernels, "FEW_TOKENS", few_tokens)
+    x, spec, _ = expert_case(Routing(20, 3, True, True, 2.5, 4, 2), 11, dtype, hidden=264, width=8)
+    spec = spec._replace(router_weight=(random(20, 264) / 16).to(router_dtype or dtype))
+    lists, weights = routing_kernels.Router(spec, range(4, 17)).route(x)
+    chosen, expected = route(x.float() @ spec.router_weight.float().T, spec)
+    assert_close(weights.pairs, expected * ((chosen >= 4) & (chosen < 17)))
+    for expert, (count, pairs) in enumerate(zip(lists.counts, lists.pairs, strict=True), 4):
+        assert sorted(pairs[:count].tolist()) == (chosen.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+def shared_experts(kernels, dtype, hidden, width, is_gated, is_plain):
+    matrices = (random(2 * width, hidden) / hidden**0.5).to(dtype), (random(hidden, width) / width).to(dtype)
+    gate_weight = (random(1, hidden) / hidden**0.5).to(dtype) if is_gated else None
+    gemms = [TorchLinear(kernels, matrix, None) for matrix in matrices]
+    return SharedExperts(*gemms, gate_weight, matrices if is_plain else None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "shared_width", "is_gated", "is_plain", "has_update", "add_residual"),
+    [
+        (1, 24, 8, 16, True, True, False, True),
+        (1, 24, 8, 8, False, True, True, False),
+        (1, 24, 8, 8, True, False, False, True),
+        (3, 24, 8, 8, True, True, True, True),
+        pytest.param(1, 2880, 1408, 2816, False, True, False, True, marks=pytest.mark.gpu),
+        pytest.param(1, 7168, 264, 264, True, True, True, False, marks=pytest.mark.gpu),
+        pytest.param(1, 896, 7176, 24, True, True, False, True, marks=pytest.mark.gpu),
+        pytest.param(700, 896, 264, 24, True, True, True, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_layer_with_its_norm_shared_experts_and_residual(
+    dtype, tokens, hidden, width, shared_width, is_gated, is_plain, has_update, add_residual
+):
+    residual, spec, experts = expert_case(Routing(5, 3), tokens, dtype, range(1, 5), hidden, width)
+    spec, kernels = favouring(spec, [0, 2, 4]), TritonKernels(DEVICE, dtype)
+    update = random(tokens, hidden, dtype=dtype) if has_update else None
+    norm = Norm(1 + random(hidden, dtype=dtype) / 8, 1e-6)
+    shared = shared_experts(kernels, dtype, hidden, shared_width, is_gated, is_plain)
+    expected_residual = residual.clone()
+    normed = kernels.add_norm(update, expected_residual, norm)
+    expected = expected_output(normed, spec, experts, shared.forward(kernels, normed))
+
+    output = TritonMoe(kernels, spec, experts, True).norm_forward(
+        update, residual, norm, shared, add_residual
+    )
+    if add_residual:
+        assert output is None
+        assert_close(residual, expected_residual + expected)
+    else:
+        assert_close(output, expected)
+        assert torch.equal(residual, expected_residual)
+
+
+def scaled_stack(like, stored, group, quantizes_inputs, input_scale):
+    """Returns random 8-bit experts with the shape and the magnitude of `like`."""
+    experts, outputs, inputs = like.shape
+    values = (random(*like.shape) * 30).clamp(-127, 127).to(stored)
+    scales = (1 + random(experts, -(-inputs // (group or inputs)), outputs).abs()) * like.float().std() / 50
+    return ScaledMatrix(values, scales, group or inputs, quantizes_inputs, input_scale)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("stored", "group", "quantizes_inputs", "input_scale"),
+    [
+        (FP8, 16, True, None),
+        (FP8, None, True, 0.013),
+        (torch.int8, None, True, None),
+        (torch.int8, 16, False, None),
+        pytest.param(FP8, 128, True, None, marks=pytest.mark.gpu),
+        pytest.param(FP8, 128, False, None, marks=pytest.mark.gpu),
+        pytest.param(FP8, None, True, None, marks=pytest.mark.gpu),
+        pytest.param(torch.int8, 64, True, 0.03, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 3, pytest.param(150, marks=pytest.mark.gpu)])
+def test_fp8_and_int8_experts(dtype, stored, group, quantizes_inputs, input_scale, tokens):
+    sizes = {"hidden": 416, "width": 176} if DEVICE.type == "cuda" else SMALL
+    x, spec, experts = expert_case(Routing(4, 2), tokens, dtype, range(1, 4), **sizes)
+    gate_up, down = (
+        scaled_stack(each, stored, group, quantizes_inputs, input_scale) for each in experts[1:3]
+    )
+    experts = experts._replace(gate_up=gate_up, down=down)
+    output = TritonMoe(TritonKernels(DEVICE, dtype), spec, experts, True).forward(x)
+    # With W8A8, a last bit of the first GEMM's output can move a value to the next 8-bit step.
+    limit = 1e-5 if DEVICE.type == "cpu" else 0.04 if quantizes_inputs else 0.01
+    assert row_errors(output, expected_output(x, spec, experts)).max() < limit
