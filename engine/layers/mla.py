@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
-from ..kernels.mla.interface import MlaHeadShape
+from ..kernels.mla.interface import MlaHeadShape, MlaWeights
 from ..models.config import MlaConfig
 from .base import Layer, LayerContext
 from .graph_break import run_attention
@@ -22,11 +22,7 @@ from .rope import MlaRotaryEmbedding
 
 @dataclass(eq=False)
 class MlaAttention(Layer):
-    """Pre-norm multi-head latent attention with absorbed projections.
-
-    The cached latents are never expanded. The key half of `kv_b_proj` is applied to the queries, and its
-    value half to the attention output.
-    """
+    """Pre-norm multi-head latent attention. The back end applies `kv_b_proj`, in one of two ways."""
 
     ctx: LayerContext
     mla: MlaConfig
@@ -41,20 +37,15 @@ class MlaAttention(Layer):
     def __post_init__(self) -> None:
         mla, heads = self.mla, self.ctx.sharding.num_heads
         indexer = mla.indexer.shape if mla.indexer else None
-        self.head_shape = MlaHeadShape(heads, mla.kv_lora_rank, mla.qk_rope_head_dim, mla.scale, indexer)
+        sizes = mla.kv_lora_rank, mla.qk_rope_head_dim, mla.qk_nope_head_dim, mla.v_head_dim
+        self.head_shape = MlaHeadShape(heads, *sizes, mla.scale, indexer)
         kernels = self.ctx.kernels
         self._backend = (kernels.sparse_mla if indexer else kernels.mla)(self.head_shape)
 
     def create(self) -> Parameters:
-        """Allocates `kv_b_proj` as its two halves.
-
-        `key_up` and `value_up` are contiguous [heads, head dim, kv_lora_rank], in one allocation.
-        """
-        mla, heads, weight = self.mla, self.ctx.sharding.num_heads, self.ctx.empty(*self.kv_b_proj.shape)
-        halves = torch.split(weight, [heads * mla.qk_nope_head_dim, heads * mla.v_head_dim])
-        self.key_up, self.value_up = (half.view(heads, -1, mla.kv_lora_rank) for half in halves)
+        self.weights = MlaWeights(self.ctx.empty(*self.kv_b_proj.shape))
         return self.kv_b_proj.weight_parameters(
-            weight, self.ctx.quant.load_dequantized, self._split_kv_b_proj
+            self.weights.kv_up, self.ctx.quant.load_dequantized, self._split_kv_b_proj
         )
 
     def size_bytes(self) -> int:
@@ -73,23 +64,15 @@ class MlaAttention(Layer):
         return run_attention(self._attend, [queries, latent], kv, batch, width)
 
     def _attend(self, queries: Tensor, latent: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        mla, latent_size = self.mla, latent.shape[1]
-        heads = torch.unflatten(queries, 1, (len(self.key_up), -1))
-        q_nope, q_rope = torch.split(heads, [mla.qk_nope_head_dim, mla.qk_rope_head_dim], 2)
-        queries = torch.cat((_bmm_by_head(q_nope, self.key_up), q_rope), 2)
         # The latents come first in a layer's part of a page, and an indexer's keys may follow them.
-        cache = kv.as_strided((len(kv), kv.shape[3], latent_size), (kv.stride(0), latent_size, 1))
-        q_rope = queries[:, :, mla.kv_lora_rank :]
-        self._backend.rope_and_store(latent, q_rope, cache, batch, self.rope.kernel_args)
-        return _bmm_by_head(self._backend.attend(queries, cache, batch), self.value_up.mT).flatten(1)
+        entry_size = self.head_shape.entry_size(latent.itemsize // kv.itemsize)
+        cache = kv.as_strided((len(kv), kv.shape[3], entry_size), (kv.stride(0), entry_size, 1))
+        return self._backend.attend(queries, latent, cache, batch, self.rope.kernel_args, self.weights)
 
     def _split_kv_b_proj(self, weight: Tensor) -> None:
         """Moves all key rows of `kv_b_proj` before its value rows. The checkpoint alternates them."""
-        by_head = weight.view(len(self.key_up), -1, self.mla.kv_lora_rank).clone()
-        self.key_up.copy_(by_head[:, : self.mla.qk_nope_head_dim])
-        self.value_up.copy_(by_head[:, self.mla.qk_nope_head_dim :])
-
-
-def _bmm_by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiplies [tokens, heads, m] by [heads, m, n], which gives [tokens, heads, n]."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+        by_head, nope_size = (
+            weight.view(self.head_shape.num_heads, -1, weight.shape[1]),
+            self.mla.qk_nope_head_dim,
+        )
+        weight.copy_(torch.cat((by_head[:, :nope_size].flatten(0, 1), by_head[:, nope_size:].flatten(0, 1))))

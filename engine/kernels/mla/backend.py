@@ -1,53 +1,195 @@
-"""The Triton back end for MLA, which builds a step's tables and launches the kernels of this package."""
+"""The Triton back end for MLA, which builds a step's tables and launches the kernels of this package.
 
+A token takes one of two paths, and a step may use both. Both are driven by tables on the device, so both run
+in CUDA graphs.
+
+- Decode tokens, and short chunks on a longer context, attend on the latent (`latent.py`).
+- Other prefill spans expand their context into keys and values for each head (`expanded.py`).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..attention import metadata
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
 from ..attention.metadata import KernelConfig
 from ..interface import Kernels
-from . import latent
-from .interface import MlaBackend, MlaHeadShape
+from ..launch import Tiling, new_rows, power_of_two
+from ..selection import triton_is_tested
+from . import expanded, latent, metadata, store
+from .interface import WORKSPACE_BYTES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
+from .paged_cache import kernel_view
+
+if triton_is_tested():
+    from . import expanded_hopper, latent_hopper
+
+_MAX_LATENT_CHUNK = 64
+_FEW_TOKENS = 32
+_POWERS_OF_TWO = (16, 32, 64, 128, 256, 512)
+
+
+class _Projections(NamedTuple):
+    """The tilings of the two per-head GEMMs around attention on the latent."""
+
+    absorb: Tiling
+    merge: Tiling
 
 
 class TritonMlaBackend(MlaBackend):
-    """The `MlaBackend` of a GPU. A group of heads that shares a program counts as a KV head does in GQA."""
+    """The `MlaBackend` of a GPU."""
 
-    rope_and_store = staticmethod(latent.rope_and_store)
-
-    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaHeadShape) -> None:
-        if spec.kv_lora_rank not in (16, 32, 64, 128, 256, 512) or spec.rope_size not in (16, 32, 64):
+    def __init__(self, kernels: Kernels, is_tuned: bool, shape: MlaHeadShape) -> None:
+        if shape.kv_lora_rank not in _POWERS_OF_TWO or shape.rope_size not in (16, 32, 64):
             raise SetupError(
                 "on a GPU kv_lora_rank and qk_rope_head_dim must be powers of two from 16 up to 512 and 64, "
-                f"not {spec.kv_lora_rank} and {spec.rope_size}; use --device cpu"
+                f"not {shape.kv_lora_rank} and {shape.rope_size}; use --device cpu"
             )
-        self._spec, self._group_size = spec, latent.group_size(spec.num_heads)
-        self.target_splits = max(1, 2 * kernels.num_sms // -(-spec.num_heads // self._group_size))
-        rows = latent.HEADS_PER_PROGRAM
-        self._decode = KernelConfig(32, 4, 3, rows) if is_tuned else KernelConfig(16, 4, 2, rows)
-        self._prefill = KernelConfig(32, 8, 2, 64) if is_tuned else KernelConfig(16, 4, 2, 16)
+        self._kernels, self._shape, heads = kernels, shape, shape.num_heads
+        has_gluon = is_tuned and triton_is_tested()
+        self._can_expand = shape.nope_size % 16 == 0 and shape.value_size in _POWERS_OF_TWO[:-1]
+        self._expands_in_gluon = has_gluon and expanded_hopper.supports(shape)
+        self._attends_in_gluon = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
+        self._width = heads * (shape.nope_size + shape.value_size)
+        self._blocks_per_pass = max(1, WORKSPACE_BYTES // (2 * self._width * metadata.BLOCK_TOKENS))
+        self._extra = {}
+        if self._attends_in_gluon:
+            group = min(64, max(16, power_of_two(heads)))
+            self._latent = KernelConfig(64, 8, 2, group) if group == 64 else KernelConfig(64, 4, 1, group)
+        else:
+            self._latent = KernelConfig(32, 4, 3, 16) if is_tuned else KernelConfig(16, 4, 2, 16)
+        self._groups = -(-heads // self._latent.block_rows)
+        self._programs = max(1, (1 if self._latent.num_warps == 8 else 2) * kernels.num_sms // self._groups)
+        if is_tuned:
+            self._few = _Projections(Tiling(16, 128, 0, 4, 1), Tiling(16, 32, 64, 4, 1))
+            self._many = _Projections(Tiling(64, 128, 0, 4, 1), Tiling(32, 32, 64, 4, 1))
+            self._expand, self._flash = Tiling(128, 128, 64, 4, 3), KernelConfig(64, 8, 2, 128)
+        else:
+            self._few = self._many = _Projections(Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 16, 4, 1))
+            self._expand, self._flash = Tiling(128, 64, 32, 4, 2), KernelConfig(16, 4, 2, 32)
 
-    def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
-        spans = zip(*(column.tolist() for column in sequences), strict=True)
-        prefills = [(first, row, start, count, 0) for first, row, start, count in spans if count > 1]
-        tiles = metadata.build_prefill_tiles(prefills, self._prefill.block_rows // self._group_size)
-        if len(prefills) == len(sequences.rows):
-            return *metadata.NO_DECODES, tiles
-        decodes = Sequences(*(column[sequences.query_lens == 1] for column in sequences))
-        return *metadata.build_kv_splits(decodes, self._decode.block_keys, self.target_splits), tiles
+    def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
+        """Returns the three tables of the latent path, and the two of the expanded path."""
+        firsts, rows, starts, counts = sequences
+        num_tokens, spans = int(counts.sum()), []
+        if num_tokens == len(counts):
+            tokens, positions = firsts, starts
+        else:
+            is_latent = np.ones(num_tokens, np.bool_)
+            for first, row, start, count in zip(*(column.tolist() for column in sequences), strict=True):
+                if count > 1 and (leading := self._num_expanded_tokens(start, count)):
+                    spans.append((first, row, start, leading))
+                    is_latent[first : first + leading] = False
+            tokens = np.flatnonzero(is_latent).astype(np.int32)
+            owners = firsts.searchsorted(tokens, "right") - 1
+            rows, positions = rows[owners], tokens + (starts - firsts)[owners]
+        on_latent, on_heads = metadata.NO_LATENT_TOKENS, metadata.NO_EXPANDED_SPANS
+        if len(tokens):
+            contexts = self._latent_contexts(tokens, rows, positions)
+            on_latent = metadata.build_latent_tables(tokens, *contexts, self._programs)
+        if spans:
+            on_heads = metadata.build_expanded_tables(spans, self._blocks_per_pass)
+        return *on_latent, *on_heads
 
     def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
-        num_splits = min(num_decodes + self.target_splits, num_tokens * metadata.MAX_KV_SPLITS)
-        num_tiles = num_tokens // (self._prefill.block_rows // self._group_size)
-        return [
-            (num_splits if num_decodes else 0, metadata.SPLIT_COLUMNS),
-            (min(num_decodes, self.target_splits), metadata.REDUCTION_COLUMNS),
-            (num_tiles + num_prefills if num_prefills else 0, metadata.TILE_COLUMNS),
-        ]
+        """Returns shapes for one pass. A graph without decode tokens has no room for the latent path."""
+        tables = *metadata.NO_LATENT_TOKENS, *metadata.NO_EXPANDED_SPANS
+        shapes: list[TableShape] = [table.shape for table in tables]
+        if num_decodes:
+            splits = num_tokens + self._programs, metadata.SPLIT_COLUMNS
+            shapes[:3] = (num_tokens, metadata.TOKEN_COLUMNS), splits, (self._programs + 2,)
+        if num_prefills and self._can_expand:
+            tiles = 1, num_tokens // metadata.BLOCK_TOKENS + num_prefills, metadata.TILE_COLUMNS
+            shapes[3:] = (self._blocks_per_pass, metadata.BLOCK_COLUMNS), tiles
+        return shapes
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        tables = batch.attention_metadata[self]
-        return latent.attend(
-            queries, cache, batch.page_table, tables, self._spec, self._decode, self._prefill
+    def attend(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        cache: Tensor,
+        batch: ForwardBatch,
+        rope: MlaRope,
+        weights: MlaWeights,
+    ) -> Tensor:
+        shape, cache, num_sms = self._shape, kernel_view(cache), self._kernels.num_sms
+        *tables, key_blocks, tiles = batch.attention_metadata[self]
+        tilings = self._few if len(queries) <= _FEW_TOKENS else self._many
+        absorbed = store.store_and_absorb(
+            shape, queries, latent, cache, batch, rope, weights, tables, tilings.absorb, num_sms
         )
+        out = new_rows(queries, len(queries), shape.num_heads * shape.value_size)
+        if len(absorbed):
+            self._attend_on_latent(
+                absorbed, queries, *self._latent_pages(cache, batch), weights, out, tables, tilings.merge
+            )
+        if len(key_blocks):
+            self._attend_on_heads(queries, cache, batch.page_table, weights, out, key_blocks, tiles)
+        return out
+
+    def _num_expanded_tokens(self, start: int, count: int) -> int:
+        """Returns how many of a prefill span's first tokens attend on expanded heads."""
+        return count if self._can_expand and count > min(start, _MAX_LATENT_CHUNK) else 0
+
+    def _latent_contexts(self, tokens: Ints, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
+        """Returns each latent token's row in the table of `_latent_pages`, and its number of keys."""
+        return rows, positions + 1
+
+    def _latent_pages(self, cache: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """Returns the pages that the latent path reads, and their page table."""
+        return cache, batch.page_table
+
+    def _attend_on_latent(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        page_table: Tensor,
+        weights: MlaWeights,
+        out: Tensor,
+        tables: list[Tensor],
+        merge: Tiling,
+    ) -> None:
+        shape, config, (_, splits, schedule) = self._shape, self._latent, tables
+        partials = queries.new_empty(len(splits), shape.num_heads, shape.kv_lora_rank)
+        lse = queries.new_empty(len(splits), shape.num_heads, dtype=torch.float32)
+        arguments = (
+            *(absorbed, queries, cache, partials, lse, splits, schedule, page_table, page_table.stride(0)),
+            *(weights.kv_scale, shape.scale * math.log2(math.e), shape.num_heads, shape.nope_size),
+            *(shape.kv_lora_rank, shape.rope_size, queries.stride(0), cache.shape[1], *cache.stride()[:2]),
+            *(config.block_rows, config.block_keys),
+        )
+        grid = self._groups, self._programs
+        if self._attends_in_gluon:
+            latent_hopper._mla_latent_attention_hopper[grid](
+                *arguments, config.num_stages, **self._extra, num_warps=config.num_warps, launch_pdl=True
+            )
+        else:
+            latent._mla_latent_attention[grid](*arguments, **config.launch_options(cache.device))
+        latent.merge_and_project(shape, partials, lse, weights, out, tables, merge, self._kernels.num_sms)
+
+    def _attend_on_heads(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        page_table: Tensor,
+        weights: MlaWeights,
+        out: Tensor,
+        key_blocks: Tensor,
+        tiles: Tensor,
+    ) -> None:
+        shape, per_pass, num_sms = self._shape, self._blocks_per_pass, self._kernels.num_sms
+        num_keys = min(len(key_blocks), per_pass) * metadata.BLOCK_TOKENS
+        workspace = queries.new_empty(num_keys, self._width + shape.rope_size)
+        lse = queries.new_empty(len(queries), shape.num_heads, dtype=torch.float32)
+        for index in range(len(tiles)):
+            blocks = key_blocks[index * per_pass : (index + 1) * per_pass]
+            expanded.expand(shape, cache, weights, workspace, blocks, page_table, self._expand, num_sms)
+            if self._expands_in_gluon:
+                expanded_hopper.attend(shape, queries, workspace, out, lse, tiles[index])
+            else:
+                expanded.attend(shape, queries, workspace, out, lse, tiles[index], self._flash)

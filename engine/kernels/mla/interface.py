@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..attention.interface import AttentionBackend, ForwardBatch
 
+WORKSPACE_BYTES = 128 * 2**20  # on a GPU, prefill expands keys and values in blocks of this size
+
 
 class IndexerShape(NamedTuple):
     """The sizes of sparse MLA's indexer. Each token attends to the `top_k` tokens that it scores best."""
@@ -27,8 +29,14 @@ class MlaHeadShape:
     num_heads: int
     kv_lora_rank: int
     rope_size: int  # `qk_rope_head_dim` in the model's configuration
+    nope_size: int  # `qk_nope_head_dim`
+    value_size: int  # `v_head_dim`
     scale: float  # multiplies the attention scores
     indexer: IndexerShape | None = None  # set if the attention is sparse
+
+    def entry_size(self, size_ratio: int) -> int:
+        """Returns the items in a token's cache entry, if the model's dtype is `size_ratio` times as wide."""
+        return self.kv_lora_rank + self.rope_size * size_ratio
 
 
 class MlaRope(NamedTuple):
@@ -38,6 +46,14 @@ class MlaRope(NamedTuple):
     norm: Tensor  # [kv_lora_rank]
     eps: float
     interleaved: bool  # whether neighbouring features rotate as a pair, instead of the two halves
+
+
+class MlaWeights(NamedTuple):
+    """One MLA layer's up-projections, and the scale of its cache."""
+
+    # `kv_b_proj`, [heads * (nope size + value size), kv_lora_rank]. All key rows precede all value rows.
+    kv_up: Tensor
+    kv_scale: float = 1.0  # multiplies the latents that an FP8 cache stores; it is 1 for any other cache
 
 
 class IndexerRope(NamedTuple):
@@ -51,22 +67,27 @@ class IndexerRope(NamedTuple):
 
 
 class MlaBackend(AttentionBackend, Protocol):
-    """MLA over the paged latent cache, with the key and value up-projections absorbed by the layer.
+    """MLA over the paged latent cache.
 
-    `cache` is one layer's [pages, page size, kv_lora_rank + rope size]. All heads share a token's entry: its
-    first `kv_lora_rank` features serve as both key and value, and the rest are the rotary part of the key.
+    `cache` is one layer's [pages, page size, entry size]. All heads share a token's entry, which is its
+    normalised latent followed by its RoPE key. In an FP8 cache only the latent is FP8, and the remaining
+    bytes hold the RoPE key in the model's dtype.
     """
 
-    def rope_and_store(
-        self, latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
-    ) -> None:
-        """Normalises and rotates `latent`, [tokens, kv_lora_rank + rope size], and writes it to `cache`.
+    def attend(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        cache: Tensor,
+        batch: ForwardBatch,
+        rope: MlaRope,
+        weights: MlaWeights,
+    ) -> Tensor:
+        """Stores the step's tokens in `cache`, and returns causal attention as [tokens, heads * value size].
 
-        It also rotates `queries`, [tokens, heads, rope size], in place.
+        `queries` is [tokens, heads * (nope size + rope size)] and may be overwritten. `latent` is [tokens,
+        kv_lora_rank + rope size]. Neither is normalised or rotated yet, and their rows may be strided.
         """
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        """Maps contiguous [tokens, heads, kv_lora_rank + rope size] to [tokens, heads, kv_lora_rank]."""
 
 
 class SparseMlaBackend(MlaBackend, Protocol):

@@ -1,191 +1,169 @@
-"""The Triton kernels for DeepSeek's multi-head latent attention (MLA).
+"""Split-KV attention on the latent in plain Triton, and the kernel that merges the splits.
 
-The cached latent vectors are never expanded to keys and values: the layer projects the queries into the
-latent space instead. The tensors' shapes are those of `MlaBackend`. One kernel serves both the KV splits of
-decode and the tiles of prefill, which `metadata.py` describes.
+Decode tokens and short chunks take this path. Their queries have absorbed the key up-projection, so all heads
+read the same cached latent as both key and value. The merge applies the value up-projection. On Hopper,
+`latent_hopper.py` replaces the attention kernel. `metadata.py` describes the tables. Scores and log-sum-exps
+(`lse`) are in base 2.
 """
 
-import math
-
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.decode import reduce_splits
-from ..attention.interface import ForwardBatch
-from ..attention.metadata import KernelConfig
-from ..launch import kernel, pdl_launch_and_wait, pdl_options, power_of_two
-from .interface import MlaHeadShape, MlaRope
+from ..launch import Tiling, kernel, pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
+from .interface import MlaHeadShape, MlaWeights
+from .paged_cache import find_entries, load_widened, rope_keys
 
-HEADS_PER_PROGRAM = 16
-
-
-def group_size(heads: int) -> int:
-    """Returns how many heads share a program.
-
-    The groups are as even as possible. 20 heads make two groups of 10, which fill 60 of a prefill tile's 64
-    rows, whereas a group of 4 that is padded to 16 would fill only 16.
-    """
-    return math.ceil(heads / math.ceil(heads / HEADS_PER_PROGRAM))
+_MERGE_PROGRAMS_PER_SM = 2
 
 
 @kernel
-def _mla_rope_and_store(
-    latent_ptr: tl.tensor,
+def _mla_latent_attention(
+    absorbed_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    table_stride: int,
-    cos_sin_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
-    EPS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    RANK: tl.constexpr,
-    ROTARY: tl.constexpr,
-    HEADS: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
-    LATENT_STRIDE: tl.constexpr,
-    TOKEN_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Normalises and rotates one token's `latent`, [RANK + ROTARY], and writes it to its page of `cache`.
-
-    It also rotates the token's `queries`, [HEADS, ROTARY], in place.
-    """
-    token, features, half = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROTARY // 2)
-    pdl_launch_and_wait(PDL)
-    position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
-    page = tl.load(table_ptr + row * table_stride + position // PAGE_SIZE).to(tl.int64)
-    source = latent_ptr + token * LATENT_STRIDE
-    target = cache_ptr + page * PAGE_STRIDE + position % PAGE_SIZE * (RANK + ROTARY)
-    latent = tl.load(source + features).to(tl.float32)
-    tl.store(
-        target + features,
-        latent * tl.rsqrt(tl.sum(latent * latent) / RANK + EPS) * tl.load(norm_ptr + features),
-    )
-
-    cos = tl.load(cos_sin_ptr + position * ROTARY + half)
-    sin = tl.load(cos_sin_ptr + position * ROTARY + ROTARY // 2 + half)
-    lows, apart = half * (2 if INTERLEAVED else 1), 1 if INTERLEAVED else ROTARY // 2
-    low, high = tl.load(source + RANK + lows), tl.load(source + RANK + lows + apart)
-    tl.store(target + RANK + lows, low * cos - high * sin)
-    tl.store(target + RANK + lows + apart, high * cos + low * sin)
-
-    heads = tl.arange(0, HEADS_BLOCK)[:, None]
-    own, mask = queries_ptr + token * TOKEN_STRIDE + heads * HEAD_STRIDE + lows[None, :], heads < HEADS
-    lower, upper = tl.load(own, mask, other=0.0), tl.load(own + apart, mask, other=0.0)
-    tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
-    tl.store(own, lower * cos[None, :] - upper * sin[None, :], mask)
-    tl.store(own + apart, upper * cos[None, :] + lower * sin[None, :], mask)
-
-
-@kernel
-def _mla_attention(
-    queries_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    table_stride: int,
-    work_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    splits_ptr: tl.tensor,
+    schedule_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    kv_scale: float,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    NOPE: tl.constexpr,
     RANK: tl.constexpr,
-    ROTARY: tl.constexpr,
+    ROPE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr,
+    ENTRY_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
     KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Attends a group of heads for one KV split if there is a `partial_ptr`, and otherwise for one tile.
+    """Attends a group of heads to each of a program's KV splits. The grid is (group, program).
 
-    `queries` is [tokens, HEADS, RANK + ROTARY] and `out` is [tokens, HEADS, RANK]. A split that needs a
-    reduction goes to `partial`, [splits, HEADS, RANK], and `lse`, [splits, HEADS], instead.
+    `absorbed` is [latent tokens, HEADS, RANK], and `queries`, [tokens, HEADS, NOPE + ROPE], supplies the RoPE
+    part. The results go to `partial`, [splits, HEADS, RANK], and `lse`, [splits, HEADS].
     """
-    groups = (HEADS + GROUP - 1) // GROUP
-    item, members = tl.program_id(0) // groups, tl.arange(0, ROWS)
-    offsets, heads = members // GROUP, tl.program_id(0) % groups * GROUP + members % GROUP
-    entry = work_ptr + item * 5
+    heads, own = tl.program_id(0) * GROUP + tl.arange(0, GROUP), schedule_ptr + 1 + tl.program_id(1)
+    features, rotary, is_head = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :], heads < HEADS
     pdl_launch_and_wait(PDL)
-    first, row, start, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    if length == 0:
-        return
-    if partial_ptr is None:
-        begin, end, lasts, mask = 0, start + length, start + offsets, offsets < length
-    else:
-        begin, end, lasts, mask = start, length, length - 1 + offsets, offsets == 0
-    mask &= heads < HEADS
-    vectors = (first + offsets).to(tl.int64) * HEADS + heads
-    features, rotary = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROTARY)[None, :]
-    own = queries_ptr + vectors[:, None] * (RANK + ROTARY)
-    queries, rotated = (
-        tl.load(own + features, mask[:, None], 0.0),
-        tl.load(own + rotary, mask[:, None], 0.0),
-    )
-    acc, row_sum = tl.zeros((ROWS, RANK), tl.float32), tl.zeros((ROWS,), tl.float32)
-    row_max = tl.full((ROWS,), float("-inf"), tl.float32)
-    for block in range(begin, end, KEYS):
-        positions = block + tl.arange(0, KEYS)
-        read = tl.minimum(positions, end - 1)  # unwritten memory could hold NaN
-        pages = tl.load(table_ptr + row * table_stride + read // PAGE_SIZE).to(tl.int64)
-        tokens = cache_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * (RANK + ROTARY))[:, None]
-        latents = tl.load(tokens + features)
-        scores = tl.dot(rotated, tl.trans(tl.load(tokens + rotary)), input_precision="ieee")
-        scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee") * SCALE
-        scores = tl.where(positions[None, :] <= lasts[:, None], scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights, alpha = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        acc = tl.dot(weights.to(latents.dtype), latents, acc * alpha[:, None], input_precision="ieee")
-        row_sum, row_max = row_sum * alpha + tl.sum(weights, 1), new_max
-    result = acc / row_sum[:, None]
-    if partial_ptr is not None:
-        # Triton 3.9's interpreter cannot broadcast a scalar comparison, so the comparison is of vectors.
-        reduced, slots = mask & (tl.load(entry + 4) + 0 * heads != 0), item * HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * RANK + features, result, reduced[:, None])
-        tl.store(lse_ptr + slots, row_max + tl.log2(row_sum), reduced)
-        mask &= ~reduced
-    tl.store(out_ptr + vectors[:, None] * RANK + features, result, mask[:, None])
+    for split in range(tl.load(own), tl.load(own + 1)):
+        entry = splits_ptr + split * 5
+        slot, token, end = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64), tl.load(entry + 4)
+        pages_ptr = table_ptr + tl.load(entry + 2).to(tl.int64) * table_stride
+        absorbed = tl.load(
+            absorbed_ptr + (slot * HEADS + heads)[:, None] * RANK + features, is_head[:, None], 0.0
+        )
+        sources = queries_ptr + token * QUERY_STRIDE + heads[:, None] * (NOPE + ROPE) + NOPE + rotary
+        rotated = tl.load(sources, is_head[:, None], 0.0)
+        acc, row_sum = tl.zeros((GROUP, RANK), tl.float32), tl.zeros((GROUP,), tl.float32)
+        row_max = tl.full((GROUP,), float("-inf"), tl.float32)
+        for block in range(tl.load(entry + 3), end, KEYS):
+            positions = block + tl.arange(0, KEYS)
+            read = tl.minimum(positions, end - 1)  # unwritten memory could hold NaN
+            entries = find_entries(cache_ptr, pages_ptr, read, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)[:, None]
+            latents = load_widened(entries + features, absorbed.dtype)
+            keys = tl.load(rope_keys(entries, RANK, rotated.dtype) + rotary)
+            scores = tl.dot(absorbed, tl.trans(latents), input_precision="ieee") * kv_scale
+            scores = tl.dot(rotated, tl.trans(keys), scores, input_precision="ieee") * SCALE
+            scores = tl.where(positions[None, :] < end, scores, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, alpha = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+            acc = tl.dot(weights.to(latents.dtype), latents, acc * alpha[:, None], input_precision="ieee")
+            row_sum, row_max = row_sum * alpha + tl.sum(weights, 1), new_max
+        targets = (split * HEADS + heads).to(tl.int64)
+        result = acc * (kv_scale / row_sum)[:, None]
+        tl.store(partial_ptr + targets[:, None] * RANK + features, result, is_head[:, None])
+        tl.store(lse_ptr + targets, row_max + tl.log2(row_sum), is_head)
 
 
-def rope_and_store(
-    latent: Tensor, queries: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope
+@kernel
+def _mla_merge_and_project(
+    partial_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    kv_up_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    schedule_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    RANK: tl.constexpr,
+    VALUE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    tokens, heads, rotary = queries.shape
-    _mla_rope_and_store[(tokens,)](
-        *(latent, queries, cache, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)),
-        *(*rope, len(rope.norm), rotary, heads, power_of_two(heads)),
-        *(latent.stride(0), *queries.stride()[:2], cache.shape[1], cache.stride(0)),
-        **pdl_options(cache.device),
-    )
+    """Writes `BLOCK_N` features of one head of `out`, [tokens, HEADS * VALUE], for blocks of latent tokens.
+
+    The splits of a block of tokens are consecutive rows of `partial`. One GEMM projects `SPLITS` of them,
+    whichever tokens they belong to. The merge is then a small attention in which each token sees only its own
+    splits, with their `lse` as the scores. So the cost depends only on the total number of splits.
+    """
+    head, first = tl.program_id(1), tl.program_id(2) * TOKENS
+    pdl_launch_dependents(PDL)
+    num_tokens = tl.load(schedule_ptr)
+    if first >= tl.maximum(num_tokens, 1):  # the first block stays, because some program must call `pdl_wait`
+        return
+    features, outputs = tl.arange(0, RANK), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    own = kv_up_ptr + (HEADS * NOPE + head * VALUE + outputs) * RANK + features[:, None]
+    value_up = tl.load(own, outputs < tl.where(num_tokens > 0, VALUE, 0), 0.0)
+    if num_tokens == 0:
+        pdl_wait(PDL)
+    for block in range(first, num_tokens, tl.num_programs(2) * TOKENS):
+        slots = block + tl.arange(0, TOKENS)[:, None]
+        entries, is_token = tokens_ptr + slots * 3, slots < num_tokens
+        tokens = tl.load(entries, is_token, 0).to(tl.int64)
+        begins, ends = tl.load(entries + 1, is_token, 0), tl.load(entries + 2, is_token, 0)
+        begin = tl.load(tokens_ptr + block * 3 + 1)
+        end = tl.load(tokens_ptr + tl.minimum(block + TOKENS, num_tokens) * 3 - 1)
+        acc, row_sum = tl.zeros((TOKENS, BLOCK_N), tl.float32), tl.zeros((TOKENS,), tl.float32)
+        row_max = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since a token may have none of the splits
+        pdl_wait(PDL)
+        for start in range(begin, end, SPLITS):
+            splits = start + tl.arange(0, SPLITS)
+            sources = splits.to(tl.int64) * HEADS + head
+            lse = tl.load(lse_ptr + sources, splits < end, 0.0)
+            partials = tl.load(
+                partial_ptr + sources[:, None] * RANK + features[None, :], (splits < end)[:, None], 0.0
+            )
+            values = tl.dot(partials, value_up, input_precision="ieee").to(partials.dtype)
+            # A weight of zero would not keep NaN or infinity from other tokens, so it moves into the score.
+            is_finite = tl.abs(values.to(tl.float32)) < float("inf")
+            lse = tl.where(tl.min(is_finite.to(tl.int32), 1) == 1, lse, float("nan"))
+            is_own = (begins <= splits[None, :]) & (splits[None, :] < ends)
+            scores = tl.where(is_own, lse[None, :], float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, alpha = tl.exp2(scores - new_max[:, None]).to(values.dtype), tl.exp2(row_max - new_max)
+            values = tl.where(is_finite, values, tl.zeros_like(values))
+            acc = tl.dot(weights, values, acc * alpha[:, None], input_precision="ieee")
+            row_sum, row_max = row_sum * alpha + tl.sum(weights.to(tl.float32), 1), new_max
+        result = acc / tl.where(is_token, row_sum[:, None], 1.0)
+        tl.store(out_ptr + (tokens * HEADS + head) * VALUE + outputs, result, is_token & (outputs < VALUE))
 
 
-def attend(
-    queries: Tensor,
-    cache: Tensor,
-    page_table: Tensor,
+def merge_and_project(
+    shape: MlaHeadShape,
+    partials: Tensor,
+    lse: Tensor,
+    weights: MlaWeights,
+    out: Tensor,
     tables: list[Tensor],
-    spec: MlaHeadShape,
-    decode: KernelConfig,
-    prefill: KernelConfig,
-) -> Tensor:
-    """Launches the kernel once for the KV splits and once for the prefill tiles, and reduces the splits."""
-    (splits, reductions, tiles), (tokens, heads, _), rank = tables, queries.shape, spec.kv_lora_rank
-    out, group = queries.new_empty(tokens, heads, rank), group_size(heads)
-    inputs = queries, cache, out, page_table, page_table.stride(0)
-    shape = heads, group, rank, spec.rope_size, cache.shape[1], cache.stride(0)
-    scale = spec.scale * math.log2(math.e)
-    partials = [out.new_empty(len(splits), heads, *size, dtype=torch.float32) for size in ((rank,), ())]
-    for work, sums, config in ((splits, partials, decode), (tiles, [None, None], prefill)):
-        if len(work):
-            arguments = *inputs, work, *sums, scale, *shape, config.block_rows, config.block_keys
-            _mla_attention[(len(work) * -(-heads // group),)](*arguments, **config.launch_options(out.device))
-    reduce_splits(out, reductions, *partials)
-    return out
+    tiling: Tiling,
+    num_sms: int,
+) -> None:
+    """Merges each latent token's splits, applies the value up-projection, and writes its row of `out`."""
+    (tokens, _, schedule), heads = tables, shape.num_heads
+    tiles = -(-shape.value_size // tiling.block_n)
+    blocks = min(
+        -(-len(tokens) // tiling.block_m), max(1, _MERGE_PROGRAMS_PER_SM * num_sms // (tiles * heads))
+    )
+    _mla_merge_and_project[(tiles, heads, blocks)](
+        *(partials, lse, weights.kv_up, out, tokens, schedule),
+        *(heads, shape.nope_size, shape.kv_lora_rank, shape.value_size, *tiling[:3]),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **pdl_options(out.device),
+    )

@@ -7,22 +7,20 @@ at most `top_k` pages of one token each, and its selection is its page table.
 No kernel needs a size from the host that depends on the step's contents, so all of them run in CUDA graphs.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
+from ..attention.interface import ForwardBatch, Ints
 from ..attention.metadata import KernelConfig
+from ..fp8_quant import to_fp8
 from ..interface import Kernels
 from ..launch import kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_options
-from . import latent
 from .backend import TritonMlaBackend
 from .interface import IndexerRope, MlaHeadShape, SparseMlaBackend
+from .paged_cache import kernel_view, load_widened
 
 _SCORE_BYTES = 128 * 2**20  # a step whose scores need more is scored in several chunks of tokens
 _CHUNK_MULTIPLE = 8  # keeps a chunk's pointers aligned, or Triton would compile again
@@ -74,7 +72,10 @@ def _index_rope_and_store(
     key = (key - mean) * factor * tl.load(weight_ptr + features) + tl.load(bias_ptr + features)
     partner = (partner - mean) * factor * tl.load(weight_ptr + partners) + tl.load(bias_ptr + partners)
     target = cache_ptr + page * PAGE_STRIDE + position % PAGE_SIZE * HEAD_DIM
-    tl.store(target + features, key * cos + partner * sin)
+    key = (key * cos + partner * sin).to(key_ptr.dtype.element_ty)
+    if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
+        key = to_fp8(key.to(tl.float32), cache_ptr.dtype.element_ty)
+    tl.store(target + features, key)
 
     heads = queries_ptr + token * QUERY_STRIDE + tl.arange(0, HEADS)[:, None] * HEAD_DIM
     own = tl.load(heads + features[None, :], rotates[None, :], 0.0)
@@ -132,7 +133,8 @@ def _index_scores(
         positions = block + tl.arange(0, KEYS)
         read = tl.minimum(positions, end - 1)
         pages = tl.load(table_ptr + row * table_stride + read // PAGE_SIZE).to(tl.int64)
-        keys = tl.load(cache_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * HEAD_DIM)[:, None] + features)
+        sources = cache_ptr + (pages * PAGE_STRIDE + read % PAGE_SIZE * HEAD_DIM)[:, None] + features
+        keys = load_widened(sources, queries.dtype)
         terms = tl.maximum(tl.dot(keys, tl.trans(queries), input_precision="ieee"), 0.0) * weights[None, :]
         scores = tl.sum(tl.reshape(terms, (KEYS, TOKENS, HEADS)), 2)
         tl.store(targets + positions[:, None], scores, positions[:, None] <= lasts[None, :])
@@ -206,32 +208,19 @@ def _select_top_k(
         num_ties -= tl.sum(is_tie.to(tl.int32))
 
 
-class TritonSparseMlaBackend(SparseMlaBackend):
+class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
     """The `SparseMlaBackend` of a GPU. Its selection is [tokens, top_k] offsets into a layer's cache."""
 
-    rope_and_store = staticmethod(latent.rope_and_store)
-
-    def __init__(self, kernels: Kernels, is_tuned: bool, spec: MlaHeadShape) -> None:
-        assert spec.indexer
-        heads, head_size, self._top_k = spec.indexer
+    def __init__(self, kernels: Kernels, is_tuned: bool, shape: MlaHeadShape) -> None:
+        assert shape.indexer
+        heads, head_size, self._top_k = shape.indexer
         if heads not in (16, 32, 64) or head_size not in (16, 32, 64, 128):
             raise SetupError(
                 "on a GPU index_n_heads and index_head_dim must be powers of two from 16 up to 64 and 128, "
                 f"not {heads} and {head_size}; use --device cpu"
             )
-        self._kernels, self._latent_size = kernels, spec.kv_lora_rank + spec.rope_size
-        self._dense = TritonMlaBackend(kernels, is_tuned, spec)
+        super().__init__(kernels, is_tuned, shape)
         self._scoring = KernelConfig(64, 4, 3, 128) if is_tuned else KernelConfig(32, 4, 2, 64)
-
-    def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
-        """Returns the tables of a step in which each token decodes by itself, over its selected tokens."""
-        tokens = np.arange(sequences.query_lens.sum(), dtype=np.int32)
-        positions = tokens + (sequences.context_lens - sequences.query_starts).repeat(sequences.query_lens)
-        earlier = np.minimum(positions, self._top_k - 1)
-        return self._dense.build_metadata(Sequences(tokens, tokens, earlier, np.ones_like(tokens)))
-
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
-        return self._dense.graph_table_shapes(num_tokens, num_tokens, 0)
 
     def select_tokens(
         self,
@@ -243,6 +232,7 @@ class TritonSparseMlaBackend(SparseMlaBackend):
         rope: IndexerRope,
     ) -> None:
         (num_tokens, heads, head_size), page_size, device = queries.shape, cache.shape[1], cache.device
+        cache, entry_size = kernel_view(cache), self._shape.entry_size(queries.itemsize // cache.itemsize)
         table, config = (batch.page_table, batch.page_table.stride(0)), self._scoring
         _index_rope_and_store[(num_tokens,)](
             *(queries, key, cache, batch.positions, batch.rows, *table, *rope, rope.cos_sin.shape[1]),
@@ -263,17 +253,24 @@ class TritonSparseMlaBackend(SparseMlaBackend):
             )
             _select_top_k[(count,)](
                 *(scores, scores.stride(0), selected[own], *places, self._top_k, page_size),
-                *(cache.stride(0) // _OFFSET_UNIT, self._latent_size // _OFFSET_UNIT, _SELECT_BLOCK),
+                *(cache.stride(0) // _OFFSET_UNIT, entry_size // _OFFSET_UNIT, _SELECT_BLOCK),
                 num_warps=8,
                 **pdl_options(device),
             )
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        tables = batch.attention_metadata[self]
-        of_tokens = replace(batch, page_table=batch.memo[self], attention_metadata={self._dense: tables})
-        last_offset = (len(cache) - 1) * cache.stride(0) + (cache.shape[1] - 1) * self._latent_size
-        shape = last_offset // _OFFSET_UNIT + 1, 1, self._latent_size
-        return self._dense.attend(queries, cache.as_strided(shape, (_OFFSET_UNIT, 0, 1)), of_tokens)
+    def _num_expanded_tokens(self, start: int, count: int) -> int:
+        """Expands only the tokens among a request's first `top_k`, which select their whole context."""
+        return super()._num_expanded_tokens(start, max(0, min(count, self._top_k - start)))
+
+    def _latent_contexts(self, tokens: Ints, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
+        return tokens, np.minimum(positions + 1, self._top_k)
+
+    def _latent_pages(self, cache: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        """Returns overlapping pages of one entry each, one at every offset that a selection can hold."""
+        pages, page_size, entry_size = cache.shape
+        last_offset = (pages - 1) * cache.stride(0) + (page_size - 1) * entry_size
+        shape = last_offset // _OFFSET_UNIT + 1, 1, entry_size
+        return cache.as_strided(shape, (_OFFSET_UNIT, entry_size, 1)), batch.memo[self]
 
     def _empty_scores(self, batch: ForwardBatch, page_size: int) -> Tensor:
         """Allocates [tokens of a chunk, longest context]. A CUDA graph must allow for any context."""

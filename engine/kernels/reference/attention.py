@@ -6,6 +6,7 @@ the later layers reuse them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +59,13 @@ class ReferenceMhaBackend(MhaBackend):
         sinks: Tensor | None = None,
     ) -> Tensor:
         queries = qkv[:, : -2 * kv.shape[1]]
-        return attend_pages(queries, kv, batch, kv_scales, None, window, sinks, self._softcap).flatten(1)
+
+        def dequantise(stored: Tensor) -> Tensor:
+            assert kv_scales is not None
+            return (stored.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
+
+        convert = None if kv_scales is None else dequantise
+        return attend_pages(queries, kv, batch, convert, None, window, sinks, self._softcap).flatten(1)
 
 
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
@@ -90,13 +97,16 @@ def attend_pages(
     queries: Tensor,
     kv: Tensor,
     batch: ForwardBatch,
-    kv_scales: Tensor | None,
+    dequantise: Callable[[Tensor], Tensor] | None,
     scale: float | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too."""
+    """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too.
+
+    An FP8 `kv` needs `dequantise`, which is given bytes: [key or value, spans, KV heads, tokens, head size].
+    """
     pages, kv_heads, planes, page_size, head = kv.shape
     if (key := (kv.shape, kv.stride(), window)) not in batch.memo:
         members = _bucket_spans(batch, kv, queries.element_size(), window)
@@ -105,18 +115,18 @@ def attend_pages(
     block = page_size * head
     step = _block_step(kv)
     blocks = kv.as_strided(((items - block) // step + 1, block), (step, 1))
-    blocks = blocks if kv_scales is None else blocks.view(torch.uint8)
+    blocks = blocks if dequantise is None else blocks.view(torch.uint8)
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
     for bucket in batch.memo[key]:
         spans, count = bucket.tokens.shape
         gathered = blocks.index_select(0, bucket.blocks).view(planes, spans, kv_heads, -1, head)
         gathered = gathered[:, :, :, : bucket.length]
-        if kv_scales is not None:
-            gathered = (gathered.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(queries.dtype)
+        if dequantise:
+            gathered = dequantise(gathered)
         keys, values = gathered[0], gathered[-1]
         context = torch.arange(bucket.length, device=kv.device)
         if count == 1:  # the query heads that share a KV head become the rows of one GEMM
-            own = queries[bucket.tokens].view(spans, kv_heads, -1, head)
+            own = queries[bucket.tokens].view(spans, kv_heads, -1, queries.shape[2])
             visible = context <= bucket.positions[:, None, None]
             # A mask does not stop NaN, which could lie past a context's end or before its window.
             edges = [slice(bucket.min_length, None)]
@@ -126,7 +136,7 @@ def attend_pages(
             for edge in edges:
                 gathered[:, :, :, edge].masked_fill_(~visible[:, :, 0, edge, None], 0)
             result = _softmax_attention(own, keys, values, visible, scale, sinks, softcap)
-            output[bucket.tokens] = result.reshape(spans, 1, -1, head)
+            output[bucket.tokens] = result.reshape(spans, 1, *queries.shape[1:])
             continue
         for first in range(0, count, _QUERIES_PER_CALL):
             chunk = slice(first, first + _QUERIES_PER_CALL)

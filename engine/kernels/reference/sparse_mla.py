@@ -5,8 +5,10 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 from ..attention.interface import ForwardBatch
+from ..interface import FP8
 from ..mla.interface import IndexerRope, MlaHeadShape, SparseMlaBackend
 from .attention import rotate
+from .scaled import to_fp8
 from .mla import ReferenceMlaBackend
 
 _SCRATCH_VALUES = 2**22  # bounds the scores, and the gathered latents, of one call
@@ -36,9 +38,10 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
         key = layer_norm(key.float(), key.shape[1:], rope.weight.float(), rope.bias.float(), rope.eps)
         for heads in (queries, key[:, None]):
             rotate(heads[:, :, : rope.cos_sin.shape[1]], rope.cos_sin, positions, rope.interleaved)
-        cache[batch.page_table[batch.rows, positions // page_size], positions % page_size] = key.to(
-            cache.dtype
-        )
+        key = key.to(queries.dtype)
+        stored = to_fp8(key, torch.tensor(1.0)) if cache.dtype == FP8 else key
+        pages = batch.page_table[batch.rows, positions // page_size]
+        cache.view(torch.uint8)[pages, positions % page_size] = stored.view(torch.uint8)
 
         width = min(self._top_k, int(positions.max()) + 1)
         selected = positions[:, None].long().repeat(1, width)
@@ -54,15 +57,19 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
                 selected[own, : best.shape[1]] = best.minimum(positions[own, None])
         batch.memo[self] = selected
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
-        selected, (_, page_size, latent_size) = batch.memo[self], cache.shape
+    def _attend_on_latent(
+        self, queries: Tensor, cache: Tensor, batch: ForwardBatch, kv_scale: float
+    ) -> Tensor:
+        selected, page_size, latent_size = batch.memo[self], cache.shape[1], queries.shape[2]
         pages = batch.page_table[batch.rows[:, None], selected // page_size]
         visible = torch.arange(selected.shape[1], device=cache.device) <= batch.positions[:, None]
         output, step = torch.empty_like(queries), max(1, _SCRATCH_VALUES // (selected.shape[1] * latent_size))
         for begin in range(0, len(queries), step):
             own = slice(begin, begin + step)
             latents = cache[pages[own], selected[own] % page_size]
+            if cache.dtype == FP8:
+                latents = self._dequantised(kv_scale, queries.dtype, latents)
             output[own] = scaled_dot_product_attention(
-                queries[own], latents, latents, visible[own, None], scale=self._scale
+                queries[own], latents, latents, visible[own, None], scale=self._shape.scale
             )
-        return output[:, :, : self._rank]
+        return output

@@ -1,0 +1,87 @@
+"""Builds the tables that divide a step's MLA among Triton programs. `backend.py` calls it on the host.
+
+All tables are int32, and a CUDA graph pads them with zeros, which the kernels skip.
+
+Tokens that attend on the latent use split-KV, with three tables:
+
+- `latent_tokens` has a row for each such token: its index in the step, its first split, and its end split.
+- `kv_splits` has a row for each split: the token's row of `latent_tokens`, its index in the step, its
+  page-table row, the first position and the end position.
+- `schedule` holds the number of these tokens, then each program's first split, and then the number of splits.
+
+Prefill spans that attend on expanded heads have two tables:
+
+- `key_blocks` has a row for each block of `BLOCK_TOKENS` keys to expand: the page-table row, the first
+  position, the end of the span's context, and the number of blocks in its pass. A *pass* expands as many
+  blocks as the workspace holds, and attends to them. Most steps need one pass.
+- `tiles`, [passes, tiles, columns], has a row for each tile of up to `BLOCK_TOKENS` queries: the first token,
+  the number of tokens, the first token's position, the workspace row of the first key, the number of keys,
+  and whether an earlier pass has attended to earlier keys. The position counts from that first key.
+"""
+
+import numpy as np
+
+from ..attention.interface import Ints
+
+SPLIT_KEYS = 64  # a split starts at a multiple of this many keys
+BLOCK_TOKENS = 128
+# The kernels' sources repeat these numbers. The last two keep each pass's rows aligned to 16 bytes.
+TOKEN_COLUMNS, SPLIT_COLUMNS, BLOCK_COLUMNS, TILE_COLUMNS = 3, 5, 4, 8
+
+NO_LATENT_TOKENS = tuple(np.zeros(shape, np.int32) for shape in ((0, TOKEN_COLUMNS), (0, SPLIT_COLUMNS), 0))
+NO_EXPANDED_SPANS = tuple(np.zeros(shape, np.int32) for shape in ((0, BLOCK_COLUMNS), (0, 0, TILE_COLUMNS)))
+
+
+def build_latent_tables(tokens: Ints, rows: Ints, lengths: Ints, num_programs: int) -> tuple[Ints, ...]:
+    """Returns `latent_tokens`, `kv_splits` and `schedule` for tokens that attend to `lengths` keys each.
+
+    The contexts are laid end to end and cut into one equal share for each program, so all programs finish
+    together however the lengths differ. Each context counts one more block, for the cost of starting it.
+    """
+    costs = (lengths + (2 * SPLIT_KEYS - 1)) // SPLIT_KEYS
+    ends = costs.cumsum()
+    starts, total = ends - costs, int(ends[-1])
+    cuts = np.minimum(np.arange(num_programs + 1) * total // min(num_programs, total), total)
+    bounds = np.union1d(starts, cuts)
+    owners = ends.searchsorted(bounds[:-1], "right")
+    splits = np.empty((len(owners), SPLIT_COLUMNS), np.int32)
+    splits[:, 0], splits[:, 1], splits[:, 2] = owners, tokens[owners], rows[owners]
+    splits[:, 3] = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
+    splits[:, 4] = np.minimum((bounds[1:] - starts[owners]) * SPLIT_KEYS, lengths[owners])
+    has_keys = splits[:, 3] < splits[:, 4]
+    bounds = bounds[:-1][has_keys]
+    latent_tokens = np.empty((len(tokens), TOKEN_COLUMNS), np.int32)
+    latent_tokens[:, 0], latent_tokens[:, 1] = tokens, bounds.searchsorted(starts)
+    latent_tokens[:, 2] = bounds.searchsorted(ends)
+    schedule = np.empty(num_programs + 2, np.int32)
+    schedule[0], schedule[1:] = len(tokens), bounds.searchsorted(cuts)
+    return latent_tokens, splits[has_keys], schedule
+
+
+def build_expanded_tables(spans: list[tuple[int, int, int, int]], blocks_per_pass: int) -> tuple[Ints, ...]:
+    """Returns `key_blocks` and `tiles`. A span is its first token, page-table row, start and length.
+
+    Each pass lists its longest tiles first, so that no long program starts late and finishes last.
+    """
+    blocks: list[tuple[int, int, int, int]] = []
+    passes: list[list[tuple[int, ...]]] = []
+    for first, row, start, count in spans:
+        begin = 0
+        while begin < start + count:
+            if (used := len(blocks) % blocks_per_pass) == 0:
+                passes.append([])
+            end = min(start + count, begin + (blocks_per_pass - used) * BLOCK_TOKENS)
+            blocks += [(row, position, end, 0) for position in range(begin, end, BLOCK_TOKENS)]
+            for offset in range(0, count, BLOCK_TOKENS):
+                size, position = min(count - offset, BLOCK_TOKENS), start + offset - begin
+                if (keys := min(position + size, end - begin)) > 0:
+                    tile = first + offset, size, position, used * BLOCK_TOKENS, keys, begin > 0, 0, 0
+                    passes[-1].append(tile)
+            begin = end
+    key_blocks = np.array(blocks, np.int32)
+    tiles = np.zeros((len(passes), max(map(len, passes)), TILE_COLUMNS), np.int32)
+    for index, own in enumerate(passes):
+        tiles[index, : len(own)] = sorted(own, key=lambda tile: -tile[4])
+        own_blocks = key_blocks[index * blocks_per_pass :][:blocks_per_pass]
+        own_blocks[:, 3] = len(own_blocks)
+    return key_blocks, tiles

@@ -1,0 +1,186 @@
+"""The first kernel of an MLA layer: RoPE, the KV cache write, and the absorption of the key up-projection.
+
+The absorption does not depend on the other two, so it runs in other programs of the same launch. That saves a
+decode step one kernel's latency in every layer.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..attention.interface import ForwardBatch
+from ..fp8_quant import to_fp8
+from ..launch import (
+    Tiling,
+    kernel,
+    kernel_for_any_rows,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    power_of_two,
+)
+from .interface import MlaHeadShape, MlaRope, MlaWeights
+from .paged_cache import find_entries, rope_keys
+
+_PROGRAMS_PER_SM = 4
+
+
+@kernel
+def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tensor:
+    """Applies RoPE to `x`, [heads, features]. `cos` and `sin` are [1, features / 2]."""
+    heads: tl.constexpr = x.shape[0]
+    pairs: tl.constexpr = x.shape[1] // 2
+    if INTERLEAVED:
+        low, high = tl.split(tl.reshape(x, (heads, pairs, 2)))
+    else:
+        low, high = tl.split(tl.permute(tl.reshape(x, (heads, 2, pairs)), (0, 2, 1)))
+    rotated = tl.join(low * cos - high * sin, high * cos + low * sin)
+    if not INTERLEAVED:
+        rotated = tl.permute(rotated, (0, 2, 1))
+    return tl.reshape(rotated, (heads, 2 * pairs))
+
+
+@kernel
+def _absorb(
+    program: tl.tensor,
+    num_programs: tl.tensor,
+    queries_ptr: tl.tensor,
+    key_up_ptr: tl.tensor,
+    absorbed_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    schedule_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Multiplies one head's queries by `BLOCK_N` columns of its `key_up`, [NOPE, RANK].
+
+    The program loads those weights before it waits for the queries, and keeps them for all its tokens.
+    """
+    tiles: tl.constexpr = HEADS * RANK // BLOCK_N
+    head, first = program % tiles // (RANK // BLOCK_N), program // tiles * BLOCK_M
+    num_tokens = tl.load(schedule_ptr)
+    if first < num_tokens:
+        inputs, outputs = tl.arange(0, BLOCK_K), program % (RANK // BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+        own = key_up_ptr + (head * NOPE + inputs)[:, None] * RANK + outputs[None, :]
+        weights = tl.load(own, (inputs < NOPE)[:, None], 0.0)
+        slots, step = first + tl.arange(0, BLOCK_M), num_programs // tiles * BLOCK_M
+        tokens = tl.load(tokens_ptr + slots * 3, slots < num_tokens, 0)
+        pdl_wait(PDL)
+        for _ in range(first, num_tokens, step):
+            is_token = (slots < num_tokens)[:, None]
+            sources = queries_ptr + tokens.to(tl.int64)[:, None] * QUERY_STRIDE + head * (NOPE + ROPE)
+            queries = tl.load(sources + inputs[None, :], is_token & (inputs < NOPE)[None, :], 0.0)
+            targets = absorbed_ptr + (slots.to(tl.int64) * HEADS + head)[:, None] * RANK + outputs[None, :]
+            slots += step
+            tokens = tl.load(tokens_ptr + slots * 3, slots < num_tokens, 0)
+            tl.store(targets, tl.dot(queries, weights, input_precision="ieee"), is_token)
+
+
+@kernel_for_any_rows
+def _mla_store_and_absorb(
+    queries_ptr: tl.tensor,
+    latent_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    key_up_ptr: tl.tensor,
+    absorbed_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    schedule_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    table_stride: int,
+    rows: int,
+    inverse_scale: float,
+    cos_sin_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    EPS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    ENTRY_SIZE: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Stores one token in each of the first `rows` programs, and absorbs queries in the others.
+
+    A token's `latent`, [RANK + ROPE], is normalised, rotated and written to its page, and the RoPE part of
+    its `queries`, [HEADS, NOPE + ROPE], is rotated in place. `absorbed` is [latent tokens, HEADS, RANK].
+    """
+    pdl_launch_dependents(PDL)
+    if tl.program_id(0) >= rows:
+        _absorb(
+            tl.program_id(0) - rows, tl.num_programs(0) - rows, queries_ptr, key_up_ptr, absorbed_ptr,
+            tokens_ptr, schedule_ptr, HEADS, NOPE, RANK, ROPE, QUERY_STRIDE, BLOCK_M, BLOCK_N, BLOCK_K, PDL,
+        )  # fmt: skip
+        return
+    dtype: tl.constexpr = latent_ptr.dtype.element_ty
+    token, features, rotary = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROPE)[None, :]
+    position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
+    angles = cos_sin_ptr + position * ROPE + tl.arange(0, ROPE // 2)[None, :]
+    cos, sin, norm = tl.load(angles), tl.load(angles + ROPE // 2), tl.load(norm_ptr + features)
+    pages_ptr = table_ptr + row * table_stride
+    entry = find_entries(cache_ptr, pages_ptr, position, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
+    source, heads = latent_ptr + token * LATENT_STRIDE, tl.arange(0, PADDED_HEADS)[:, None]
+    own = queries_ptr + token * QUERY_STRIDE + heads * (NOPE + ROPE) + NOPE + rotary
+    pdl_wait(PDL)
+
+    latent, key = tl.load(source + features).to(tl.float32), tl.load(source + RANK + rotary)
+    queries = tl.load(own, heads < HEADS, 0.0)
+    latent = (latent * tl.rsqrt(tl.sum(latent * latent) / RANK + EPS) * norm).to(dtype)
+    if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
+        latent = to_fp8(latent.to(tl.float32) * inverse_scale, cache_ptr.dtype.element_ty)
+    tl.store(entry + features, latent)
+    tl.store(rope_keys(entry, RANK, dtype) + rotary, _rotate(key, cos, sin, INTERLEAVED))
+    queries = _rotate(queries, cos, sin, INTERLEAVED)
+    tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
+    tl.store(own, queries, heads < HEADS)
+
+
+def store_and_absorb(
+    shape: MlaHeadShape,
+    queries: Tensor,
+    latent: Tensor,
+    cache: Tensor,
+    batch: ForwardBatch,
+    rope: MlaRope,
+    weights: MlaWeights,
+    tables: list[Tensor],
+    tiling: Tiling,
+    num_sms: int,
+) -> Tensor:
+    """Stores all of the step's tokens, and returns the absorbed queries of those in `latent_tokens`.
+
+    With an FP8 cache, a bfloat16 model gets them in float16, to which one instruction converts FP8.
+    """
+    (tokens, _, schedule), heads, rank = tables, shape.num_heads, shape.kv_lora_rank
+    dtype = torch.float16 if cache.itemsize == 1 and queries.itemsize == 2 else queries.dtype
+    absorbed, block_n = queries.new_empty(len(tokens), heads, rank, dtype=dtype), min(tiling.block_n, rank)
+    tiles = heads * rank // block_n
+    absorbing = tiles * min(-(-len(tokens) // tiling.block_m), max(1, _PROGRAMS_PER_SM * num_sms // tiles))
+    _mla_store_and_absorb[(len(queries) + absorbing,)](
+        *(queries, latent, cache, weights.kv_up, absorbed, tokens, schedule, batch.positions, batch.rows),
+        *(batch.page_table, batch.page_table.stride(0), len(queries), 1 / weights.kv_scale, *rope),
+        *(heads, shape.nope_size, rank, shape.rope_size, queries.stride(0), latent.stride(0)),
+        *(cache.shape[1], *cache.stride()[:2], power_of_two(heads)),
+        *(tiling.block_m, block_n, max(16, power_of_two(shape.nope_size))),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **pdl_options(cache.device),
+    )
+    return absorbed
