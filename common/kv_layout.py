@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MAX_LAYER_SLICES = 4
 
 
@@ -113,7 +113,7 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def attention_shape(self, kv_heads: int, head_size: int) -> GroupShape:
         """Returns the shape of a group that stores keys and values with this page size and data type."""
-        item_bytes = 1 if self.is_fp8 else _ITEM_BYTES[self.dtype]
+        item_bytes = 1 if self.is_fp8 else ITEM_BYTES[self.dtype]
         return GroupShape(kv_heads, 2 * self.page_size * head_size * item_bytes)
 
     def shape_index(self, group: int) -> int:

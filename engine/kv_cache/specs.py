@@ -17,7 +17,6 @@ from itertools import filterfalse
 from typing import Self
 
 from ...common.distributed.ranks import RankPosition
-from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 
 
@@ -60,7 +59,12 @@ class KvCacheSpec(ABC):
 
 
 class FullAttentionSpec(KvCacheSpec):
-    """Layers that attend to the whole context, and so keep the keys and values of every token."""
+    """Layers that attend to the whole context, and so keep the keys and values of every token.
+
+    MLA keeps one latent vector and one RoPE key instead. The layout describes them as a single KV head, whose
+    "key" and "value" are the two halves of those numbers. A single head cannot be divided, so every
+    tensor-parallel rank stores a copy of the whole page.
+    """
 
     def first_page_to_resume(self, position: int) -> int:
         return 0
@@ -70,19 +74,6 @@ class FullAttentionSpec(KvCacheSpec):
 
     def longest_prefix(self, max_length: int, is_cached: Callable[[int], bool]) -> int:
         return next(filterfalse(is_cached, range(max_length)), max_length)
-
-
-@dataclass(frozen=True)
-class MlaSpec(FullAttentionSpec):
-    """Multi-head latent attention (MLA), which keeps one latent vector and one RoPE key for every token.
-
-    The layout describes them as a single KV head, whose "key" and "value" are the two halves of those
-    numbers. A single head cannot be divided, so every tensor-parallel rank stores a copy of the whole page.
-    """
-
-    def __post_init__(self) -> None:
-        if self.layout.is_fp8:
-            raise SetupError("--kv-cache-dtype fp8_e4m3 is not implemented for latent attention; use auto")
 
 
 @dataclass(frozen=True)
@@ -147,13 +138,13 @@ class KvCacheSpecs(tuple[KvCacheSpec, ...]):
     """The specs of a model, indexed by group number. All of them have the same layout."""
 
     @classmethod
-    def from_layout(cls, layout: KvLayout, windows: Iterable[int | None], is_mla: bool = False) -> Self:
+    def from_layout(cls, layout: KvLayout, windows: Iterable[int | None]) -> Self:
         """Makes a group for each of `windows`, in which None means full attention, then the state groups.
 
         The full-attention groups are numbered first. Group numbers are on the wire and in the names of stored
         pages, so this order must stay.
         """
-        full = MlaSpec(layout) if is_mla else FullAttentionSpec(layout)
+        full = FullAttentionSpec(layout)
         paged = [SlidingWindowSpec(layout, n) if n else full for n in sorted(windows, key=bool)]
         states = [RecurrentStateSpec(layout, each.state_pages) for each in layout.groups if each.state_pages]
         return cls([*paged, *states])

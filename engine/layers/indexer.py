@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.mla.interface import IndexerRope, MlaHeadShape
+from ..quantization.fp8 import scale_for_bound
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
@@ -40,6 +41,17 @@ class Indexer(Layer):
             f"{self._module}.k_norm.weight": Parameter(weight, shards),
             f"{self._module}.k_norm.bias": Parameter(bias, shards),
         }
+
+    def finish(self) -> None:
+        """Scales the keys into FP8's range if the cache is FP8. A positive factor changes no selection.
+
+        The bound is that of the normalised key's length, doubled because YaRN may lengthen it.
+        """
+        if self.ctx.has_kv_scales:
+            weight, bias = self._rope.weight, self._rope.bias
+            scale = scale_for_bound(2 * float(self._head_size**0.5 * weight.abs().max() + bias.norm()))
+            weight /= scale
+            bias /= scale
 
     def forward(
         self,

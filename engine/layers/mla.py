@@ -11,6 +11,7 @@ from torch import Tensor
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.mla.interface import MlaHeadShape, MlaWeights
 from ..models.config import MlaConfig
+from ..quantization.fp8 import latent_scale_parameters, scale_for_bound
 from .base import Layer, LayerContext
 from .graph_break import run_attention
 from .indexer import Indexer
@@ -22,9 +23,14 @@ from .rope import MlaRotaryEmbedding
 
 @dataclass(eq=False)
 class MlaAttention(Layer):
-    """Pre-norm multi-head latent attention. The back end applies `kv_b_proj`, in one of two ways."""
+    """Pre-norm multi-head latent attention.
+
+    The back end applies `kv_b_proj`, because it chooses whether to expand the cached latents or to project
+    the queries into the latent space.
+    """
 
     ctx: LayerContext
+    module: str  # the prefix under which a checkpoint stores the scale of an FP8 KV cache
     mla: MlaConfig
     norm: RmsNorm
     qkv_a_proj: Linear  # its outputs are the queries, followed by the KV latent
@@ -43,10 +49,25 @@ class MlaAttention(Layer):
         self._backend = (kernels.sparse_mla if indexer else kernels.mla)(self.head_shape)
 
     def create(self) -> Parameters:
-        self.weights = MlaWeights(self.ctx.empty(*self.kv_b_proj.shape))
-        return self.kv_b_proj.weight_parameters(
-            self.weights.kv_up, self.ctx.quant.load_dequantized, self._split_kv_b_proj
-        )
+        self._kv_up = self.ctx.empty(*self.kv_b_proj.shape)
+        loader = self.ctx.quant.load_dequantized
+        parameters = self.kv_b_proj.weight_parameters(self._kv_up, loader, self._split_kv_b_proj)
+        if self.ctx.has_kv_scales:
+            self._stored_scale = self.ctx.empty(1, dtype=torch.float32)
+            parameters |= latent_scale_parameters(self.module, self._stored_scale)
+        return parameters
+
+    def finish(self) -> None:
+        """Chooses the scale of an FP8 cache.
+
+        Without a calibrated scale, the latent's norm supplies one: no feature of an RMSNorm's output exceeds
+        its weight times the square root of the size. A scale of 1 would leave a layer with small weights in
+        FP8's subnormal range.
+        """
+        scale, norm = 1.0, self.rope.kernel_args.norm
+        if self.ctx.has_kv_scales:
+            scale = float(self._stored_scale) or scale_for_bound(len(norm) ** 0.5 * float(norm.abs().max()))
+        self.weights = MlaWeights(self._kv_up, scale)
 
     def size_bytes(self) -> int:
         return self.kv_b_proj.numel * self.ctx.dtype.itemsize
@@ -71,8 +92,6 @@ class MlaAttention(Layer):
 
     def _split_kv_b_proj(self, weight: Tensor) -> None:
         """Moves all key rows of `kv_b_proj` before its value rows. The checkpoint alternates them."""
-        by_head, nope_size = (
-            weight.view(self.head_shape.num_heads, -1, weight.shape[1]),
-            self.mla.qk_nope_head_dim,
-        )
+        nope_size = self.mla.qk_nope_head_dim
+        by_head = torch.unflatten(weight, 0, (self.head_shape.num_heads, -1))
         weight.copy_(torch.cat((by_head[:, :nope_size].flatten(0, 1), by_head[:, nope_size:].flatten(0, 1))))

@@ -15,6 +15,7 @@ from ...common.cgroups import host_memory
 from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.distributed.ranks import Ranks
 from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
+from ..kernels.mla.interface import WORKSPACE_VALUES as MLA_WORKSPACE_VALUES
 from ..pdmux.green_contexts import SPLITS
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
@@ -127,6 +128,8 @@ def _scratch_bytes(model: RankConfig) -> int:
     config, plan, kind = model.source.config, _plan_without_pool(model), model.device.type
     partitions, streams = (SPLITS, 2 * SPLITS) if model.settings.enable_pdmux and kind == "cuda" else (1, 1)
     activations = (plan.step_tokens + plan.rows) * config.activations + 2 * plan.rows * config.vocab_size
+    if config.arch.mla and kind == "cuda":  # eager steps and the CUDA graphs have a workspace each
+        activations += 2 * MLA_WORKSPACE_VALUES
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
     return partitions * step_bytes + rope_bytes + sampler.scratch_bytes(plan.rows, config.vocab_size, streams)

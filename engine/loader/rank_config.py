@@ -209,7 +209,7 @@ def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -
         raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
     layout = config.kv_layout(settings.page_size, dtype, asked if asked == "fp8_e4m3" else "auto")
     windows = [config.window_at(layer) for layer, kind in enumerate(config.pattern) if kind != LINEAR]
-    return KvCacheSpecs.from_layout(layout, windows, is_mla=config.arch.mla is not None)
+    return KvCacheSpecs.from_layout(layout, windows)
 
 
 def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

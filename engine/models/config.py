@@ -17,7 +17,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ...common.errors import SetupError
-from ...common.kv_layout import GroupShape, KvLayout
+from ...common.kv_layout import ITEM_BYTES, GroupShape, KvLayout
 from ..kernels.delta_net.interface import DeltaNetShape
 from ..kernels.interface import Routing
 from ..kernels.mla.interface import IndexerShape
@@ -203,10 +203,15 @@ class ModelConfig(Struct, frozen=True, dict=True):
     ) -> KvLayout:
         """Returns the layout of a page, which has room for one layer from each repeat of the pattern."""
         layout = KvLayout(len(self._repeats), self.kv_heads, page_size, self.head_size, dtype, kv_cache_dtype)
+        extra = 0
+        if layout.is_fp8 and self.arch.mla:  # a head's size then counts bytes, and the RoPE key is not FP8
+            extra = self.arch.mla.qk_rope_head_dim * (ITEM_BYTES[dtype] - 1) // 2
+            layout = replace(layout, head_size=self.head_size + extra)
         if not self._has_unequal_groups:
             return layout
         layers = sorted(range(len(self.pattern)), key=self.group_at)
-        groups = [layout.attention_shape(*self.kv_shape_at(n)) for n in layers if self.pattern[n] != LINEAR]
+        heads = [self.kv_shape_at(layer) for layer in layers if self.pattern[layer] != LINEAR]
+        groups = [layout.attention_shape(count, size + extra) for count, size in heads]
         if not groups:
             raise SetupError(f"layer_types needs an attention layer; all of this model's are {LINEAR!r}")
         if state := self.arch.state:
@@ -226,9 +231,9 @@ class ModelConfig(Struct, frozen=True, dict=True):
         if moe := self.arch.moe:
             count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
             count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
-        if (mla := self.arch.mla) and mla.indexer:  # the selection is int64, and partial results are float32
+        if (mla := self.arch.mla) and mla.indexer:  # the selection is int64
             index_heads, index_size, top_k = mla.indexer.shape
-            count += index_heads * index_size + 8 * top_k + 2 * self.heads * mla.kv_lora_rank
+            count += index_heads * index_size + 8 * top_k
         return count + (2 * self.heads * self.head_size if self.arch.mla else 0)
 
     def context_length(self, requested: int | None) -> int:

@@ -1,9 +1,13 @@
 """Loads the static scales of quantised activations: those of an FP8 KV cache, and those of a GEMM's input."""
 
+import math
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ...common.errors import SetupError
+from ..kernels.interface import FP8_MAX
 from ..layers.parameter import Parameter, Parameters, ShardRange, TensorSource, WeightSource
 
 
@@ -15,14 +19,28 @@ def kv_scale_parameters(attention: str, scales: Tensor, kv_heads: ShardRange) ->
     }
 
 
-def _load_kv_scale(checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+def latent_scale_parameters(attention: str, scale: Tensor) -> Parameters:
+    """Returns the parameter that fills `scale`, [1], for MLA's latents. It is 0 if the checkpoint has none."""
+    loader = partial(_load_kv_scale, default=0.0)
+    return {f"{attention}.k_scale": Parameter(scale, (ShardRange.whole(1),), loader)}
+
+
+def scale_for_bound(bound: float) -> float:
+    """Returns a scale with which values up to `bound` do not saturate FP8.
+
+    It is a power of two, so dividing by it adds no rounding error.
+    """
+    return 2.0 ** math.frexp(bound / FP8_MAX)[1]
+
+
+def _load_kv_scale(checkpoint: WeightSource, name: str, parameter: Parameter, default: float = 1.0) -> None:
     """Reads a K or V scale under any of its published names.
 
-    The scale is 1 if the checkpoint was not calibrated.
+    The scale is `default` if the checkpoint was not calibrated.
     """
     (attention, _, scale), (kv_heads,) = name.rpartition("."), parameter.shards
     names = name, f"{attention}.{scale[0]}_proj.{scale}", f"{attention}.kv_scale"
-    scales = _read_activation_scales(checkpoint, names, kv_heads.length, default=1.0)
+    scales = _read_activation_scales(checkpoint, names, kv_heads.length, default)
     parameter.data.copy_(scales[kv_heads.slice])
 
 

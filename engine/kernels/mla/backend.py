@@ -22,7 +22,7 @@ from ..interface import Kernels
 from ..launch import Tiling, new_rows, power_of_two
 from ..selection import triton_is_tested
 from . import expanded, latent, metadata, store
-from .interface import WORKSPACE_BYTES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
+from .interface import WORKSPACE_VALUES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
 from .paged_cache import kernel_view
 
 if triton_is_tested():
@@ -54,8 +54,8 @@ class TritonMlaBackend(MlaBackend):
         self._can_expand = shape.nope_size % 16 == 0 and shape.value_size in _POWERS_OF_TWO[:-1]
         self._expands_in_gluon = has_gluon and expanded_hopper.supports(shape)
         self._attends_in_gluon = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
-        self._width = heads * (shape.nope_size + shape.value_size)
-        self._blocks_per_pass = max(1, WORKSPACE_BYTES // (2 * self._width * metadata.BLOCK_TOKENS))
+        self._width = heads * (shape.nope_size + shape.value_size) + shape.rope_size
+        self._blocks_per_pass = max(1, WORKSPACE_VALUES // (self._width * metadata.BLOCK_TOKENS))
         self._extra = {}
         if self._attends_in_gluon:
             group = min(64, max(16, power_of_two(heads)))
@@ -184,7 +184,7 @@ class TritonMlaBackend(MlaBackend):
     ) -> None:
         shape, per_pass, num_sms = self._shape, self._blocks_per_pass, self._kernels.num_sms
         num_keys = min(len(key_blocks), per_pass) * metadata.BLOCK_TOKENS
-        workspace = queries.new_empty(num_keys, self._width + shape.rope_size)
+        workspace = queries.new_empty(num_keys, self._width)
         lse = queries.new_empty(len(queries), shape.num_heads, dtype=torch.float32)
         for index in range(len(tiles)):
             blocks = key_blocks[index * per_pass : (index + 1) * per_pass]

@@ -70,7 +70,9 @@ def _start_scores(queries: gl.shared_memory_descriptor, pipe: "tl.tuple", block:
 
 
 @function
-def _start_values(probs: gl.tensor, acc: gl.tensor, alpha: gl.tensor, pipe: "tl.tuple", block: gl.tensor) -> gl.tensor:
+def _start_values(
+    probs: gl.tensor, acc: gl.tensor, alpha: gl.tensor, pipe: "tl.tuple", block: gl.tensor
+) -> gl.tensor:
     """Waits for a block of values, and starts to add their weighted sum to `alpha` times `acc`."""
     buffers, full, _ = pipe
     acc *= gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout))[:, None]

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..attention.interface import AttentionBackend, ForwardBatch
 
-WORKSPACE_BYTES = 128 * 2**20  # on a GPU, prefill expands keys and values in blocks of this size
+WORKSPACE_VALUES = (
+    80 * 2**20
+)  # on a GPU, prefill expands at most this many keys' and values' features at once
 
 
 class IndexerShape(NamedTuple):

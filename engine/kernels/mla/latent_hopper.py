@@ -154,7 +154,9 @@ def _mla_latent_attention_hopper(
             if STAGES > 1 and following < end:
                 _load_block(entries, latents.index(1 - stage), keys.index(1 - stage))
             own = latents.index(stage)
-            plain = hopper.warpgroup_mma(own, absorbed.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True)
+            plain = hopper.warpgroup_mma(
+                own, absorbed.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
+            )
             rope = hopper.warpgroup_mma(
                 keys.index(stage), rotated.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
             )
@@ -178,7 +180,9 @@ def _mla_latent_attention_hopper(
         total = gl.sum(sums, 0)
         acc *= gl.convert_layout(kv_scale / total, gl.SliceLayout(0, of_result))[None, :]
         barrier()  # `transposed` may reuse the memory that a slower warp's last GEMM still reads
-        transposed = gl.allocate_shared_memory(dtype, [GROUP, RANK], swizzled, gl.permute(acc.to(dtype), (1, 0)))
+        transposed = gl.allocate_shared_memory(
+            dtype, [GROUP, RANK], swizzled, gl.permute(acc.to(dtype), (1, 0))
+        )
         result = transposed.load(copied)
         gl.store(partial_ptr + (split * HEADS + heads).to(gl.int64) * RANK + features, result, heads < HEADS)
         columns = gl.program_id(0) * GROUP + gl.arange(0, GROUP, gl.SliceLayout(0, of_scores))

@@ -8,8 +8,8 @@ from ..attention.interface import ForwardBatch
 from ..interface import FP8
 from ..mla.interface import IndexerRope, MlaHeadShape, SparseMlaBackend
 from .attention import rotate
-from .scaled import to_fp8
 from .mla import ReferenceMlaBackend
+from .scaled import to_fp8
 
 _SCRATCH_VALUES = 2**22  # bounds the scores, and the gathered latents, of one call
 

@@ -55,7 +55,7 @@ class DeepseekV2ForCausalLM(LlamaForCausalLM):
         kv_rows = ctx.sharding.split(heads * (mla.qk_nope_head_dim + mla.v_head_dim))
         kv_b_proj = MatrixShard({f"{prefix}.kv_b_proj": kv_rows}, whole(mla.kv_lora_rank))
         o_proj = RowParallelLinear(ctx, f"{prefix}.o_proj", heads * mla.v_head_dim)
-        return MlaAttention(ctx, mla, norm, qkv_a_proj, q_up, rope, kv_b_proj, o_proj)
+        return MlaAttention(ctx, prefix, mla, norm, qkv_a_proj, q_up, rope, kv_b_proj, o_proj)
 
     def build_kv_norm(self, module: str, size: int, eps: float) -> RmsNorm:
         """Builds the norm of MLA's KV latent."""

@@ -5,7 +5,7 @@ import torch
 
 from support.gpu.kernel_cases import DEVICE, assert_close, host_batch, padded_batch, random
 from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope
-from twostroke.engine.kernels.mla.interface import MlaHeadShape, MlaRope
+from twostroke.engine.kernels.mla.interface import MlaHeadShape, MlaRope, MlaWeights
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes
@@ -15,7 +15,7 @@ MIXED, PREFILL = [(150, 1), (30, 11), (7, 1)], [(30, 11), (0, 3)]  # start, coun
 GQA, WINDOWED, MLA = (
     MhaHeadShape(4, 2, 16),
     MhaHeadShape(8, 1, 32, min_window=40),
-    MlaHeadShape(3, 32, 16, 0.2),
+    MlaHeadShape(1, 32, 16, 16, 16, 0.2),
 )
 
 
@@ -42,10 +42,10 @@ def run_layers(kernels, specs, spans, make_batch):
 
     def mla_layer(backend, spec):
         rank, width = spec.kv_lora_rank, spec.kv_lora_rank + spec.rope_size
-        queries, cache = inputs(spec.num_heads, width), random(pages, PAGE_SIZE, width)
+        queries, cache = inputs(spec.nope_size + spec.rope_size), random(pages, PAGE_SIZE, width)
         rope = MlaRope(cos_sin(spec.rope_size), 1 + random(rank) / 8, 1e-6, True)
-        backend.rope_and_store(inputs(width), queries[:, :, rank:], cache, batch, rope)
-        return backend.attend(queries, cache, batch)
+        weights = MlaWeights(random(spec.nope_size + spec.value_size, rank) / 8)
+        return backend.attend(queries, inputs(width), cache, batch, rope, weights)
 
     layers = zip(backends, specs, strict=True)
     return [(mla_layer if spec is MLA else mha_layer)(backend, spec)[:num_tokens] for backend, spec in layers]

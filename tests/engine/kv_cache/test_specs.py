@@ -1,14 +1,12 @@
 """What each kind of KV cache spec says about its pages, and how specs of different kinds combine."""
 
-import pytest
 from msgspec.structs import replace
 
 from twostroke.common.distributed.ranks import RankPosition
-from twostroke.common.errors import SetupError
 from twostroke.common.kv_layout import KvLayout
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kv_cache.prefix_lookup import PrefixLookup
-from twostroke.engine.kv_cache.specs import FullAttentionSpec, KvCacheSpecs, MlaSpec, SlidingWindowSpec
+from twostroke.engine.kv_cache.specs import FullAttentionSpec, KvCacheSpecs, SlidingWindowSpec
 from twostroke.engine.request import Request
 
 LAYOUT = KvLayout(layers=8, kv_heads=4, page_size=4, head_size=16, dtype="bfloat16")
@@ -25,12 +23,7 @@ def test_full_attention_groups_are_numbered_first():
 def test_tensor_parallelism_divides_kv_heads_but_replicates_the_mla_latent():
     place = RankPosition(stage=0, stages=2, rank=1, ranks=4)
     assert FullAttentionSpec(LAYOUT).rank_layout(place).page_bytes == LAYOUT.page_bytes // 8
-    assert MlaSpec(MLA_LAYOUT).rank_layout(place).page_bytes == MLA_LAYOUT.page_bytes // 2
-
-
-def test_mla_refuses_an_fp8_cache():
-    with pytest.raises(SetupError, match="not implemented for latent attention"):
-        KvCacheSpecs.from_layout(replace(MLA_LAYOUT, kv_cache_dtype="fp8_e4m3"), [None], is_mla=True)
+    assert FullAttentionSpec(MLA_LAYOUT).rank_layout(place).page_bytes == MLA_LAYOUT.page_bytes // 2
 
 
 def test_a_sliding_window_holds_only_what_recomputing_the_last_page_needs():

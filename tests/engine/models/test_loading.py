@@ -64,7 +64,6 @@ def edited(tiny_model, tmp_path):
         ("deepseek_v2", {"topk_method": "noaux_tc"}, {}, "topk_method='noaux_tc' is not supported"),
         ("deepseek_v3", {"n_group": 5}, {}, "cannot keep 2 of 5 groups of 12 experts"),
         ("deepseek_v3", {"moe_layer_freq": 2}, {}, "moe_layer_freq=2 is not supported"),
-        ("deepseek_v3", {}, {"kv_cache_dtype": "fp8_e4m3"}, "not implemented for latent attention"),
         ("mistral", {"sliding_window": 0}, {}, "need a positive sliding_window, not 0"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, {}, "need a positive sliding_window, not None"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, {}, "type 'linear_attention' is not supported"),

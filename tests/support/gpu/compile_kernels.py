@@ -52,7 +52,13 @@ def main():
         Routing,
         ScaledMatrix,
     )
-    from twostroke.engine.kernels.mla.interface import IndexerRope, IndexerShape, MlaHeadShape, MlaRope
+    from twostroke.engine.kernels.mla.interface import (
+        IndexerRope,
+        IndexerShape,
+        MlaHeadShape,
+        MlaRope,
+        MlaWeights,
+    )
     from twostroke.engine.kernels.triton_backend import TritonKernels
     from twostroke.engine.runner.input_batch import HostBatch
     from twostroke.engine.sampling.seeding import DRAW_COLUMNS
@@ -66,7 +72,7 @@ def main():
 
     kernels = TritonKernels(GPU, torch.bfloat16)
     mha = kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
-    mla = kernels.mla(MlaHeadShape(16, 512, 64, 0.1))
+    mla = kernels.mla(MlaHeadShape(16, 512, 64, 128, 128, 0.1))
     spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
@@ -149,20 +155,18 @@ def main():
         norms = torch.zeros(head), torch.zeros(head), 1e-6, True
         backend.rope_and_store(qkv, kv, own, Rope(torch.zeros(9, head), *norms), None)
         backend.attend(qkv, kv, own, None, window, sinks)
-    queries = floats(51, 16, 576)
-    cache, rope = floats(4, 9, 16, 576)[:, 1], MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True)
-    mla.rope_and_store(floats(51, 576), queries[:, :, 512:], cache, batch, rope)
-    mla.attend(queries, cache, batch)
+    rope, kv_up = MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True), MlaWeights(floats(4096, 512))
+    mla.attend(floats(51, 3072), floats(51, 576), floats(4, 9, 16, 576)[:, 1], batch, rope, kv_up)
 
-    for heads, index_heads in ((16, 64), (8, 32)):  # DeepSeek V3.2 and GLM-5 with --tp-size 8
-        spec = MlaHeadShape(heads, 512, 64, 0.1, IndexerShape(index_heads, 128, 2048))
-        sparse = kernels.sparse_mla(spec)
-        batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
-        latents, keys = floats(4, 9, 16 * 704)[:, 1].split([16 * 576, 16 * 128], 1)
-        key, weights = floats(51, 128 + index_heads).split([128, index_heads], 1)
-        norm = IndexerRope(torch.zeros(9, 64), torch.ones(128), torch.ones(128), 1e-6, heads == 8)
-        sparse.select_tokens(floats(51, index_heads, 128), key, weights, keys.view(4, 16, 128), batch, norm)
-        sparse.attend(floats(51, heads, 576), latents.view(4, 16, 576), batch)
+    # This is GLM-5 with --tp-size 8 and an FP8 cache.
+    sparse = kernels.sparse_mla(MlaHeadShape(8, 512, 64, 192, 256, 0.1, IndexerShape(32, 128, 2048)))
+    batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
+    latents, keys = torch.zeros(4, 9, 16 * 768, dtype=FP8)[:, 1].split([16 * 640, 16 * 128], 1)
+    key, weights = floats(51, 160).split([128, 32], 1)
+    norm = IndexerRope(torch.zeros(9, 64), torch.ones(128), torch.ones(128), 1e-6, True)
+    sparse.select_tokens(floats(51, 32, 128), key, weights, keys.view(4, 16, 128), batch, norm)
+    kv_up = MlaWeights(floats(3584, 512), 0.5)
+    sparse.attend(floats(51, 2048), floats(51, 576), latents.view(4, 16, 640), batch, rope, kv_up)
 
     # These are the shapes of Qwen3.5-27B and of Kimi Linear, with the values of a head in one page.
     for net, piece in (

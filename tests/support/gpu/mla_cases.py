@@ -2,10 +2,12 @@
 
 import torch
 
-from support.gpu.kernel_cases import DEVICE, host_batch, padded_batch, random
+from support.gpu.kernel_cases import DEVICE, TOLERANCE, host_batch, padded_batch, random
 from twostroke.engine.kernels.attention.interface import Sequences
 from twostroke.engine.kernels.interface import FP8
 from twostroke.engine.kernels.mla.interface import IndexerRope, MlaRope, MlaWeights
+from twostroke.engine.kernels.reference.backend import TorchKernels
+from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.input_batch import BatchShape
 
 KV_SCALE = 0.07
@@ -38,7 +40,10 @@ class MlaStep:
         for row, (start, _) in enumerate(spans):
             at = torch.arange(start, device=DEVICE)
             places = self.table[row, at // page_size], at % page_size
-            parts = (random(start, rank) / (KV_SCALE if fp8 else 1)).to(stored), random(start, shape.rope_size).to(dtype)
+            parts = (
+                (random(start, rank) / (KV_SCALE if fp8 else 1)).to(stored),
+                random(start, shape.rope_size).to(dtype),
+            )
             if start:
                 entries[places] = torch.cat([part.view(torch.uint8) for part in parts], 1)
             if start and shape.indexer:
@@ -46,7 +51,9 @@ class MlaStep:
         self.num_tokens = sum(count for _, count in spans)
         self.widths = [heads * (shape.nope_size + shape.rope_size), rank + shape.rope_size]
         self.projected = random(self.num_tokens, sum(self.widths), dtype=dtype)
-        self.rope = MlaRope(random(length, shape.rope_size).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved)
+        self.rope = MlaRope(
+            random(length, shape.rope_size).sin(), 1 + random(rank, dtype=dtype) / 8, 1e-6, interleaved
+        )
         kv_up = random(heads * (shape.nope_size + shape.value_size), rank) / rank**0.5
         self.weights = MlaWeights(kv_up.to(dtype), KV_SCALE if fp8 else 1.0)
         self.index_widths = [index_heads * index_size, index_size, index_heads]
@@ -57,7 +64,9 @@ class MlaStep:
     def caches(self, pool):
         """Returns the second layer's entries and indexer keys, each [pages, page size, items]."""
         parts = pool[:, 1].split([self.page_size * size for size in self.sizes], 1)
-        return [part.unflatten(1, (self.page_size, size)) for part, size in zip(parts, self.sizes, strict=True)]
+        return [
+            part.unflatten(1, (self.page_size, size)) for part, size in zip(parts, self.sizes, strict=True)
+        ]
 
     def batch(self, kernels, as_graph):
         """Returns the back end and its batch. `as_graph` pads the batch as a CUDA graph's would be."""
@@ -89,3 +98,22 @@ class MlaStep:
         inputs = padded(self.projected).split(self.widths, 1)
         attended = backend.attend(*inputs, entries, batch, self.rope, self.weights)
         return attended[: self.num_tokens], pool.view(torch.uint8)[self.table[:-1].flatten()]
+
+    def assert_matches_reference(self, as_graph=False):
+        """Checks the Triton back end's attention and every value of the requests' pages."""
+        kernels, tolerance = TritonKernels(DEVICE, self.dtype), TOLERANCE[self.dtype]
+        (actual, pages), (expected, expected_pages) = self.run(kernels, as_graph), self.run(TorchKernels())
+        errors = (actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)
+        assert errors.max() < tolerance
+        assert torch.equal(pages[:, 0], expected_pages[:, 0]), "another layer's cache has changed"
+        for ours, theirs in zip(self._values(pages), self._values(expected_pages), strict=True):
+            # In 16 bits, a rounding error can tip a value to the next FP8 number.
+            step = 0.125 if ours.dtype == FP8 and self.dtype != torch.float32 else tolerance
+            torch.testing.assert_close(
+                ours.float(), theirs.float(), atol=tolerance, rtol=step, equal_nan=True
+            )
+
+    def _values(self, pages):
+        """Returns the latents, the RoPE keys and the indexer's keys in the bytes of some pages."""
+        (entries, keys), rank = self.caches(pages.view(self.pool.dtype)), self.shape.kv_lora_rank
+        return entries[..., :rank], entries[..., rank:].view(self.dtype), keys
