@@ -20,7 +20,7 @@ def kv_scale_parameters(attention: str, scales: Tensor, kv_heads: ShardRange) ->
 
 
 def latent_scale_parameters(attention: str, scale: Tensor) -> Parameters:
-    """Returns the parameter that fills `scale`, [1], for MLA's latents. It is 0 if the checkpoint has none."""
+    """Returns the parameter that fills `scale`, [1], for MLA's latents, or sets it to 0 if absent."""
     loader = partial(_load_kv_scale, default=0.0)
     return {f"{attention}.k_scale": Parameter(scale, (ShardRange.whole(1),), loader)}
 

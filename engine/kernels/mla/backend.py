@@ -28,7 +28,9 @@ from .paged_cache import kernel_view
 if triton_is_tested():
     from . import expanded_hopper, latent_hopper
 
-_MAX_LATENT_CHUNK = 64
+# Expanding a key costs as much as 60 to 130 tokens' attention to its latent, depending on how well the step's
+# tiles fill the GPU.
+_MAX_LATENT_CHUNK = 96
 _FEW_TOKENS = 32
 _POWERS_OF_TWO = (16, 32, 64, 128, 256, 512)
 

@@ -15,13 +15,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ..gluon_names import barrier, function, tma_load
 from .interface import MlaHeadShape
-from .latent_hopper import barrier, function
 
 _ROWS, _PIECE, _STAGES = gl.constexpr(64), gl.constexpr(64), gl.constexpr(2)
-_HEADS_PER_WAVE = 16
+_HEADS_PER_WAVE = 8  # all tiles of these heads run before the next heads, so that their keys stay in L2
 _SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
-_tma_load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 
 
 @function
@@ -49,10 +48,10 @@ def _load_blocks(
         mbarrier.expect(keys_full.index(stage), PIECES * keys.block_type.nbytes)
         for piece in gl.static_range(PIECES):
             column = rope_column if piece == PIECES - 1 else key_column + piece * _PIECE
-            _tma_load(keys, (row, column), keys_full.index(stage), key_buffers.index(stage * PIECES + piece))
+            tma_load(keys, (row, column), keys_full.index(stage), key_buffers.index(stage * PIECES + piece))
         mbarrier.wait(values_empty.index(stage), phase)
         mbarrier.expect(values_full.index(stage), values.block_type.nbytes)
-        _tma_load(values, (row, value_column), values_full.index(stage), value_buffers.index(stage))
+        tma_load(values, (row, value_column), values_full.index(stage), value_buffers.index(stage))
 
 
 @function
@@ -170,9 +169,8 @@ def _attend_rows(
 @function
 def _new_pipe(source: tma.tensor_descriptor, PIECES: gl.constexpr) -> "tl.tuple":
     """Allocates the buffers for blocks of `source`, and the barriers that mark a stage as full or empty."""
-    buffers = gl.allocate_shared_memory(
-        source.dtype, [_STAGES * PIECES] + source.block_type.shape, source.layout
-    )
+    shape: gl.constexpr = source.block_type.shape
+    buffers = gl.allocate_shared_memory(source.dtype, [_STAGES * PIECES, shape[0], shape[1]], source.layout)
     full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(_STAGES):
@@ -194,7 +192,7 @@ def _mla_expanded_attention_hopper(
     NOPE: gl.constexpr,
     QUERY_STRIDE: gl.constexpr,
 ) -> None:
-    """Attends one tile in one head. `keys` and `values` both describe the workspace, with their own blocks."""
+    """Attends one tile in one head. `keys` and `values` are both descriptors of the workspace."""
     KEYS: gl.constexpr = values.block_type.shape[0]
     VALUE: gl.constexpr = values.block_type.shape[1]
     PIECES: gl.constexpr = NOPE // _PIECE + 1

@@ -6,21 +6,13 @@ values. Such a block takes 72 KB, which leaves no room for a deep pipeline, so t
 into L2 instead.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import triton.language as tl
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from ..gluon_names import async_load, barrier, function
 from .paged_cache import find_entries, rope_keys
-
-function: Callable[..., Any] = gluon.jit
-# Triton 3.6 has only the older names.
-barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @function
@@ -55,12 +47,14 @@ def _load_block(
     """Starts to copy a block's latents and RoPE keys to shared memory. FP8 is converted on the way."""
     RANK: gl.constexpr = latents.shape[1]
     columns: gl.constexpr = gl.SliceLayout(0, entries.type.layout.parent)
-    _copy(keys, rope_keys(entries[:, None], RANK, keys.dtype) + gl.arange(0, keys.shape[1], columns)[None, :])
+    async_load(
+        keys, rope_keys(entries[:, None], RANK, keys.dtype) + gl.arange(0, keys.shape[1], columns)[None, :]
+    )
     sources = entries[:, None] + gl.arange(0, RANK, columns)[None, :]
     if entries.dtype.element_ty.primitive_bitwidth == 8:
         latents.store(gl.load(sources).to(gl.float16))
     else:
-        _copy(latents, sources)
+        async_load(latents, sources)
     async_copy.commit_group()
 
 
@@ -126,9 +120,9 @@ def _mla_latent_attention_hopper(
         keys = gl.allocate_shared_memory(dtype, [STAGES, KEYS, ROPE], swizzled)
         probs = gl.allocate_shared_memory(wide, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
         read = gl.minimum(heads, HEADS - 1)
-        _copy(absorbed.index(0), absorbed_ptr + (slot * HEADS + read) * RANK + features)
+        async_load(absorbed.index(0), absorbed_ptr + (slot * HEADS + read) * RANK + features)
         rotary = NOPE + gl.arange(0, ROPE, gl.SliceLayout(0, copied))[None, :]
-        _copy(rotated.index(0), queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + rotary)
+        async_load(rotated.index(0), queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + rotary)
         _load_block(entries, latents.index(0), keys.index(0))
         zeros = gl.zeros([KEYS, GROUP], gl.float32, of_scores)
         acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_result), zeros
