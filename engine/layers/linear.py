@@ -38,7 +38,9 @@ class Linear(Layer):
         return parameters
 
     def finish(self) -> None:
-        self.method.finish(self.bias)
+        columns = self.matrix.columns
+        splits_inputs = len(columns.kept) < columns.length
+        self.method.finish(self.bias, self.ctx.collectives.all_reduce_max if splits_inputs else None)
         if self.method.kernel.is_repacked:  # the table's views would keep the original matrix alive
             self.parameters = None
 

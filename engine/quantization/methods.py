@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels.interface import (
     FP8,
+    AllReduceMax,
     ExpertWeights,
     Kernels,
     LinearKernel,
@@ -147,11 +148,15 @@ class LinearMethod:
     def create(self) -> Parameters:
         return {name: parameter for part in self._parts for name, parameter in part.create().items()}
 
-    def finish(self, bias: Tensor | None) -> None:
-        """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them."""
+    def finish(self, bias: Tensor | None, all_reduce_max: AllReduceMax | None) -> None:
+        """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them.
+
+        A layer whose inputs are split among the ranks gives `all_reduce_max`, which `ScaledMatrix` describes.
+        """
         heights = [part.num_rows for part in self._parts]
         biases = [None] * len(heights) if bias is None else torch.split(bias, heights)
-        gemms = [self._bind(part.loaded(), own) for part, own in zip(self._parts, biases, strict=True)]
+        parts = zip(self._parts, biases, strict=True)
+        gemms = [self._bind(part.loaded(), own_bias, all_reduce_max) for part, own_bias in parts]
         self.kernel = gemms[0] if len(gemms) == 1 else _ConcatenatedLinear(self._ctx.kernels, gemms)
         if self.kernel.is_repacked:
             for part in self._parts:
@@ -160,13 +165,16 @@ class LinearMethod:
     def apply(self, x: Tensor) -> Tensor:
         return self.kernel.forward(x)
 
-    def _bind(self, matrix: Matrix, bias: Tensor | None) -> LinearKernel:
+    def _bind(self, matrix: Matrix, bias: Tensor | None, all_reduce_max: AllReduceMax | None) -> LinearKernel:
         kernels, dtype = self._ctx.kernels, self._ctx.dtype
         if isinstance(matrix, Tensor):
             return kernels.linear(matrix, bias)
         if not isinstance(matrix, ScaledMatrix):
             return kernels.packed_linear(matrix, bias, dtype)
-        if matrix.values.dtype == FP8 and any(part.format == UNQUANTIZED_FORMAT for part in self._parts):
+        if matrix.values.dtype != FP8:
+            has_dynamic_scales = matrix.quantizes_inputs and matrix.input_scale is None
+            matrix = matrix._replace(all_reduce_max=all_reduce_max if has_dynamic_scales else None)
+        elif any(part.format == UNQUANTIZED_FORMAT for part in self._parts):
             # The checkpoint leaves this layer's input unquantised for one module, so all modules get it so.
             matrix = matrix._replace(quantizes_inputs=False, input_scale=None)
         return kernels.scaled_linear(matrix, bias, dtype)

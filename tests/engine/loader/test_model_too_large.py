@@ -1,20 +1,15 @@
 """A model that does not fit is refused before its weights are downloaded, with flags that would do."""
 
-import json
 import re
-from dataclasses import replace
 
 import pytest
-import torch
 
 from support.harness.real_engine import LocalEngine
 from support.models.tiny_models import VOCAB_SIZE
 from support.servers import processes
-from twostroke.common.config.engine import EngineSettings
 from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.errors import SetupError
-from twostroke.engine.kernels.reference.backend import TorchKernels
-from twostroke.engine.loader import memory_plan, rank_config
+from twostroke.engine.loader import memory_plan
 
 GIB = 2**30
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -36,34 +31,6 @@ def llama(layers, hidden, mlp, heads, kv_heads):
 LLAMA_8B, LLAMA_70B = llama(32, 4096, 14_336, 32, 8), llama(80, 8192, 28_672, 64, 8)
 MIXTRAL = LLAMA_8B | {"model_type": "mixtral", "num_local_experts": 8, "vocab_size": 32_000}
 FEW_HEADS = llama(80, 8192, 28_672, 2, 2) | {"head_dim": 128}
-
-
-@pytest.fixture
-def publish(hub, tmp_path):
-    def publish(config):
-        (folder := tmp_path / "model").mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
-        (folder / "model.safetensors").write_bytes(b"never to be read")
-        return hub.publish(folder)
-
-    return publish
-
-
-@pytest.fixture
-def configure(monkeypatch, tmp_path):
-    """Configures rank 0 for a device with this much memory, all free. A GPU gets the reference kernels."""
-    monkeypatch.setattr(rank_config, "_choose_kernels", lambda *_: TorchKernels())
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
-
-    def configure(name, device, gib, **flags):
-        monkeypatch.setattr(memory_plan, "memory_of", lambda _: (gib * GIB, gib * GIB))
-        settings = EngineSettings(model_path=name, **flags)
-        model = rank_config.build_rank_config(
-            replace(settings, ep_size=1), Ranks(), torch.device(device), tmp_path
-        )
-        return model.resized(settings, 0)
-
-    return configure
 
 
 def on(count, devices="GPUs"):

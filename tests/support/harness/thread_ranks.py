@@ -60,6 +60,9 @@ class ThreadCollectives:
     def all_reduce(self, part):
         return part.copy_(sum(self.all_gather(part)))
 
+    def all_reduce_max(self, part):
+        return part.copy_(torch.stack(self.all_gather(part)).amax(0))
+
 
 class ThreadGroup:
     """Implements the part of a process group that `Pipeline` uses."""
