@@ -40,12 +40,16 @@ from .stacked_experts import expert_tensors
 
 log = logging.getLogger(__name__)
 
+# A matrix with this many times more inputs than outputs, such as that of a sparse attention indexer's keys,
+# is too small to be worth two GEMMs. If its modules differ in their format, they are dequantised instead.
+_THIN_MATRIX = 16
+
 
 class _FusedMatrix:
-    """The matrix of one GEMM: the rows of several modules, or a stack of such matrices for the experts.
+    """The matrix of one GEMM, which holds the rows of several modules, or a stack of one for each expert.
 
-    `formats` has the format of each module. For a stack it also covers the experts of other ranks, so that
-    all ranks make the same choices. If the modules cannot share one quantised GEMM, they are dequantised.
+    For a stack, the keys of `shard.rows` are the names of projections, such as `up_proj`. Modules that cannot
+    share one quantised GEMM are dequantised. The experts of all ranks count for that, so all ranks agree.
     """
 
     matrix: Matrix  # set by `create`
@@ -53,67 +57,84 @@ class _FusedMatrix:
     def __init__(
         self,
         ctx: WeightContext,
-        shards: Sequence[MatrixShard],
-        formats: dict[str, AnyFormat],
+        shard: MatrixShard,
         experts: ExpertShard | None = None,
+        is_lm_head: bool = False,
     ) -> None:
-        self._ctx, self._shards, self._formats, self._experts = ctx, shards, formats, experts
-        source, (first, *others) = self._tensors_of(ctx.checkpoint), formats.values()
-        self._is_mixed = any(each is not first and each != first for each in others) or any(
-            len({first.column_order(source, module) for module in shard.rows}) > 1 for shard in shards
-        )
+        self._ctx, self._shard, self._experts = ctx, shard, experts
+        self.num_rows, source = shard.shape[0], self._tensors_of(ctx.checkpoint)
+        self._format_of = partial(ctx.quant.format_of, source, is_lm_head=is_lm_head)
+        # Only stored tensors can tell experts apart. Without them, the first expert speaks for all.
+        self._all_experts = range(experts.experts.length if experts else 1)
+        compared = self._all_experts if source.has_stored_tensors and ctx.quant.name else range(1)
+        first, *others = {self._format_of(module) for expert in compared for module in self._rows_of(expert)}
+        orders = ({first.column_order(source, module) for module in self._rows_of(each)} for each in compared)
+        self._is_mixed = bool(others) or any(len(of_one_gemm) > 1 for of_one_gemm in orders)
         self.format = UNQUANTIZED_FORMAT if self._is_mixed else first
-        self.num_rows = shards[0].shape[0]
+        self._input_scale: Tensor | None = None  # a static scale; it stays 0 if the checkpoint has none
 
     def size_bytes(self) -> int:
         return size_bytes(self._allocate(torch.device("meta")))
 
     def create(self) -> Parameters:
         """Allocates the matrix. The table has one entry for each module, which loads all of its tensors."""
-        if self._is_mixed and self._experts:
-            log.warning(
-                "the experts of %s differ in their formats, so they are dequantised", self._experts.prefix
-            )
+        experts, columns = self._experts, self._shard.columns
+        if self._is_mixed and experts:
+            log.warning("the experts of %s differ in their formats, so they are dequantised", experts.prefix)
         self.matrix, parameters = self._allocate(self._ctx.device), {}
-        for index, shard in enumerate(self._shards):
-            start = 0
-            for module, rows in shard.rows.items():
-                kept = slice(start, start := start + len(rows.kept))
-                view = select_rows(self.matrix, kept, index if self._experts else None)
-                loader = partial(self._load, ModuleShard(module, rows, shard.columns, self._ctx.dtype), view)
-                name = f"{module}.{self._formats[module].weight_name}"
-                parameters[name] = Parameter(weights_of(view), (rows, shard.columns), loader)
-        self._input_scale = 0.0
+        for local, expert in enumerate(experts.experts.kept if experts else range(1)):
+            end = 0
+            for module, rows in self._rows_of(expert).items():
+                start, end = end, end + len(rows.kept)
+                view = select_rows(self.matrix, slice(start, end), local if experts else None)
+                stored = self._format_of(module) if self._is_mixed else self.format
+                loader = partial(
+                    self._load, stored, ModuleShard(module, rows, columns, self._ctx.dtype), view
+                )
+                parameters[f"{module}.{stored.weight_name}"] = Parameter(
+                    weights_of(view), (rows, columns), loader
+                )
+        if self.format.has_static_input_scale:
+            name = f"{next(iter(parameters)).rpartition('.')[0]}.input_scale"
+            self._input_scale = torch.zeros(())
+            parameters[name] = Parameter(self._input_scale, (), self._load_input_scale)
         return parameters
 
     def loaded(self) -> Matrix:
         """Returns the matrix with its static activation scale, if it has one."""
-        if isinstance(self.matrix, ScaledMatrix) and self._input_scale:
-            return self.matrix._replace(input_scale=self._input_scale)
+        if isinstance(self.matrix, ScaledMatrix) and self._input_scale is not None:
+            return self.matrix._replace(input_scale=float(self._input_scale) or None)
         return self.matrix
 
-    def _allocate(self, device: torch.device) -> Matrix:
-        stack = (len(self._shards),) if self._experts else ()
-
-        def empty(shape: tuple[int, ...], dtype: torch.dtype = self._ctx.dtype) -> Tensor:
-            return torch.empty(stack + shape, dtype=dtype, device=device)
-
-        matrix: Matrix = self.format.allocate(empty, self.num_rows, self._shards[0].columns)
-        return matrix
+    def _rows_of(self, expert: int) -> dict[str, ShardRange]:
+        """Returns this rank's rows of each module of one expert, or of a linear layer."""
+        prefix = f"{self._experts.prefix}.{expert}." if self._experts else ""
+        return {prefix + name: rows for name, rows in self._shard.rows.items()}
 
     def _tensors_of(self, checkpoint: WeightSource) -> TensorSource:
         return expert_tensors(checkpoint, self._experts) if self._experts else checkpoint
 
-    def _load(self, shard: ModuleShard, view: Matrix, checkpoint: WeightSource, *_: object) -> None:
-        source, stored = self._tensors_of(checkpoint), self._formats[shard.module]
+    def _allocate(self, device: torch.device) -> Matrix:
+        stack = (len(self._experts.experts.kept),) if self._experts else ()
+
+        def empty(shape: tuple[int, ...], dtype: torch.dtype = self._ctx.dtype) -> Tensor:
+            return torch.empty(stack + shape, dtype=dtype, device=device)
+
+        matrix: Matrix = self.format.allocate(empty, self.num_rows, self._shard.columns)
+        return matrix
+
+    def _load(
+        self, stored: AnyFormat, shard: ModuleShard, view: Matrix, checkpoint: WeightSource, *_: object
+    ) -> None:
         if isinstance(view, Tensor):
-            stored.load_dequantized(source, shard, view)
-            return
-        stored.load(source, shard, view)
-        if stored.has_static_input_scale and shard.module == next(iter(self._shards[0].rows)):
-            # The GEMM has one input scale, and the largest of its modules' scales saturates the least.
-            is_expert = self._experts is not None
-            self._input_scale = max(read_input_scale(source, module, is_expert) for module in self._formats)
+            stored.load_dequantized(self._tensors_of(checkpoint), shard, view)
+        else:
+            stored.load(self._tensors_of(checkpoint), shard, view)
+
+    def _load_input_scale(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
+        """A GEMM has one input scale, and the largest of its modules' scales saturates the least."""
+        modules = (module for expert in self._all_experts for module in self._rows_of(expert))
+        parameter.data.fill_(max(read_input_scale(checkpoint, each, bool(self._experts)) for each in modules))
 
 
 class LinearMethod:
@@ -122,16 +143,15 @@ class LinearMethod:
     kernel: LinearKernel  # set by `finish`; it also has the variants of `apply` that fuse other operations
 
     def __init__(self, ctx: WeightContext, shard: MatrixShard, is_lm_head: bool = False) -> None:
-        formats = {module: ctx.quant.format_of(ctx.checkpoint, module, is_lm_head) for module in shard.rows}
-
         def gemm_key(module: str) -> tuple[AnyFormat, bytes]:
-            return formats[module], formats[module].column_order(ctx.checkpoint, module)
+            stored = ctx.quant.format_of(ctx.checkpoint, module, is_lm_head)
+            return stored, stored.column_order(ctx.checkpoint, module)
 
-        self._ctx, self._parts = ctx, []
-        for _, run in groupby(shard.rows, gemm_key):
-            rows = {module: shard.rows[module] for module in run}
-            own_formats = {module: formats[module] for module in rows}
-            self._parts.append(_FusedMatrix(ctx, [MatrixShard(rows, shard.columns)], own_formats))
+        runs = [{module: shard.rows[module] for module in run} for _, run in groupby(shard.rows, gemm_key)]
+        if sum(rows.length for rows in shard.rows.values()) * _THIN_MATRIX <= shard.columns.length:
+            runs = [shard.rows]
+        self._ctx = ctx
+        self._parts = [_FusedMatrix(ctx, MatrixShard(rows, shard.columns), None, is_lm_head) for rows in runs]
 
     @property
     def is_quantized(self) -> bool:
@@ -204,8 +224,8 @@ class MoeMethod:
     def __init__(self, ctx: WeightContext, shard: ExpertShard) -> None:
         self._ctx, self._shard = ctx, shard
         (gate, up, down), intermediate, hidden = shard.names, shard.intermediate, shard.hidden
-        self._gate_up = self._stack((gate, up), intermediate, hidden)
-        self._down = self._stack((down,), hidden, intermediate)
+        self._gate_up = _FusedMatrix(ctx, MatrixShard({gate: intermediate, up: intermediate}, hidden), shard)
+        self._down = _FusedMatrix(ctx, MatrixShard({down: hidden}, intermediate), shard)
         self._gate_up_bias: Tensor | None = None
         self._down_bias: Tensor | None = None
 
@@ -223,21 +243,6 @@ class MoeMethod:
         self.kernel = self._ctx.kernels.moe(spec, experts)
         if self.kernel.is_repacked:
             del self._gate_up.matrix, self._down.matrix
-
-    def _stack(self, projections: Sequence[str], rows: ShardRange, columns: ShardRange) -> _FusedMatrix:
-        """Describes the stack in which each expert's matrix fuses these projections."""
-        ctx, shard = self._ctx, self._shard
-        source = expert_tensors(ctx.checkpoint, shard)
-        matrices = [
-            MatrixShard({f"{shard.prefix}.{expert}.{name}": rows for name in projections}, columns)
-            for expert in range(shard.experts.length)
-        ]
-        modules = [module for matrix in matrices for module in matrix.rows]
-        if source.has_stored_tensors:
-            formats = {module: ctx.quant.format_of(source, module) for module in modules}
-        else:  # matching every expert against a long ignore list would take seconds, so the first one decides
-            formats = dict.fromkeys(modules, ctx.quant.format_of(source, modules[0]))
-        return _FusedMatrix(ctx, matrices[shard.experts.slice], formats, shard)
 
     def _create_biases(self) -> Parameters:
         prefix, (gate, up, down), experts, intermediate, hidden, _ = self._shard

@@ -1,4 +1,4 @@
-"""4-bit checkpoints give their dequantised weights' tokens through a cluster with unequal TP, with LoRA too."""
+"""4-bit checkpoints give their dequantised weights' tokens in a cluster with unequal TP, with LoRA too."""
 
 import pytest
 

@@ -75,7 +75,7 @@ class IntegerFormat(StoredFormat[PackedMatrix]):
             zero_points = self.select_groups(self._read_zero_points(source, name, shard), shard, device)
             if target.zero_points is not None:
                 target.zero_points.copy_(zero_points)
-            elif (zero_points != 1 << self.bits - 1).any():
+            elif not self._are_symmetric(zero_points):
                 raise SetupError(
                     f"{name!r} holds zero points other than {1 << self.bits - 1}, but the checkpoint's "
                     "configuration says that its weights are symmetric"
@@ -99,6 +99,9 @@ class IntegerFormat(StoredFormat[PackedMatrix]):
     @abstractmethod
     def _read_zero_points(self, source: TensorSource, name: str, shard: ModuleShard) -> Tensor:
         """Returns all of the zero points, as uint8 [rows, groups]."""
+
+    def _are_symmetric(self, zero_points: Tensor) -> bool:
+        return bool((zero_points == 1 << self.bits - 1).all())
 
     def _num_words(self, num_codes: int) -> int:
         return -(-num_codes * self.bits // 32)
@@ -153,6 +156,14 @@ class GptqFormat(IntegerFormat):
         if self.is_v1:  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next
             words = words + _ONE_IN_EVERY_FIELD[self.bits]
         return self._unpack_outputs(words).T[: shard.rows.length]
+
+    def _are_symmetric(self, zero_points: Tensor) -> bool:
+        """Also accepts the middle code in the other version's convention.
+
+        vLLM never reads a symmetric checkpoint's zero points, so a publisher may not notice that mistake.
+        """
+        other_version = zero_points - 1 if self.is_v1 else zero_points + 1
+        return super()._are_symmetric(zero_points) or super()._are_symmetric(other_version)
 
     def _unpack_outputs(self, words: Tensor) -> Tensor:
         return unpack_words(words, self.bits)

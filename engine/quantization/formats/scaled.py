@@ -48,7 +48,11 @@ class ScaledFormat(StoredFormat[ScaledMatrix]):
     def load(self, source: TensorSource, shard: ModuleShard, target: ScaledMatrix) -> None:
         module, rows, columns, _ = shard
         stored = source.view(f"{module}.weight", (rows.length, columns.length), self.dtype)
-        target.values.copy_(stored.view(torch.uint8)[rows.slice][:, columns.slice].view(self.dtype))
+        target.values.copy_(stored[rows.slice][:, columns.slice])
+        if source.dtype_of(name := f"{module}.weight_zero_point") and source.read(name).float().any():
+            raise SetupError(
+                f"{name!r} is not zero, but the checkpoint's configuration states symmetric weights"
+            )
         target.scales.copy_(self._read_scales(source, shard, target.scales.device))
 
     def _read_scales(self, source: TensorSource, shard: ModuleShard, device: torch.device) -> Tensor:

@@ -34,6 +34,9 @@ SCHEMES = {
     "gptq v2 with 8 bits": lambda: formats.gptq(
         bits=8, group_size=-1, sym=False, checkpoint_format="gptq_v2"
     ),
+    "symmetric gptq v2 that is labelled v1": lambda: formats.gptq(
+        **OLD_GPTQ, checkpoint_format="gptq_v2"
+    )._replace(config=OLD_GPTQ | {"quant_method": "gptq"}),
     "modelopt nvfp4": formats.modelopt_nvfp4,
     "modelopt mixed": formats.modelopt_mixed,
 } | {f"compressed-tensors {group}": lambda group=group: formats.compressed(group) for group in GROUPS}

@@ -139,6 +139,7 @@ def test_an_fp8_kv_cache_holds_twice_the_tokens_and_does_not_pair_with_bf16(mode
         ("mlp.up_proj.weight_scale", torch.tensor(torch.nan), "must hold finite"),
         ("mlp.up_proj.weight_scale", torch.tensor(127, dtype=torch.uint8), "floating-point"),
         ("mlp.up_proj.weight", torch.ones(96, 64).to(torch.float8_e5m2), "stored as float8_e5m2"),
+        ("mlp.up_proj.weight_zero_point", torch.ones(1), "weight_zero_point' is not zero"),
         ("mlp.up_proj.input_scale", torch.ones(2), "holds 2 scales, and should hold 1"),
         ("self_attn.k_proj.k_scale", torch.tensor(0.0), "k_scale' must be positive, not 0"),
         ("input_layernorm.weight", torch.ones(64).to(FP8), "stored as float8_e4m3fn"),

@@ -227,7 +227,7 @@ def write_checkpoint(source, folder, tensors, stated=None, file="config.json"):
 
 
 def _with_separate_experts(tensors):
-    """Returns views of the tensors, in which stacked experts are separate modules, as quantisers save them."""
+    """Returns views of the tensors, in which stacked experts are modules, as quantisers save them."""
     views = {}
     for name, tensor in tensors.items():
         if not (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", name)):
