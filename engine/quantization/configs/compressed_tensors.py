@@ -100,6 +100,7 @@ def _selector(target: str) -> Selector:
 
 def _format(weights: QuantArgs, inputs: QuantArgs | None, layout: str) -> Stored:
     """Returns the format of one config group, whose tensors have the compression format `layout`."""
+    layouts: tuple[str, ...]
     if weights.number_type == "float8":
         stored, layouts = _fp8_format(weights, inputs), ("float-quantized", "naive-quantized")
     elif weights.number_type == "float4":

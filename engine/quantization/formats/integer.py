@@ -190,7 +190,7 @@ class AwqFormat(GptqFormat):
         return pack_nibbles(self._unpack_outputs(words.to(device)).T[kept])
 
     def _unpack_outputs(self, words: Tensor) -> Tensor:
-        return unpack_words(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
+        return torch.unflatten(unpack_words(words, 4), -1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
 
 
 @dataclass(frozen=True)

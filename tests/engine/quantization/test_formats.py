@@ -15,7 +15,9 @@ from support.models import quantized_models as formats
 from support.models.quantized_models import GROUPS, write_checkpoint, write_published_gpt_oss, write_quantized
 from support.models.tiny_models import FAMILIES, reference_model, write_model
 from twostroke.benchmarks.perplexity import write_compressed
+from twostroke.engine.layers.parameter import Parameter, ScatteredRange, ShardRange
 from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.models.source import read_model
 from twostroke.engine.quantization.online import ONLINE_FP8, least_error_scales
 
 OVERRIDES = {r"+:.*\.mlp\.down_proj": {"bits": 8, "group_size": 16}, r"-:.*0\.self_attn\.k_proj": {}}
@@ -205,6 +207,21 @@ def assert_gpu_logits_match(checkpoints, limit=0.04):
     assert (
         row_errors(last_logits(engine.loaded.runner), expected_logits(checkpoints.dequantized)).max() < limit
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_format_loads_the_same_slice_on_a_gpu(moe, tmp_path, name):
+    """The slice has scattered rows, and its columns start inside a group and inside a word."""
+    quantized, dequantized = map(Path, write_quantized(moe, tmp_path, SCHEMES[name]()))
+    shards = ScatteredRange.of(64, [range(40, 50), range(3, 9)]), ShardRange(96, range(20, 84))
+    loaded, name = (
+        Parameter(torch.empty(16, 64, device="cuda"), shards),
+        "model.layers.1.mlp.down_proj.weight",
+    )
+    read_model(quantized).quant.load_dequantized(Checkpoint(quantized, tmp_path), name, loaded)
+    expected = formats.tensors_of(dequantized)[name][shards[0].slice, shards[1].slice]
+    torch.testing.assert_close(loaded.data.cpu(), expected)
 
 
 @pytest.mark.gpu
