@@ -72,6 +72,3 @@ class Layer:
                 before_read()
                 layer.parameters[name].load(checkpoint, name)
             layer.finish()
-            kernel = getattr(getattr(layer, "method", None), "kernel", None)
-            if kernel and kernel.is_repacked:  # the table's views would keep the original matrices alive
-                layer.parameters = None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..kernels.interface import SILU, ExpertActivation, MoeSpec, SharedExperts
 from ..models.config import MoeConfig
+from ..quantization.methods import MoeMethod
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
@@ -43,7 +44,7 @@ class FusedMoe(Layer):
         shard = ExpertShard(
             self.experts_module, self.moe.names, local, intermediate, sharding.hidden, self.is_interleaved
         )
-        self.method = self.ctx.quant.moe_method(self.ctx, shard)
+        self.method = MoeMethod(self.ctx, shard)
         self._router = MatrixShard({self.router_module: ShardRange.whole(num_experts)}, sharding.hidden)
 
     def create(self) -> Parameters:
@@ -88,6 +89,8 @@ class FusedMoe(Layer):
                 zero_experts,
             )
         )
+        if self.method.kernel.is_repacked:  # the table's views would keep the original experts alive
+            self.parameters = None
 
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()

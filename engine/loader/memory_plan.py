@@ -150,7 +150,8 @@ def _bytes_for_pools(model: RankConfig, draft: RankConfig | None) -> int:
     budget = _budget_of(model, draft, memory := memory_of(model.device))
     if budget.for_pools < sum(_min_pages(each) * each.layout.page_bytes for each in (model, draft) if each):
         on_gpu, pool_bytes = model.device.type == "cuda", _useful_pool_bytes(model, draft)
-        precision = ("FP8 and " if on_gpu and model.ctx.quant.name else "") + model.layout.dtype
+        kind = "quantised" if model.source.quant and not model.source.quant.is_fp8 else "FP8"
+        precision = (f"{kind} and " if on_gpu and model.ctx.quant.name else "") + model.layout.dtype
         of_draft = f", the draft model's {_gib(draft.weight_bytes)}," if draft else ""
         each_rank = f"this one of its {model.settings.ranks} ranks" if model.settings.ranks > 1 else "it"
         raise SetupError(

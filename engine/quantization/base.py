@@ -1,17 +1,13 @@
 """The interface through which layers learn the formats of their modules, and the context of their weights."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..kernels.interface import Kernels
-from ..layers.parameter import ExpertShard, Parameter, TensorSource, WeightSource, copy_shard
+from ..layers.parameter import Parameter, TensorSource, WeightSource, copy_shard
 from .formats.base import UNQUANTIZED_FORMAT, AnyFormat
-
-if TYPE_CHECKING:
-    from .methods import MoeMethod
 
 
 @dataclass(frozen=True)
@@ -41,11 +37,6 @@ class QuantConfig:
     def format_of(self, source: TensorSource, module: str, is_lm_head: bool = False) -> AnyFormat:
         """Returns the format of a linear module, such as `model.layers.3.mlp.experts.7.up_proj`."""
         return UNQUANTIZED_FORMAT
-
-    def moe_method(self, ctx: WeightContext, shard: ExpertShard) -> "MoeMethod":
-        from .methods import MoeMethod  # that module imports this one
-
-        return MoeMethod(ctx, shard)
 
     def load_dequantized(self, checkpoint: WeightSource, name: str, parameter: Parameter) -> None:
         """The weight loader of a matrix that stays unquantised, even if the checkpoint has quantised it."""

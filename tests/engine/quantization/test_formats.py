@@ -137,6 +137,7 @@ def test_a_quantised_model_can_be_loaded_again(moe, tmp_path):
         for index, source in enumerate(sources)
     )
     (runner,) = runners_on_ranks(first.quantized, 1)
+    assert runner._model.layers[0].mlp.parameters is None  # so the packed experts have been freed
     runner._model.load_weights(Checkpoint(Path(second.quantized), tmp_path))
     assert_logits_match(last_logits(runner), expected_logits(second.dequantized))
 
