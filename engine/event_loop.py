@@ -49,6 +49,9 @@ from .token_socket import TokenSocket
 
 TICK_S = 0.5  # the interval of heartbeats, time-outs and page audits
 _QUIET_S = 1.0  # a client that has sent nothing for this long is probed
+# A loop that polls a GPU goes on polling for this long after a step. A core that has slept wakes late and
+# with cold caches, which would add to the TTFT of the next request.
+_IDLE_POLL_S = 0.5
 
 
 class RoleController(Protocol):
@@ -102,7 +105,7 @@ class EngineLoop:
         # entry is an unanswered one: its client, its serial number, and those steps.
         self._settles: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = deque()
         self._made_progress = self._draining = False
-        self._next_tick = 0.0
+        self._next_tick = self._poll_until = 0.0
         reactor.watch(socket.sock, self._on_messages)
 
     def run(self) -> None:
@@ -112,11 +115,13 @@ class EngineLoop:
     def run_once(self) -> None:
         """Runs one iteration.
 
-        It sleeps until the next event or deadline, unless the last iteration made progress or a step in
-        flight has to be polled.
+        It sleeps until the next event or deadline, unless the last iteration made progress, or a GPU has a
+        step in flight or has just had one.
         """
         engine, tiers = self._engine, self._tiers
-        must_poll = self._made_progress or (engine.busy and engine.executor.needs_polling)
+        if engine.busy and engine.executor.needs_polling:
+            self._poll_until = self._clock() + _IDLE_POLL_S
+        must_poll = self._made_progress or self._clock() < self._poll_until
         due_at = min(self._next_tick, tiers.due_at) if tiers else self._next_tick
         changed = self._reactor.poll(0 if must_poll else due_at - self._clock()) or self._made_progress
         if self._clock() >= self._next_tick:

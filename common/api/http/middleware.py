@@ -3,6 +3,7 @@
 The checks themselves use no HTTP library, because `--mini-lb` applies them too, under aiohttp.
 """
 
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -73,7 +74,10 @@ class BudgetedRoute(APIRoute):
             await super().handle(scope, receive, send)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        """Calls an endpoint directly if it maps the request to a response, to save FastAPI's injection."""
+        is_plain = inspect.get_annotations(self.endpoint) == {"request": Request, "return": Response}
+        is_plain = is_plain and inspect.iscoroutinefunction(self.endpoint)
+        handle = self.endpoint if is_plain else super().get_route_handler()
 
         async def handle_and_release(request: Request) -> Response:
             try:
