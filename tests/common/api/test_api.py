@@ -189,8 +189,10 @@ def test_other_spellings_of_a_request_mean_the_same(server, engine, encode):
     assert len({tuple(submit.prompt) for submit in engine.submits[2:]}) == 1
 
 
-def test_a_body_that_is_parsed_on_a_thread_gives_the_same_result(server, engine):
-    padding = {"user": "u" * 10_000}
+@pytest.mark.parametrize("size", [10_000, 40_000])
+def test_a_body_that_goes_to_a_thread_gives_the_same_result(server, engine, size):
+    """Both are tokenised on a thread, and the larger one is parsed there too."""
+    padding = {"user": "u" * size}
     assert outcome(server, COMPLETIONS, body_for(COMPLETIONS, 2) | padding, False)[0] == "aa"
     assert_error(server.post(COMPLETIONS, {"prompt": ""} | padding), 400, "empty", "prompt")
 
