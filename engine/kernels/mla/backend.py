@@ -9,7 +9,6 @@ in CUDA graphs.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from ..attention.metadata import KernelConfig
 from ..interface import Kernels
 from ..launch import Tiling, new_rows, power_of_two
 from ..selection import triton_is_tested
-from . import expanded, latent, metadata, store
+from . import expanded, latent, merge, metadata, store
 from .interface import WORKSPACE_VALUES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
 from .paged_cache import kernel_view
 
@@ -31,15 +30,7 @@ if triton_is_tested():
 # Expanding a key costs as much as 60 to 130 tokens' attention to its latent, depending on how well the step's
 # tiles fill the GPU.
 _MAX_LATENT_CHUNK = 96
-_FEW_TOKENS = 32
 _POWERS_OF_TWO = (16, 32, 64, 128, 256, 512)
-
-
-class _Projections(NamedTuple):
-    """The tilings of the two per-head GEMMs around attention on the latent."""
-
-    absorb: Tiling
-    merge: Tiling
 
 
 class TritonMlaBackend(MlaBackend):
@@ -67,11 +58,10 @@ class TritonMlaBackend(MlaBackend):
         self._groups = -(-heads // self._latent.block_rows)
         self._programs = max(1, (1 if self._latent.num_warps == 8 else 2) * kernels.num_sms // self._groups)
         if is_tuned:
-            self._few = _Projections(Tiling(16, 128, 0, 4, 1), Tiling(16, 32, 64, 4, 1))
-            self._many = _Projections(Tiling(64, 128, 0, 4, 1), Tiling(32, 32, 64, 4, 1))
+            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(32, 32, 0, 4, 1)
             self._expand, self._flash = Tiling(128, 128, 64, 4, 3), KernelConfig(64, 8, 2, 128)
         else:
-            self._few = self._many = _Projections(Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 16, 4, 1))
+            self._absorb, self._values = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)
             self._expand, self._flash = Tiling(128, 64, 32, 4, 2), KernelConfig(16, 4, 2, 32)
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
@@ -120,15 +110,12 @@ class TritonMlaBackend(MlaBackend):
     ) -> Tensor:
         shape, cache, num_sms = self._shape, kernel_view(cache), self._kernels.num_sms
         *tables, key_blocks, tiles = batch.attention_metadata[self]
-        tilings = self._few if len(queries) <= _FEW_TOKENS else self._many
         absorbed = store.store_and_absorb(
-            shape, queries, latent, cache, batch, rope, weights, tables, tilings.absorb, num_sms
+            shape, queries, latent, cache, batch, rope, weights, tables, self._absorb, num_sms
         )
         out = new_rows(queries, len(queries), shape.num_heads * shape.value_size)
         if len(absorbed):
-            self._attend_on_latent(
-                absorbed, queries, *self._latent_pages(cache, batch), weights, out, tables, tilings.merge
-            )
+            self._attend_on_latent(absorbed, queries, *self._latent_pages(cache, batch), weights, out, tables)
         if len(key_blocks):
             self._attend_on_heads(queries, cache, batch.page_table, weights, out, key_blocks, tiles)
         return out
@@ -154,7 +141,6 @@ class TritonMlaBackend(MlaBackend):
         weights: MlaWeights,
         out: Tensor,
         tables: list[Tensor],
-        merge: Tiling,
     ) -> None:
         shape, config, (_, splits, schedule) = self._shape, self._latent, tables
         partials = queries.new_empty(len(splits), shape.num_heads, shape.kv_lora_rank)
@@ -172,7 +158,9 @@ class TritonMlaBackend(MlaBackend):
             )
         else:
             latent._mla_latent_attention[grid](*arguments, **config.launch_options(cache.device))
-        latent.merge_and_project(shape, partials, lse, weights, out, tables, merge, self._kernels.num_sms)
+        merge.merge_and_project(
+            shape, partials, lse, weights, out, tables, self._values, self._kernels.num_sms
+        )
 
     def _attend_on_heads(
         self,

@@ -135,15 +135,14 @@ def _attend_rows(
     hopper.fence_async_shared()
     barrier()
 
-    rows, result_rows = (
-        gl.arange(0, _ROWS, of_rows),
-        gl.arange(0, _ROWS, gl.SliceLayout(1, of_result))[:, None],
-    )
-    lse_ptr, out_ptr = lse_ptr + first * HEADS + head, out_ptr + (first * HEADS + head) * VALUE
-    outputs = result_rows * (HEADS * VALUE) + gl.arange(0, VALUE, gl.SliceLayout(0, of_result))[None, :]
-    acc = gl.load(out_ptr + outputs, result_rows < resumes * count, 0.0).to(gl.float32)
-    row_max = gl.load(lse_ptr + rows * HEADS, rows < resumes * count, -1e30)
-    row_sum = (rows < resumes * count).to(gl.float32)
+    rows, features = gl.arange(0, _ROWS, of_rows), gl.arange(0, VALUE, gl.SliceLayout(0, copied))[None, :]
+    lses = lse_ptr + (first + rows) * HEADS + head
+    targets = out_ptr + ((first + offsets) * HEADS + head) * VALUE + features
+    acc = gl.zeros([_ROWS, VALUE], gl.float32, of_result)
+    row_max, row_sum = gl.full([_ROWS], -1e30, gl.float32, of_rows), gl.zeros([_ROWS], gl.float32, of_rows)
+    if resumes != 0:
+        acc = gl.convert_layout(gl.load(targets, offsets < count, 0.0), of_result).to(gl.float32)
+        row_max, row_sum = gl.load(lses, rows < count, 0.0), row_sum + 1.0
     scores = hopper.warpgroup_mma_wait(0, (_start_scores(queries, key_pipe, 0),))
     mbarrier.arrive(key_pipe[2].index(0))
     weights, alpha, row_max, row_sum = _softmax(scores, row_max, row_sum, position, SCALE)
@@ -162,8 +161,8 @@ def _attend_rows(
     last_acc = _start_values(probs, acc, alpha, value_pipe, num_blocks - 1)
     acc, probs = hopper.warpgroup_mma_wait(0, (last_acc, probs))
     acc *= gl.convert_layout(1.0 / row_sum, gl.SliceLayout(1, of_result))[:, None]
-    gl.store(out_ptr + outputs, acc.to(queries.dtype), result_rows < count)
-    gl.store(lse_ptr + rows * HEADS, row_max + gl.log2(row_sum), rows < count)
+    gl.store(targets, gl.convert_layout(acc.to(queries.dtype), copied), offsets < count)
+    gl.store(lses, row_max + gl.log2(row_sum), rows < count)
 
 
 @function

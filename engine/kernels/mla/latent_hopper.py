@@ -55,7 +55,6 @@ def _load_block(
         latents.store(gl.load(sources).to(gl.float16))
     else:
         async_load(latents, sources)
-    async_copy.commit_group()
 
 
 @function
@@ -82,7 +81,7 @@ def _mla_latent_attention_hopper(
     GROUP: gl.constexpr,
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
-    AHEAD: gl.constexpr = 1,
+    AHEAD: gl.constexpr = 0,
 ) -> None:
     """Attends a group of heads to each of a program's KV splits. The grid is (group, program).
 
@@ -103,15 +102,27 @@ def _mla_latent_attention_hopper(
     if (first == last) & (gl.program_id(1) == 0):
         tl.extra.cuda.gdc_wait()  # the next kernel waits only for this one
     for split in range(first, last):
-        entry = splits_ptr + split * 5
-        slot, token = gl.load(entry).to(gl.int64), gl.load(entry + 1).to(gl.int64)
-        pages_ptr = table_ptr + gl.load(entry + 2).to(gl.int64) * table_stride
-        begin, end = gl.load(entry + 3), gl.load(entry + 4)
-        entries = _find_block((cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE), begin, end, within)
-        for ahead in gl.static_range(max(AHEAD, 1)):
-            _prefetch(
-                (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE), begin + ahead * KEYS, end, KEYS
+        entry = splits_ptr + split * 4
+        token, begin, end = gl.load(entry).to(gl.int64), gl.load(entry + 2), gl.load(entry + 3)
+        pages_ptr = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride
+        leading: tl.tuple = ()
+        for stage in gl.static_range(STAGES):
+            leading += (
+                _find_block(
+                    (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
+                    begin + stage * KEYS,
+                    end,
+                    within,
+                ),
             )
+        if split == first:
+            for stage in gl.static_range(STAGES):
+                _prefetch(
+                    (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
+                    begin + stage * KEYS,
+                    end,
+                    KEYS,
+                )
         tl.extra.cuda.gdc_wait()
 
         absorbed = gl.allocate_shared_memory(wide, [1, GROUP, RANK], swizzled)
@@ -120,10 +131,13 @@ def _mla_latent_attention_hopper(
         keys = gl.allocate_shared_memory(dtype, [STAGES, KEYS, ROPE], swizzled)
         probs = gl.allocate_shared_memory(wide, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
         read = gl.minimum(heads, HEADS - 1)
-        async_load(absorbed.index(0), absorbed_ptr + (slot * HEADS + read) * RANK + features)
+        async_load(absorbed.index(0), absorbed_ptr + (token * HEADS + read) * RANK + features)
         rotary = NOPE + gl.arange(0, ROPE, gl.SliceLayout(0, copied))[None, :]
         async_load(rotated.index(0), queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + rotary)
-        _load_block(entries, latents.index(0), keys.index(0))
+        for stage in gl.static_range(STAGES):
+            if begin + stage * KEYS < end:
+                _load_block(leading[stage], latents.index(stage), keys.index(stage))
+            async_copy.commit_group()
         zeros = gl.zeros([KEYS, GROUP], gl.float32, of_scores)
         acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_result), zeros
         top = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_scores))
@@ -131,28 +145,26 @@ def _mla_latent_attention_hopper(
             # The compiler cannot tell that this is 0. With constant buffers it would compute all of WGMMA's
             # descriptors before the loop, and spill them.
             zero = block >> 31
-            stage, following = zero + (block - begin) // KEYS % STAGES, block + KEYS
+            current, following = zero + (block - begin) // KEYS % STAGES, block + STAGES * KEYS
             entries = _find_block(
                 (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE), following, end, within
             )
             if AHEAD:
                 _prefetch(
                     (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
-                    block + AHEAD * KEYS,
+                    following,
                     end,
                     KEYS,
                 )
-            async_copy.wait_group(0)
+            async_copy.wait_group(STAGES - 1)
             hopper.fence_async_shared()
             barrier()
-            if STAGES > 1 and following < end:
-                _load_block(entries, latents.index(1 - stage), keys.index(1 - stage))
-            own = latents.index(stage)
+            own = latents.index(current)
             plain = hopper.warpgroup_mma(
                 own, absorbed.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
             )
             rope = hopper.warpgroup_mma(
-                keys.index(stage), rotated.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
+                keys.index(current), rotated.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
             )
             plain, rope = hopper.warpgroup_mma_wait(0, (plain, rope))
             is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_scores))[:, None] < end - block
@@ -167,9 +179,10 @@ def _mla_latent_attention_hopper(
             acc = hopper.warpgroup_mma_wait(
                 0, (hopper.warpgroup_mma(own.permute((1, 0)), probs.index(zero), acc, is_async=True),)
             )
-            if STAGES == 1 and following < end:
+            if following < end:
                 barrier()
-                _load_block(entries, latents.index(0), keys.index(0))
+                _load_block(entries, latents.index(current), keys.index(current))
+            async_copy.commit_group()
 
         total = gl.sum(sums, 0)
         acc *= gl.convert_layout(kv_scale / total, gl.SliceLayout(0, of_result))[None, :]

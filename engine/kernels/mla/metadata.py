@@ -5,8 +5,8 @@ All tables are int32, and a CUDA graph pads them with zeros, which the kernels s
 Tokens that attend on the latent use split-KV, with three tables:
 
 - `latent_tokens` has a row for each such token: its index in the step, its first split, and its end split.
-- `kv_splits` has a row for each split: the token's row of `latent_tokens`, its index in the step, its
-  page-table row, the first position and the end position.
+- `kv_splits` has a row for each split: the token's index in the step, its page-table row, the first position
+  and the end position.
 - `schedule` holds the number of these tokens, then each program's first split, and then the number of splits.
 
 Prefill spans that attend on expanded heads have two tables:
@@ -25,8 +25,8 @@ from ..attention.interface import Ints
 
 SPLIT_KEYS = 64  # a split starts at a multiple of this many keys
 BLOCK_TOKENS = 128
-# The kernels' sources repeat these numbers. The last two keep each pass's rows aligned to 16 bytes.
-TOKEN_COLUMNS, SPLIT_COLUMNS, BLOCK_COLUMNS, TILE_COLUMNS = 3, 5, 4, 8
+# The kernels' sources repeat these numbers. A tile's last two columns are padding, to keep 16-byte alignment.
+TOKEN_COLUMNS, SPLIT_COLUMNS, BLOCK_COLUMNS, TILE_COLUMNS = 3, 4, 4, 8
 
 NO_LATENT_TOKENS = tuple(np.zeros(shape, np.int32) for shape in ((0, TOKEN_COLUMNS), (0, SPLIT_COLUMNS), 0))
 NO_EXPANDED_SPANS = tuple(np.zeros(shape, np.int32) for shape in ((0, BLOCK_COLUMNS), (0, 0, TILE_COLUMNS)))
@@ -45,10 +45,10 @@ def build_latent_tables(tokens: Ints, rows: Ints, lengths: Ints, num_programs: i
     bounds = np.union1d(starts, cuts)
     owners = ends.searchsorted(bounds[:-1], "right")
     splits = np.empty((len(owners), SPLIT_COLUMNS), np.int32)
-    splits[:, 0], splits[:, 1], splits[:, 2] = owners, tokens[owners], rows[owners]
-    splits[:, 3] = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
-    splits[:, 4] = np.minimum((bounds[1:] - starts[owners]) * SPLIT_KEYS, lengths[owners])
-    has_keys = splits[:, 3] < splits[:, 4]
+    splits[:, 0], splits[:, 1] = tokens[owners], rows[owners]
+    splits[:, 2] = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
+    splits[:, 3] = np.minimum((bounds[1:] - starts[owners]) * SPLIT_KEYS, lengths[owners])
+    has_keys = splits[:, 2] < splits[:, 3]
     bounds = bounds[:-1][has_keys]
     latent_tokens = np.empty((len(tokens), TOKEN_COLUMNS), np.int32)
     latent_tokens[:, 0], latent_tokens[:, 1] = tokens, bounds.searchsorted(starts)

@@ -21,8 +21,7 @@ from ..launch import (
 )
 from .interface import MlaHeadShape, MlaRope, MlaWeights
 from .paged_cache import find_entries, rope_keys
-
-_PROGRAMS_PER_SM = 4
+from .projection import count_programs, project_by_head
 
 
 @kernel
@@ -38,49 +37,6 @@ def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.conste
     if not INTERLEAVED:
         rotated = tl.permute(rotated, (0, 2, 1))
     return tl.reshape(rotated, (heads, 2 * pairs))
-
-
-@kernel
-def _absorb(
-    program: tl.tensor,
-    num_programs: tl.tensor,
-    queries_ptr: tl.tensor,
-    key_up_ptr: tl.tensor,
-    absorbed_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    schedule_ptr: tl.tensor,
-    HEADS: tl.constexpr,
-    NOPE: tl.constexpr,
-    RANK: tl.constexpr,
-    ROPE: tl.constexpr,
-    QUERY_STRIDE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Multiplies one head's queries by `BLOCK_N` columns of its `key_up`, [NOPE, RANK].
-
-    The program loads those weights before it waits for the queries, and keeps them for all its tokens.
-    """
-    tiles: tl.constexpr = HEADS * RANK // BLOCK_N
-    head, first = program % tiles // (RANK // BLOCK_N), program // tiles * BLOCK_M
-    num_tokens = tl.load(schedule_ptr)
-    if first < num_tokens:
-        inputs, outputs = tl.arange(0, BLOCK_K), program % (RANK // BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
-        own = key_up_ptr + (head * NOPE + inputs)[:, None] * RANK + outputs[None, :]
-        weights = tl.load(own, (inputs < NOPE)[:, None], 0.0)
-        slots, step = first + tl.arange(0, BLOCK_M), num_programs // tiles * BLOCK_M
-        tokens = tl.load(tokens_ptr + slots * 3, slots < num_tokens, 0)
-        pdl_wait(PDL)
-        for _ in range(first, num_tokens, step):
-            is_token = (slots < num_tokens)[:, None]
-            sources = queries_ptr + tokens.to(tl.int64)[:, None] * QUERY_STRIDE + head * (NOPE + ROPE)
-            queries = tl.load(sources + inputs[None, :], is_token & (inputs < NOPE)[None, :], 0.0)
-            targets = absorbed_ptr + (slots.to(tl.int64) * HEADS + head)[:, None] * RANK + outputs[None, :]
-            slots += step
-            tokens = tl.load(tokens_ptr + slots * 3, slots < num_tokens, 0)
-            tl.store(targets, tl.dot(queries, weights, input_precision="ieee"), is_token)
 
 
 @kernel_for_any_rows
@@ -120,13 +76,14 @@ def _mla_store_and_absorb(
     """Stores one token in each of the first `rows` programs, and absorbs queries in the others.
 
     A token's `latent`, [RANK + ROPE], is normalised, rotated and written to its page, and the RoPE part of
-    its `queries`, [HEADS, NOPE + ROPE], is rotated in place. `absorbed` is [latent tokens, HEADS, RANK].
+    its `queries`, [HEADS, NOPE + ROPE], is rotated in place. `absorbed` is [tokens, HEADS, RANK].
     """
     pdl_launch_dependents(PDL)
     if tl.program_id(0) >= rows:
-        _absorb(
+        project_by_head(
             tl.program_id(0) - rows, tl.num_programs(0) - rows, queries_ptr, key_up_ptr, absorbed_ptr,
-            tokens_ptr, schedule_ptr, HEADS, NOPE, RANK, ROPE, QUERY_STRIDE, BLOCK_M, BLOCK_N, BLOCK_K, PDL,
+            tokens_ptr, schedule_ptr, False, HEADS, NOPE, RANK, QUERY_STRIDE, NOPE + ROPE, BLOCK_M, BLOCK_N,
+            BLOCK_K, PDL,
         )  # fmt: skip
         return
     dtype: tl.constexpr = latent_ptr.dtype.element_ty
@@ -164,21 +121,20 @@ def store_and_absorb(
     tiling: Tiling,
     num_sms: int,
 ) -> Tensor:
-    """Stores all of the step's tokens, and returns the absorbed queries of those in `latent_tokens`.
+    """Stores all of the step's tokens, and returns absorbed queries, in the rows of the `latent_tokens`.
 
     With an FP8 cache, a bfloat16 model gets them in float16, to which one instruction converts FP8.
     """
     (tokens, _, schedule), heads, rank = tables, shape.num_heads, shape.kv_lora_rank
     dtype = torch.float16 if cache.itemsize == 1 and queries.itemsize == 2 else queries.dtype
-    absorbed, block_n = queries.new_empty(len(tokens), heads, rank, dtype=dtype), min(tiling.block_n, rank)
-    tiles = heads * rank // block_n
-    absorbing = tiles * min(-(-len(tokens) // tiling.block_m), max(1, _PROGRAMS_PER_SM * num_sms // tiles))
+    absorbed = queries.new_empty(len(queries) if len(tokens) else 0, heads, rank, dtype=dtype)
+    absorbing = count_programs(len(tokens), heads, rank, tiling, num_sms)
     _mla_store_and_absorb[(len(queries) + absorbing,)](
         *(queries, latent, cache, weights.kv_up, absorbed, tokens, schedule, batch.positions, batch.rows),
         *(batch.page_table, batch.page_table.stride(0), len(queries), 1 / weights.kv_scale, *rope),
         *(heads, shape.nope_size, rank, shape.rope_size, queries.stride(0), latent.stride(0)),
         *(cache.shape[1], *cache.stride()[:2], power_of_two(heads)),
-        *(tiling.block_m, block_n, max(16, power_of_two(shape.nope_size))),
+        *(tiling.block_m, tiling.block_n, max(16, power_of_two(shape.nope_size))),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **pdl_options(cache.device),

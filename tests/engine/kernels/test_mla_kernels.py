@@ -65,10 +65,10 @@ def test_the_splits_cover_each_context_once_and_share_the_work_evenly(num_progra
     tokens, splits, schedule = metadata.build_latent_tables(order, order, lengths, num_programs)
     for token, first, end in tokens:
         assert set(splits[first:end, 0]) == {token}
-        assert [0, *splits[first:end, 4]] == [*splits[first:end, 3], lengths[token]]
+        assert [0, *splits[first:end, 3]] == [*splits[first:end, 2], lengths[token]]
     assert list(schedule[[0, 1, -1]]) == [len(lengths), 0, len(splits)]
     assert len(splits) <= len(lengths) + num_programs
-    keys = np.append(0, (splits[:, 4] - splits[:, 3]).cumsum())[schedule[1:]]
+    keys = np.append(0, (splits[:, 3] - splits[:, 2]).cumsum())[schedule[1:]]
     allowance = (2 * len(lengths) / num_programs + 1) * metadata.SPLIT_KEYS
     assert np.diff(keys).max() <= lengths.sum() / num_programs + allowance
 
