@@ -229,8 +229,10 @@ class ModelConfig(Struct, frozen=True, dict=True):
             count += 2 * net.num_heads * net.channels + net.value_heads * (2 * net.value_size + 132)
             count += net.num_heads * net.channels + 4 * net.num_decays if net.is_kda else 0
         if moe := self.arch.moe:
-            count += moe.routing.top_k * (moe.intermediate_size + self.hidden_size)
-            count += 4 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
+            count += moe.routing.top_k * (
+                3 * moe.intermediate_size // 2 + self.hidden_size
+            )  # with an 8-bit copy
+            count += 6 * moe.routing.num_experts + 3 * moe.shared_intermediate_size + 2 * self.hidden_size
         if (mla := self.arch.mla) and mla.indexer:  # the selection is int64
             index_heads, index_size, top_k = mla.indexer.shape
             count += index_heads * index_size + 8 * top_k

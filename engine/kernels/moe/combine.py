@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import kernel, pdl_launch_and_wait, pdl_options
-from .routing import RoutingWeights
+from .top_k import RoutingWeights
 
 _BLOCK = 1024
 

@@ -22,9 +22,10 @@ from ..launch import (
 from .interface import ExpertLists, GroupedGemm, activate, find_tile
 
 _MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
+_SCALE_RUN = 32
 
 
-def tiling_for(mean_count: float, item_bytes: int, gated: bool, tuned: bool) -> Tiling:
+def tiling_for(mean_count: float, item_bytes: int, tuned: bool) -> Tiling:
     """Returns the grouped GEMM's tiling. In the gate-up GEMM, `block_n` counts gate and up rows together.
 
     A tile holds about twice the expected list, so that few experts are read twice. The stages are small, so
@@ -75,6 +76,7 @@ def _grouped_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -84,8 +86,8 @@ def _grouped_gemm(
     """Multiplies `BLOCK_N` rows of the weights, [LOCAL, N, K], by one tile of one expert's pairs.
 
     `GroupedGemm.forward` gives the shapes of `x` and `out`. `x` has the weights' type if it has `x_scales`,
-    one for each row. The weights' scales are [LOCAL, groups, N], and `bias` is [LOCAL, N]. A stage of the
-    pipeline holds `STEPS` tiles of `STEP` inputs, each within one group and padded to `BLOCK_K`.
+    one for each row. The weights' scales are [LOCAL, groups, N / SCALE_ROWS], and `bias` is [LOCAL, N]. A
+    pipeline stage holds `STEPS` tiles of `STEP` inputs, each within one group and padded to `BLOCK_K`.
     """
     width: tl.constexpr = N // 2 if GATED else N
     written: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
@@ -104,7 +106,7 @@ def _grouped_gemm(
     xs = x_ptr + x_rows[None, :] * K + inputs[:, None]
     weights = weight_ptr + (expert.to(tl.int64) * N + own)[:, None] * K + inputs[None, :]
     if scales_ptr is not None:
-        scales = scales_ptr + expert * ((K + GROUP - 1) // GROUP * N) + own
+        scales = scales_ptr + expert * ((K + GROUP - 1) // GROUP * (N // SCALE_ROWS)) + own // SCALE_ROWS
     is_int32: tl.constexpr = x_ptr.dtype.element_ty == tl.int8 and GROUP >= K
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if is_int32 else tl.float32)
     for stage in tl.range(0, K, STEPS * STEP, num_stages=STAGES):
@@ -117,7 +119,8 @@ def _grouped_gemm(
                 tile = tl.load(weights + start, inside[None, :], other=0.0)
                 x = tl.load(xs + start, mask[None, :] & inside[:, None], other=0.0)
             if GROUP < K:
-                acc += _dot(tile, x, None) * tl.load(scales + tl.minimum(start, K - 1) // GROUP * N)[:, None]
+                group = tl.minimum(start, K - 1) // GROUP
+                acc += _dot(tile, x, None) * tl.load(scales + group * (N // SCALE_ROWS))[:, None]
             else:
                 acc = _dot(tile, x, acc)
     if scales_ptr is not None and GROUP >= K:
@@ -131,6 +134,18 @@ def _grouped_gemm(
         acc = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
     out_rows, outputs = sorted_rows if GATED else pairs, first + tl.arange(0, written)[:, None]
     tl.store(out_ptr + out_rows[None, :] * width + outputs, acc, mask[None, :] & (outputs < width))
+
+
+def _without_repeats(scales: Tensor) -> tuple[Tensor, int]:
+    """Returns one scale for each run of rows that share theirs, and the length of a run.
+
+    In a checkpoint with blocks of 128 by 128, the repeats would add 3% to the bytes that the GEMM reads.
+    """
+    if scales.shape[-1] % _SCALE_RUN == 0:
+        runs = scales.unflatten(-1, (-1, _SCALE_RUN))
+        if (runs == runs[..., :1]).all():
+            return runs[..., 0].contiguous(), _SCALE_RUN
+    return scales, 1
 
 
 class TritonGroupedGemm(GroupedGemm):
@@ -151,14 +166,15 @@ class TritonGroupedGemm(GroupedGemm):
         # A tile lies within one group of scales, so its size is a power of two that divides the group's.
         self._max_step = group & -group if group < k else max(_MIN_BLOCK_K, power_of_two(k))
         stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
-        sizes = local, power_of_two(local), n, k, group, self._gated
+        scales, scale_rows = (scales, 1) if scales is None or group == k else _without_repeats(scales)
+        sizes = local, power_of_two(local), n, k, group, scale_rows, self._gated
         self._arguments = stored, scales, bias, *sizes, *(activation or SILU)
 
     def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:
         out, x_scales = new_rows(x, lists.tokens * lists.top_k, self._width), None
         if self._w8a8:
             x, x_scales = quantise_rows(x, self._w8a8.input_scale, self._w8a8.values.dtype)
-        tiling = tiling_for(lists.mean_count, self._item_bytes, self._gated, self._tuned)
+        tiling = tiling_for(lists.mean_count, self._item_bytes, self._tuned)
         block_m, block_n, block_k, warps, stages = tiling
         step = min(block_k, self._max_step)
         blocks = -(-self._width * (1 + self._gated) // block_n)

@@ -4,6 +4,7 @@ A quantised expert's GEMM is that of a linear layer with the same matrix. So wit
 is rounded to the model's dtype, and then each of its rows goes through `quantise_rows`. A static scale is one
 number for a whole stack. A dynamic FP8 scale is a power of two, which changes no mantissa. A kernel may
 therefore give each block of a row its own power of two, and only subnormal values will round differently.
+A dynamic INT8 scale comes from the row that the rank holds, so it depends on how TP splits the experts.
 """
 
 import torch

@@ -17,6 +17,7 @@ from twostroke.engine.kernels.interface import (
 )
 from twostroke.engine.kernels.moe import routing as routing_kernels
 from twostroke.engine.kernels.moe.layer import TritonMoe
+from twostroke.engine.kernels.moe.top_k import TopKConstants
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.reference.moe import route
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -74,7 +75,7 @@ def test_fused_moe_with_each_kind_of_routing(dtype, routing):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "tuned"), [(37, False), (70, True)])
+@pytest.mark.parametrize(("tokens", "tuned"), [(20, False), pytest.param(70, True, marks=pytest.mark.gpu)])
 def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens, tuned):
     x, spec, experts = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     check(x, favouring(spec, [3]), experts, random(*x.shape, dtype=dtype), tuned)
@@ -135,7 +136,7 @@ def test_the_router_lists_every_pair_under_its_expert(monkeypatch, dtype, router
     monkeypatch.setattr(routing_kernels, "FEW_TOKENS", few_tokens)
     x, spec, _ = expert_case(Routing(20, 3, True, True, 2.5, 4, 2), 11, dtype, hidden=264, width=8)
     spec = spec._replace(router_weight=(random(20, 264) / 16).to(router_dtype or dtype))
-    lists, weights = routing_kernels.Router(spec, range(4, 17)).route(x)
+    lists, weights = routing_kernels.route(x, spec, TopKConstants.of(spec, 4, 13))
     chosen, expected = route(x.float() @ spec.router_weight.float().T, spec)
     assert_close(weights.pairs, expected * ((chosen >= 4) & (chosen < 17)))
     for expert, (count, pairs) in enumerate(zip(lists.counts, lists.pairs, strict=True), 4):
@@ -191,6 +192,8 @@ def scaled_stack(like, stored, group, quantizes_inputs, input_scale):
     experts, outputs, inputs = like.shape
     values = (random(*like.shape) * 30).clamp(-127, 127).to(stored)
     scales = (1 + random(experts, -(-inputs // (group or inputs)), outputs).abs()) * like.float().std() / 50
+    if group == 128:  # as in a checkpoint, the rows of a block share their scales
+        scales = scales[..., torch.arange(outputs) // 128]
     return ScaledMatrix(values, scales, group or inputs, quantizes_inputs, input_scale)
 
 
