@@ -20,6 +20,7 @@ class ExpertLists(NamedTuple):
 
     counts: Tensor  # int32 [local experts]: the length of each list
     pairs: Tensor  # int32 [local experts, tokens]; the entries past a list's end are undefined
+    next_job: Tensor  # int32 [1]: a persistent GEMM's job counter, which is 0 before and after each GEMM
     tokens: int
     top_k: int
     mean_count: float  # the expected length of a list, from which a GEMM picks its tiling

@@ -18,6 +18,7 @@ from ..interface import (
     stack_shape,
 )
 from ..packed.dispatch import PackedGroupedGemm
+from ..selection import triton_is_tested
 from .combine import combine
 from .gemv import GemvMoe
 from .grouped_gemm import TritonGroupedGemm
@@ -37,7 +38,13 @@ def grouped_gemm_for(
     """Binds a stack of gate-up matrices, or if `activation` is None a stack of down matrices."""
     if isinstance(matrix, PackedMatrix):
         return PackedGroupedGemm(matrix, bias, activation, spec.dtype, tuned)
-    return TritonGroupedGemm(matrix, bias, activation, tuned)
+    general = TritonGroupedGemm(matrix, bias, activation, tuned)
+    if tuned and spec.dtype.itemsize == 2 and triton_is_tested():
+        from .hopper import HopperGroupedGemm  # an untested release of Triton may lack what it imports
+
+        if HopperGroupedGemm.supports(matrix):
+            return HopperGroupedGemm(kernels, general, matrix, bias, activation, spec.routing.top_k)
+    return general
 
 
 class TritonMoe(MoeKernel):

@@ -51,6 +51,7 @@ def _router_gemm(
     weight_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    next_job_ptr: tl.tensor,
     rows: int,
     LOCAL: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -63,7 +64,7 @@ def _router_gemm(
 ) -> None:
     """Multiplies `x`, [rows, K], by the weights, [EXPERTS, K], and writes `logits`, [splits, rows, EXPERTS].
 
-    Each split-K part has `SPLIT` inputs. The kernel also zeroes `counts`, [LOCAL], for `_route`.
+    Each split-K part has `SPLIT` inputs. The kernel also zeroes `counts`, [LOCAL], and `next_job`.
     """
     experts = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tokens = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
@@ -86,6 +87,7 @@ def _router_gemm(
     tl.store(targets, acc, (tokens < rows) & (experts < EXPERTS)[None, :])
     if tl.program_id(1) + tl.program_id(2) == 0:
         tl.store(counts_ptr + experts, 0, experts < LOCAL)
+        tl.store(next_job_ptr, 0)
 
 
 @kernel_for_any_rows
@@ -136,14 +138,17 @@ def route(x: Tensor, spec: MoeSpec, constants: TopKConstants) -> tuple[ExpertLis
     few_tokens, weight, pdl = tokens <= FEW_TOKENS, spec.router_weight, pdl_options(x.device)
     (block_m, block_n, block_k, warps, stages), split = gemm_tiling(few_tokens, experts, k, weight.itemsize)
     splits, counts = -(-k // split), x.new_empty(local, dtype=torch.int32)
+    next_job = counts.new_empty(1)
     logits = x.new_empty(splits, tokens, experts, dtype=torch.float32)
     _router_gemm[-(-experts // block_n), -(-tokens // block_m), splits](
-        *(x, weight, logits, counts, tokens, local, experts, k, split, block_m, block_n, block_k),
+        *(x, weight, logits, counts, next_job, tokens, local, experts, k, split, block_m, block_n, block_k),
         num_warps=warps,
         num_stages=stages,
         **pdl,
     )
-    lists = ExpertLists(counts, counts.new_empty(local, tokens), tokens, top_k, tokens * top_k / experts)
+    lists = ExpertLists(
+        counts, counts.new_empty(local, tokens), next_job, tokens, top_k, tokens * top_k / experts
+    )
     weights = RoutingWeights(
         logits.new_empty(tokens, top_k), logits.new_empty(tokens) if spec.zero_experts else None
     )
