@@ -140,7 +140,8 @@ class HopperGroupedGemm(GroupedGemm):
         activation: ExpertActivation | None,
         top_k: int,
     ) -> None:
-        values, self._scales = (matrix, None) if isinstance(matrix, Tensor) else matrix[:2]
+        values = matrix if isinstance(matrix, Tensor) else matrix.values
+        self._scales = None if isinstance(matrix, Tensor) else matrix.scales
         self._kernels, self._fallback, self._bias = kernels, fallback, bias
         self._input_scale = None if isinstance(matrix, Tensor) else matrix.input_scale
         has_blocks = self._scales is not None and self._scales.shape[1] > 1
