@@ -62,7 +62,14 @@ def find_tile(
     It returns the expert, the tile's first position in that expert's list, its first row of the sorted
     activations, and the number of pairs from there to the list's end. Past the last tile, that is at most 0.
     """
-    experts = tl.arange(0, LOCAL_BLOCK)
+    return find_tile_among(tl.arange(0, LOCAL_BLOCK), counts_ptr, tile, LOCAL, BLOCK_M)
+
+
+@kernel
+def find_tile_among(
+    experts: tl.tensor, counts_ptr: tl.tensor, tile: tl.tensor, LOCAL: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Does the work of `find_tile` on the range `experts`, so that a Gluon kernel can choose its layout."""
     counts = tl.load(counts_ptr + experts, experts < LOCAL, other=0)
     tiles = tl.cdiv(counts, BLOCK_M)
     is_earlier = tl.cumsum(tiles, 0) <= tile

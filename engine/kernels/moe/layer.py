@@ -37,7 +37,7 @@ def grouped_gemm_for(
 ) -> GroupedGemm:
     """Binds a stack of gate-up matrices, or if `activation` is None a stack of down matrices."""
     if isinstance(matrix, PackedMatrix):
-        return PackedGroupedGemm(matrix, bias, activation, spec.dtype, tuned)
+        return PackedGroupedGemm(kernels, matrix, bias, activation, spec.dtype, tuned)
     general = TritonGroupedGemm(matrix, bias, activation, tuned)
     if tuned and spec.dtype.itemsize == 2 and triton_is_tested():
         from .hopper import HopperGroupedGemm  # an untested release of Triton may lack what it imports

@@ -4,36 +4,43 @@
 kernel can run it, and otherwise goes to `general.py`. Either way its weights stay packed in GPU memory.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import SILU, ExpertActivation, Kernels, LinearKernel, Norm, PackedMatrix
-from ..launch import kernel_for_any_rows, pdl_launch_and_wait, pdl_options
+from ..launch import pdl_launch_and_wait, pdl_options
 from ..moe.interface import ExpertLists, GroupedGemm, activate
+from ..selection import triton_is_tested
 from . import general
 from .repack import RepackedMatrix, can_repack, repack, sort_columns
-from .tiling import Tiling, general_tiling, hopper_tiling, with_splits
+from .tiling import MANY_ROWS, MAX_SPLITS, Tiling, expert_tiling, general_tiling, linear_tiling, with_splits
 
-HAS_HOPPER_KERNEL = False
+HAS_HOPPER_KERNEL = triton_is_tested()
 if HAS_HOPPER_KERNEL:
-    from . import hopper
+    from . import hopper, scratch
 
-_SUM_BLOCK = 512
+_SUM_BLOCK = 1024
+_kernel: Callable[..., Any] = triton.jit(do_not_specialize=["rows", "splits"])
 
 
-@kernel_for_any_rows
+@_kernel
 def _sum_splits(
     partials_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: int,
-    SPLITS: tl.constexpr,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Sums split-K partial sums, [SPLITS, rows, n], into `out`, [rows, WIDTH].
+    """Sums split-K partial sums, [splits, rows, n], into `out`, [rows, WIDTH].
 
     If `GATED`, n is twice `WIDTH`, and SiLU-and-multiply follows the sum.
     """
@@ -41,11 +48,14 @@ def _sum_splits(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     pdl_launch_and_wait(PDL)
-    for split in tl.static_range(SPLITS):
-        partials = partials_ptr + (split * rows + token) * n + columns
-        total += tl.load(partials, columns < WIDTH, other=0.0)
+    for split in tl.static_range(MAX_SPLITS):
+        partials, mask = (
+            partials_ptr + (split * rows + token) * n + columns,
+            (columns < WIDTH) & (split < splits),
+        )
+        total += tl.load(partials, mask, other=0.0)
         if GATED:
-            up += tl.load(partials + WIDTH, columns < WIDTH, other=0.0)
+            up += tl.load(partials + WIDTH, mask, other=0.0)
     if GATED:
         total = activate(total, up, "silu", None, None)
     tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)
@@ -56,19 +66,15 @@ class PackedGemm:
 
     def __init__(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool) -> None:
         self.n, self.k = matrix.codes.shape[-2], matrix.codes.shape[-1] * (1 if matrix.kind == "int8" else 2)
-        self._bias = bias
-        self._matrix: PackedMatrix | RepackedMatrix
+        self.bias = bias
+        self.matrix: PackedMatrix | RepackedMatrix
         if tuned and HAS_HOPPER_KERNEL and can_repack(matrix, self.k):
-            self._matrix = repack(matrix, dtype)
+            self.matrix = repack(matrix, dtype)
         else:
-            self._matrix = matrix._make(
+            self.matrix = matrix._make(
                 part.contiguous() if torch.is_tensor(part) else part for part in matrix
             )
-        self.is_repacked = self._matrix.codes is not matrix.codes
-
-    def tiling(self, rows: float) -> Tiling:
-        """Returns the tiling, without K splits, for this many rows in each matrix."""
-        return hopper_tiling(rows) if isinstance(self._matrix, RepackedMatrix) else general_tiling(rows)
+        self.is_repacked = self.matrix.codes is not matrix.codes
 
     def multiply(
         self,
@@ -83,10 +89,10 @@ class PackedGemm:
         `out` is [splits, rows, n]. An `activation` needs an unsplit K, and halves the width of `out`. With
         `lists`, the rows of `x` and `out` are those of `GroupedGemm.forward`.
         """
-        if isinstance(self._matrix, RepackedMatrix):
-            hopper.multiply(x, self._matrix, self._bias, out, tiling, activation, lists)
+        if isinstance(self.matrix, RepackedMatrix):
+            hopper.multiply(x, self.matrix, self.bias, out, tiling, activation, lists)
         else:
-            general.multiply(x, self._matrix, self._bias, out, tiling, activation, lists)
+            general.multiply(x, self.matrix, self.bias, out, tiling, activation, lists)
 
 
 class PackedLinear(LinearKernel):
@@ -99,10 +105,21 @@ class PackedLinear(LinearKernel):
         matrix, self._input_order = sort_columns(matrix)
         self._gemm = PackedGemm(matrix, bias, dtype, tuned)
         self.is_repacked = self._gemm.is_repacked or self._input_order is not None
+        self._total_sms = kernels.num_sms
 
-    def tiling(self, rows: int) -> Tiling:
-        gemm = self._gemm
-        return with_splits(gemm.tiling(rows), rows, gemm.n, gemm.k, self._kernels.num_sms)
+    def tiling(self, rows: int) -> Tiling | None:
+        """Returns the fused kernel's tiling for this many tokens, or None if cuBLAS should run.
+
+        cuBLAS tiles for the whole GPU, so it is not used on an SM partition.
+        """
+        gemm, num_sms = self._gemm, self._kernels.num_sms
+        if not isinstance(gemm.matrix, RepackedMatrix):
+            tiling = general_tiling(rows)
+        elif rows < MANY_ROWS or num_sms < self._total_sms:
+            tiling = linear_tiling(rows, gemm.matrix.weight_bytes)
+        else:
+            return None
+        return with_splits(tiling, -(-rows // tiling.block_m), gemm.n, gemm.k, num_sms)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._summed(self._partial_sums(x, self.tiling(len(x))), gated=False)
@@ -114,17 +131,25 @@ class PackedLinear(LinearKernel):
         self, down: LinearKernel, x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
     ) -> Tensor | None:
         normed, tiling = self._kernels.add_norm(x, residual, norm), self.tiling(len(residual))
-        if tiling.splits == 1:
+        if tiling is None:
+            hidden = self._kernels.silu_mul(self.forward(normed))
+        elif tiling.splits == 1:
             hidden = self._partial_sums(normed, tiling, SILU)[0]
         else:
             hidden = self._summed(self._partial_sums(normed, tiling), gated=True)
         return down.forward_add_residual(hidden, residual) if add_residual else down.forward(hidden)
 
-    def _partial_sums(self, x: Tensor, tiling: Tiling, activation: ExpertActivation | None = None) -> Tensor:
+    def _partial_sums(
+        self, x: Tensor, tiling: Tiling | None, activation: ExpertActivation | None = None
+    ) -> Tensor:
         """Runs the GEMM, and returns its split-K partial sums, [splits, tokens, outputs]."""
+        gemm = self._gemm
         x = x.contiguous() if self._input_order is None else x.index_select(1, self._input_order)
-        out = x.new_empty(tiling.splits, len(x), self._gemm.n // (2 if activation else 1))
-        self._gemm.multiply(x, out, tiling, activation)
+        if tiling is None:
+            assert isinstance(gemm.matrix, RepackedMatrix)
+            return scratch.multiply(x, gemm.matrix, gemm.bias)[None]
+        out = x.new_empty(tiling.splits, len(x), gemm.n // (2 if activation else 1))
+        gemm.multiply(x, out, tiling, activation)
         return out
 
     @staticmethod
@@ -134,7 +159,15 @@ class PackedLinear(LinearKernel):
             return partials[0]
         out = partials.new_empty(rows, n // 2 if gated else n)
         _sum_splits[(rows, -(-out.shape[1] // _SUM_BLOCK))](
-            partials, out, rows, splits, out.shape[1], gated, _SUM_BLOCK, **pdl_options(out.device)
+            partials,
+            out,
+            rows,
+            splits,
+            MAX_SPLITS,
+            out.shape[1],
+            gated,
+            _SUM_BLOCK,
+            **pdl_options(out.device),
         )
         return out
 
@@ -144,17 +177,25 @@ class PackedGroupedGemm(GroupedGemm):
 
     def __init__(
         self,
+        kernels: Kernels,
         matrix: PackedMatrix,
         bias: Tensor | None,
         activation: ExpertActivation | None,
         dtype: torch.dtype,
         tuned: bool,
     ) -> None:
-        self._gemm, self._activation = PackedGemm(matrix, bias, dtype, tuned), activation
+        self._kernels, self._activation = kernels, activation
+        self._gemm = PackedGemm(matrix, bias, dtype, tuned)
         self.is_repacked = self._gemm.is_repacked
 
     def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:
-        gemm = self._gemm
-        out = x.new_empty(lists.tokens * lists.top_k, gemm.n // (2 if self._activation else 1))
-        gemm.multiply(x, out, gemm.tiling(min(lists.tokens, 1.5 * lists.mean_count)), self._activation, lists)
+        gemm, pairs = self._gemm, lists.tokens * lists.top_k
+        if isinstance(gemm.matrix, RepackedMatrix):
+            outputs = round(gemm.n * len(lists.counts) * min(1, lists.mean_count))
+            sizes = outputs, gemm.matrix.weight_bytes, self._kernels.num_sms
+            tiling = expert_tiling(lists.tokens, lists.mean_count, *sizes)
+        else:
+            tiling = general_tiling(lists.mean_count)
+        out = x.new_empty(pairs, gemm.n // (2 if self._activation else 1))
+        gemm.multiply(x, out, tiling, self._activation, lists)
         return out

@@ -62,19 +62,19 @@ def _packed_gemm(
     column_groups_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    span: int,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     rows: int,
-    span: int,
+    LOCAL: tl.constexpr,
+    LOCAL_BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
-    LOCAL: tl.constexpr,
-    LOCAL_BLOCK: tl.constexpr,
-    TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -141,6 +141,15 @@ def _packed_gemm(
     )
 
 
+def row_arguments(x: Tensor, lists: ExpertLists | None, block_m: int) -> tuple[int, tuple[object, ...]]:
+    """Returns the number of row blocks, and both GEMM kernels' arguments from `counts_ptr` to `TOP_K`."""
+    if lists is None:
+        return -(-len(x) // block_m), (None, None, len(x), 0, 0, 0)
+    local = len(lists.counts)
+    arguments = lists.counts, lists.pairs, lists.tokens, local, power_of_two(local), lists.top_k
+    return lists.max_tiles(block_m), arguments
+
+
 def multiply(
     x: Tensor,
     matrix: PackedMatrix,
@@ -152,22 +161,12 @@ def multiply(
 ) -> None:
     """Implements `PackedGemm.multiply` for a matrix of contiguous tensors."""
     (groups, n), k = matrix.scales.shape[-2:], x.shape[1]
-    if lists is None:
-        rows, row_blocks, routing, experts = len(x), -(-len(x) // tiling.block_m), (None, None), (0, 0, 0)
-    else:
-        rows, row_blocks, routing = lists.tokens, lists.max_tiles(tiling.block_m), (lists.counts, lists.pairs)
-        experts = len(lists.counts), power_of_two(len(lists.counts)), lists.top_k
+    row_blocks, rows = row_arguments(x, lists, tiling.block_m)
     scales = matrix.scales.view(torch.int8) if matrix.scales.dtype == FP8 else matrix.scales
-    run = (
-        1
-        if matrix.column_groups is not None
-        else tiling.block_k
-        if groups == 1
-        else math.gcd(matrix.group, tiling.block_k)
-    )
+    run = math.gcd(tiling.block_k, matrix.group if groups > 1 else 0) if matrix.column_groups is None else 1
     _packed_gemm[(row_blocks * -(-n // tiling.block_n), tiling.splits)](
         *(x, matrix.codes, scales, matrix.zero_points, matrix.output_scales, matrix.column_groups, bias, out),
-        *(*routing, rows, tiling.span(k), n, k, matrix.kind, groups, matrix.group, run, *experts),
+        *(tiling.span(k), *rows, n, k, matrix.kind, groups, matrix.group, run),
         *(*(activation or (None, None, None)), tiling.block_m, tiling.block_n, tiling.block_k),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -2,7 +2,7 @@
 
 `dispatch.py` calls it. `dequantise.py` is its counterpart on the GPU, and explains the bit patterns.
 
-WGMMA takes its A operand from registers. Four threads share a row of weights, and of every 32 consecutive
+An MMA takes its A operand from registers. Four threads share a row of weights, and of every 32 consecutive
 inputs, thread `t` holds the four pairs that start at `2t`, `2t + 8`, `2t + 16` and `2t + 24`. The repacked
 codes keep those eight weights together, so that a thread loads exactly its own.
 """
@@ -18,6 +18,7 @@ from ..reference.packed import float_scales
 
 FRAGMENT_N, FRAGMENT_K = 8, 64  # the outputs and inputs of a fragment, which a warp loads in one instruction
 _SLAB_BYTES = 8 << 20  # codes are converted this many at a time, which bounds the temporary memory
+_WHOLE_ROW_SHIFT = 30  # the `group_shift` of a matrix with one scale for each output
 
 
 class RepackedMatrix(NamedTuple):
@@ -30,9 +31,20 @@ class RepackedMatrix(NamedTuple):
     # [groups, outputs]. Each output's scales are multiplied by a power of two that moves the largest one near
     # the top of the model's dtype. For "fp4" they are then stored as unsigned E5M3 bytes.
     scales: Tensor
-    group: int  # a power of two
+    group_shift: int  # log2 of the group size
     zero_points: Tensor | None
     output_scales: Tensor  # float32 [outputs]; it undoes the powers of two in `scales` and in the codes
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The codes, the scales and any zero points, as the kernels take them."""
+        return (self.codes, self.scales, *(() if self.zero_points is None else (self.zero_points,)))
+
+    @property
+    def weight_bytes(self) -> float:
+        """The size of one weight, with its share of the scales and zero points."""
+        group_bytes = sum(table.itemsize for table in self.tensors[1:])
+        return (1 if self.kind == "int8" else 0.5) + group_bytes / min(1 << self.group_shift, FRAGMENT_K)
 
 
 def _one_code_per_byte(codes: Tensor, kind: str) -> Tensor:
@@ -109,7 +121,24 @@ def _normalise(matrix: PackedMatrix, dtype: torch.dtype) -> tuple[Tensor, Tensor
     else:
         scales, factor = scales.mul_(2.0**15).to(dtype), 2.0**9
     output_scales = powers * factor * (1.0 if matrix.output_scales is None else matrix.output_scales)
-    return scales.contiguous(), output_scales.contiguous()
+    return scales, output_scales.contiguous()
+
+
+def _should_mirror(scales: Tensor, zero_points: Tensor) -> Tensor:
+    """Returns the groups of an int4 matrix to store with 15 - code, 15 - zero point and minus the scale.
+
+    That leaves every weight as it is. The kernel computes `code * scale + offset` in one instruction, so the
+    offset, minus the zero point times the scale, is rounded to 16 bits. This picks the form that rounds less.
+    One of the two is exact for ten of the 16 zero points, among them the commonest, 7 and 8. For the others,
+    the error is at most that of rounding a weight of six times the scale.
+    """
+    mantissas = torch.frexp(scales.float()).mantissa
+
+    def error(points: Tensor) -> Tensor:
+        exact = mantissas * points
+        return (exact.to(scales.dtype) - exact).abs()
+
+    return (zero_points < 16) & (error(15 - zero_points) < error(zero_points))
 
 
 def repack(matrix: PackedMatrix, dtype: torch.dtype) -> RepackedMatrix:
@@ -119,10 +148,18 @@ def repack(matrix: PackedMatrix, dtype: torch.dtype) -> RepackedMatrix:
     fragment_bytes = FRAGMENT_K if matrix.kind == "int8" else FRAGMENT_K // 2
     words = FRAGMENT_N * -(-row_bytes // fragment_bytes) * fragment_bytes // 4
     codes = matrix.codes.new_empty(*experts, outputs // FRAGMENT_N, words, dtype=torch.int32)
-    targets = codes.view(-1, words).split(slab_rows // FRAGMENT_N)
-    for source, target in zip(matrix.codes.flatten(0, -2).split(slab_rows), targets, strict=True):
-        target.copy_(_interleave(source, matrix.kind, dtype))
     scales, output_scales = _normalise(matrix, dtype)
-    group = matrix.group if scales.shape[-2] > 1 else 1 << 30
-    zero_points = None if matrix.zero_points is None else matrix.zero_points.contiguous()
-    return RepackedMatrix(matrix.kind, codes, scales, group, zero_points, output_scales)
+    group_shift = matrix.group.bit_length() - 1 if scales.shape[-2] > 1 else _WHOLE_ROW_SHIFT
+    zero_points, flips = matrix.zero_points, None
+    if zero_points is not None and matrix.kind == "int4":
+        mirror = _should_mirror(scales, zero_points)
+        scales, zero_points = scales.where(~mirror, -scales), zero_points.where(~mirror, 15 - zero_points)
+        flips = (mirror.byte() * 255).mT.flatten(0, -2)
+    sources, targets = matrix.codes.flatten(0, -2), codes.view(-1, words)
+    group_of_byte = torch.arange(0, 2 * row_bytes, 2, device=codes.device) >> group_shift
+    for first in range(0, len(sources), slab_rows):
+        rows = slice(first, first + slab_rows)
+        slab = sources[rows] if flips is None else sources[rows] ^ flips[rows, group_of_byte]
+        targets[rows.start // FRAGMENT_N : rows.stop // FRAGMENT_N] = _interleave(slab, matrix.kind, dtype)
+    zero_points = None if zero_points is None else zero_points.contiguous()
+    return RepackedMatrix(matrix.kind, codes, scales.contiguous(), group_shift, zero_points, output_scales)

@@ -1,13 +1,19 @@
 """Chooses the tile sizes and the K splits of the weight-only GEMMs, from the sizes of the problem alone.
 
-`dispatch.py` calls it for both kernels.
+`dispatch.py` calls it for both kernels. The constants were measured on an H200.
 """
 
+import functools
 from typing import NamedTuple
 
-from ..launch import power_of_two
-
+BLOCK_MS = (8, 16, 32, 64, 128)
 MAX_SPLITS = 8
+# From this many tokens on, a linear layer dequantises its matrix and calls cuBLAS. The fused kernel takes 1.3
+# times as long as cuBLAS, and writing out the 16-bit weights takes as long as cuBLAS needs for 250 tokens.
+MANY_ROWS = 1024
+SCRATCH_WEIGHTS = 1 << 27  # the most weights that are dequantised at once; the memory plan counts them
+_SM_SHARED_BYTES = 228 << 10
+_RESERVED_BYTES = 1 << 10  # of shared memory, for each program
 
 
 class Tiling(NamedTuple):
@@ -18,14 +24,26 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    pending: int = 1
-    piece: int = 32
+    resident: int = 4  # the programs that share an SM
     splits: int = 1
-    trigger: int = 1
 
     def span(self, k: int) -> int:
         """Returns the number of inputs in each K split but the last."""
         return -(-k // (self.splits * self.block_k)) * self.block_k
+
+
+def _block_m(rows: float) -> int:
+    return next((block_m for block_m in BLOCK_MS if block_m >= rows), BLOCK_MS[-1])
+
+
+def _pipelined(block_m: int, block_n: int, warps: int, resident: int, weight_bytes: float) -> Tiling:
+    """Returns the longest stages of which three or more fit, if `resident` programs share an SM equally.
+
+    `weight_bytes` is the size of one weight, with its share of the scales and zero points.
+    """
+    budget, input_bytes = _SM_SHARED_BYTES // resident - _RESERVED_BYTES, 2 * block_m + weight_bytes * block_n
+    block_k = next((block_k for block_k in (256, 128) if 3 * block_k * input_bytes <= budget), 64)
+    return Tiling(block_m, block_n, block_k, warps, max(3, int(budget / (block_k * input_bytes))), resident)
 
 
 def general_tiling(rows: float) -> Tiling:
@@ -33,16 +51,50 @@ def general_tiling(rows: float) -> Tiling:
     return Tiling(16 if rows <= 16 else 64, 64, 64, 4, 2)
 
 
-def hopper_tiling(rows: float) -> Tiling:
-    """Returns the Hopper kernel's tiling for this many rows in each matrix."""
-    block_m = min(128, power_of_two(max(8, round(rows))))
-    if block_m <= 16:
-        return Tiling(block_m, 128, 128, 4, 3)
-    return Tiling(block_m, 128, 64, 4, 5)
+def linear_tiling(rows: int, weight_bytes: float) -> Tiling:
+    """Returns the Hopper kernel's tiling for a linear layer, without K splits.
+
+    Sixteen warps fill an SM. Up to 16 tokens they form four narrow programs, which spread evenly over the
+    SMs. With more tokens they form two, so that the inputs are read half as often. The programs take all of
+    the shared memory, or those of the next GEMM, which start early, would crowd onto a few SMs.
+    """
+    block_m = _block_m(rows)
+    block_n, warps, resident = (64, 4, 4) if block_m <= 16 else (128, 8, 2)
+    return _pipelined(block_m, block_n, warps, resident, weight_bytes)
 
 
-def with_splits(tiling: Tiling, rows: int, n: int, k: int, num_sms: int) -> Tiling:
-    """Splits K until every SM has several programs, as long as each split keeps a few steps."""
-    programs = -(-rows // tiling.block_m) * -(-n // tiling.block_n)
-    wanted = (3 if tiling.block_m <= 64 else 2) * num_sms // programs
-    return tiling._replace(splits=max(1, min(wanted, MAX_SPLITS, k // (4 * tiling.block_k))))
+def expert_tiling(tokens: int, mean_count: float, outputs: int, weight_bytes: float, num_sms: int) -> Tiling:
+    """Returns the Hopper kernel's tiling for experts that get `mean_count` of the `tokens` on average.
+
+    `outputs` counts the outputs of all experts that are expected to get a token. A block holds one standard
+    deviation more than the mean, so that few experts need two. Programs are wide, which takes the fewest
+    instructions for each weight, unless there would be too few of them to keep the SMs busy. With the largest
+    block, an expert is tiled like a linear layer.
+    """
+    block_m = _block_m(min(tokens, mean_count + mean_count**0.5))
+    if block_m == BLOCK_MS[-1] or (block_m == BLOCK_MS[0] and outputs < 3 * 128 * num_sms):
+        return linear_tiling(block_m, weight_bytes)
+    return _pipelined(block_m, 128, 4, {8: 6, 16: 5}.get(block_m, 4), weight_bytes)
+
+
+@functools.lru_cache(maxsize=1024)
+def with_splits(tiling: Tiling, row_blocks: int, n: int, k: int, num_sms: int) -> Tiling:
+    """Returns `tiling` with the number of K splits that ends soonest on the busiest SM.
+
+    An SM takes about 14 ns to dequantise 1,024 weights, and 0.285 ns to multiply them by each token. It
+    runs its programs in waves. A wave with empty places saves only half of their time, because its programs
+    hide fewer stalls and may be spread unevenly. Partial sums must be written, read and added.
+    """
+    tiles, rows = row_blocks * -(-n // tiling.block_n), row_blocks * tiling.block_m
+    ns_per_input = (14 + 0.285 * tiling.block_m) * tiling.block_n / 1024
+
+    def cost_ns(split: Tiling) -> float:
+        programs = -(-tiles * split.splits // num_sms)
+        sums_ns = 0 if split.splits == 1 else 1000 + split.splits * (100 + rows * n / 1250)
+        busy = programs + -programs % tiling.resident / 2
+        return busy * split.span(k) * ns_per_input + 400 * programs + sums_ns
+
+    if rows > MANY_ROWS:
+        return tiling
+    options = (tiling._replace(splits=splits) for splits in range(1, MAX_SPLITS + 1))
+    return min((split for split in options if (split.splits - 1) * split.span(k) < k), key=cost_ns)

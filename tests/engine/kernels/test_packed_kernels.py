@@ -13,6 +13,8 @@ from twostroke.engine.kernels.interface import (
     PackedMatrix,
     Routing,
 )
+from twostroke.engine.kernels.packed import scratch, tiling
+from twostroke.engine.kernels.packed.repack import repack
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.reference.packed import unpacked
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -64,6 +66,46 @@ def test_every_format_matches_its_dequantised_weights(name, dtype):
     check_linear(random_matrix(name, 80, 208, dtype), dtype, 3)
 
 
+@pytest.mark.parametrize("dtype", GPU_DTYPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_weight_is_right_to_the_precision_of_the_dtype(name, dtype):
+    matrix, bias = random_matrix(name, 80, 208, dtype), torch.zeros(80, dtype=dtype, device=DEVICE)
+    linear, expected = TritonKernels(DEVICE, dtype).packed_linear(matrix, bias, dtype), unpacked(matrix).T
+    weights = torch.cat([linear.forward(x) for x in torch.eye(208, dtype=dtype, device=DEVICE).split(8)])
+    assert ((weights - expected).abs() <= torch.finfo(dtype).eps * expected.abs().amax(0)).all()
+
+
+def test_repacking_makes_the_offset_of_most_int4_zero_points_exact():
+    matrix = random_matrix("int4 with zero points", 64, 512, torch.bfloat16)
+    repacked = repack(matrix, torch.bfloat16)
+    scales = repacked.scales / 16  # the largest scales are too large to multiply
+    errors = ((scales * repacked.zero_points).float() / scales - repacked.zero_points).abs()
+    assert errors.max() <= 6 * 2**-8
+    exact_points = torch.tensor([0, 1, 2, 4, 7, 8, 11, 13, 14, 15], device=DEVICE)
+    assert not errors[torch.isin(matrix.zero_points.long(), exact_points)].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.libraries
+@pytest.mark.parametrize(("name", "dtype"), [(FORMATS[1], torch.bfloat16), ("nvfp4", torch.float16)])
+def test_many_tokens_dequantise_the_matrix_in_pieces(name, dtype, monkeypatch):
+    monkeypatch.setattr(scratch, "SCRATCH_WEIGHTS", 256 * 336)
+    check_linear(random_matrix(name, 656, 336, dtype), dtype, tiling.MANY_ROWS + 3)
+
+
+@pytest.mark.parametrize(
+    ("n", "k"), [(896, 4864), (5120, 25_600), (10_240, 5120), (57_344, 8192), (2880, 720), (16, 16)]
+)
+@pytest.mark.parametrize("weight_bytes", [0.53, 0.7, 1.2])
+def test_tilings_fit_shared_memory_and_leave_no_split_empty(n, k, weight_bytes):
+    for rows in (1, 16, 17, 64, 100, 700, 5000):
+        linear = tiling.linear_tiling(rows, weight_bytes)
+        split = tiling.with_splits(linear, -(-rows // linear.block_m), n, k, 132)
+        assert (split.splits - 1) * split.span(k) < k <= split.splits * split.span(k)
+        for each in (linear, tiling.expert_tiling(rows, rows / 8, n, weight_bytes, 132)):
+            assert each.stages * each.block_k * (2 * each.block_m + weight_bytes * each.block_n) <= 113 << 10
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize(("n", "k", "group"), [(37, 70, 70), (5, 90, 12), (66, 200, 128), (16, 530, 3)])
 def test_ragged_sizes_and_groups(n, k, group, dtype):
@@ -93,18 +135,28 @@ def check_mlp(name, dtype, hidden, width, row_counts, group=32):
         expected = expected @ unpacked(matrices[1][0]).T + matrices[1][1]
         partial_sums = gate_up.fused_mlp(down, None, residual, Norm(weight, 1e-6), add_residual=True)
         assert_close(partial_sums.float().sum(0).to(dtype), expected)
+        assert torch.equal(gate_up.fused_mlp(down, None, residual, Norm(weight, 1e-6), True), partial_sums)
 
 
-@pytest.mark.parametrize(("hidden", "width"), [(48, 40), (528, 8), (16, 520)])
-def test_the_mlp_with_and_without_split_k(hidden, width):
+@pytest.mark.parametrize(
+    ("hidden", "width", "are_split"),
+    [(48, 40, (False, False)), (720, 8, (True, False)), (16, 712, (False, True))],
+)
+def test_the_mlp_with_and_without_split_k(hidden, width, are_split):
     check_mlp("int4", torch.float32, hidden, width, [2])
+    general = tiling.general_tiling(2)
+    gate_up, down = (
+        tiling.with_splits(general, 1, n, k, 4) for n, k in ((2 * width, hidden), (hidden, width))
+    )
+    assert (gate_up.splits > 1, down.splits > 1) == are_split
 
 
 @pytest.mark.gpu
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     ("name", "dtype", "hidden", "width", "group"),
     [
-        ("int4", torch.bfloat16, 2880, 10_944, 128),
+        ("int4 with zero points", torch.bfloat16, 2880, 10_944, 128),
         ("int8 with zero points", torch.float16, 896, 1200, 1200),
     ],
 )
