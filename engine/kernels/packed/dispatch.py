@@ -49,10 +49,8 @@ def _sum_splits(
     total, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     pdl_launch_and_wait(PDL)
     for split in tl.static_range(MAX_SPLITS):
-        partials, mask = (
-            partials_ptr + (split * rows + token) * n + columns,
-            (columns < WIDTH) & (split < splits),
-        )
+        partials = partials_ptr + (split * rows + token) * n + columns
+        mask = columns < tl.where(split < splits, WIDTH, 0)
         total += tl.load(partials, mask, other=0.0)
         if GATED:
             up += tl.load(partials + WIDTH, mask, other=0.0)
