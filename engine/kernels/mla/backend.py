@@ -25,7 +25,7 @@ from .interface import WORKSPACE_VALUES, MlaBackend, MlaHeadShape, MlaRope, MlaW
 from .paged_cache import kernel_view
 
 if triton_is_tested():
-    from . import expanded_hopper, latent_hopper
+    from . import expanded_hopper, latent_hopper, latent_hopper_wide
 
 # Expanding a key costs as much as 60 to 130 tokens' attention to its latent, depending on how well the step's
 # tiles fill the GPU.
@@ -152,7 +152,9 @@ class TritonMlaBackend(MlaBackend):
             *(config.block_rows, config.block_keys),
         )
         grid = self._groups, self._programs
-        if self._attends_in_gluon:
+        if self._attends_in_gluon and config.block_rows == 64:
+            latent_hopper_wide._mla_latent_attention_wide[grid](*arguments[:13], *arguments[15:19], launch_pdl=True, maxnreg=128)
+        elif self._attends_in_gluon:
             latent_hopper._mla_latent_attention_hopper[grid](
                 *arguments, config.num_stages, **self._extra, num_warps=config.num_warps, launch_pdl=True
             )

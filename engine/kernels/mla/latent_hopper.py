@@ -16,14 +16,21 @@ from .paged_cache import find_entries, rope_keys
 
 
 @function
-def _prefetch(cache: "tl.tuple", block: gl.tensor, end: gl.tensor, KEYS: gl.constexpr) -> None:
-    """Prefetches a block of entries into L2, with one thread for each run of them that shares a page."""
-    cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE = cache
-    run: gl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, KEYS)
+def prefetch_block(
+    cache_ptr: gl.tensor,
+    pages_ptr: gl.tensor,
+    block: gl.tensor,
+    end: gl.tensor,
+    PAGE_SIZE: gl.constexpr,
+    PAGE_STRIDE: gl.constexpr,
+    ENTRY_SIZE: gl.constexpr,
+) -> None:
+    """Prefetches 64 entries into L2, with one thread for each run of them that shares a page."""
+    run: gl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, 64)
     offsets = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) * run
-    read = gl.minimum(block + offsets, gl.minimum(block + KEYS, end) - 1)
+    read = gl.minimum(block + offsets, gl.minimum(block + 64, end) - 1)
     entries = find_entries(cache_ptr, pages_ptr, read, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
-    counts = gl.minimum(gl.minimum(end - block, KEYS) - offsets, run)
+    counts = gl.minimum(gl.minimum(end - block, 64) - offsets, run)
     sizes = counts * (ENTRY_SIZE * cache_ptr.dtype.element_ty.primitive_bitwidth // 8)
     code: gl.constexpr = (
         "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}"
@@ -32,29 +39,40 @@ def _prefetch(cache: "tl.tuple", block: gl.tensor, end: gl.tensor, KEYS: gl.cons
 
 
 @function
-def _find_block(cache: "tl.tuple", block: gl.tensor, end: gl.tensor, keys: gl.tensor) -> gl.tensor:
-    """Returns pointers to a block's entries. It repeats the last, because unwritten memory could hold NaN."""
-    cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE = cache
-    return find_entries(
-        cache_ptr, pages_ptr, gl.minimum(block + keys, end - 1), PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE
-    )
+def find_block(
+    cache_ptr: gl.tensor,
+    pages_ptr: gl.tensor,
+    block: gl.tensor,
+    end: gl.tensor,
+    within: gl.tensor,
+    PAGE_SIZE: gl.constexpr,
+    PAGE_STRIDE: gl.constexpr,
+    ENTRY_SIZE: gl.constexpr,
+) -> gl.tensor:
+    """Returns pointers to a block's entries, [keys, 1]. The last repeats, as unwritten memory may be NaN."""
+    read = gl.minimum(block + within, end - 1)
+    return find_entries(cache_ptr, pages_ptr, read, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)[:, None]
+
+
+@function
+def load_latents(rows: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+    """Starts to copy the `rows` that these pointers begin into `buffer`. FP8 is converted on the way."""
+    sources = rows + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
+    if rows.dtype.element_ty.primitive_bitwidth == 8:
+        buffer.store(gl.load(sources).to(gl.float16))
+    else:
+        async_load(buffer, sources)
 
 
 @function
 def _load_block(
     entries: gl.tensor, latents: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor
 ) -> None:
-    """Starts to copy a block's latents and RoPE keys to shared memory. FP8 is converted on the way."""
+    """Starts to copy a block's RoPE keys and latents to shared memory."""
     RANK: gl.constexpr = latents.shape[1]
-    columns: gl.constexpr = gl.SliceLayout(0, entries.type.layout.parent)
-    async_load(
-        keys, rope_keys(entries[:, None], RANK, keys.dtype) + gl.arange(0, keys.shape[1], columns)[None, :]
-    )
-    sources = entries[:, None] + gl.arange(0, RANK, columns)[None, :]
-    if entries.dtype.element_ty.primitive_bitwidth == 8:
-        latents.store(gl.load(sources).to(gl.float16))
-    else:
-        async_load(latents, sources)
+    rotary = gl.arange(0, keys.shape[1], gl.SliceLayout(0, entries.type.layout))[None, :]
+    async_load(keys, rope_keys(entries, RANK, keys.dtype) + rotary)
+    load_latents(entries, latents)
 
 
 @function
@@ -108,21 +126,11 @@ def _mla_latent_attention_hopper(
         leading: tl.tuple = ()
         for stage in gl.static_range(STAGES):
             leading += (
-                _find_block(
-                    (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
-                    begin + stage * KEYS,
-                    end,
-                    within,
-                ),
+                find_block(cache_ptr, pages_ptr, begin + stage * KEYS, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
             )
         if split == first:
             for stage in gl.static_range(STAGES):
-                _prefetch(
-                    (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
-                    begin + stage * KEYS,
-                    end,
-                    KEYS,
-                )
+                prefetch_block(cache_ptr, pages_ptr, begin + stage * KEYS, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
         tl.extra.cuda.gdc_wait()
 
         absorbed = gl.allocate_shared_memory(wide, [1, GROUP, RANK], swizzled)
@@ -146,16 +154,9 @@ def _mla_latent_attention_hopper(
             # descriptors before the loop, and spill them.
             zero = block >> 31
             current, following = zero + (block - begin) // KEYS % STAGES, block + STAGES * KEYS
-            entries = _find_block(
-                (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE), following, end, within
-            )
+            entries = find_block(cache_ptr, pages_ptr, following, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
             if AHEAD:
-                _prefetch(
-                    (cache_ptr, pages_ptr, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
-                    following,
-                    end,
-                    KEYS,
-                )
+                prefetch_block(cache_ptr, pages_ptr, following, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
             async_copy.wait_group(STAGES - 1)
             hopper.fence_async_shared()
             barrier()
