@@ -30,6 +30,7 @@ if triton_is_tested():
 # Expanding a key costs as much as 60 to 130 tokens' attention to its latent, depending on how well the step's
 # tiles fill the GPU.
 _MAX_LATENT_CHUNK = 96
+_GENERAL_LATENT = KernelConfig(16, 4, 2)
 _POWERS_OF_TWO = (16, 32, 64, 128, 256, 512)
 
 
@@ -44,25 +45,21 @@ class TritonMlaBackend(MlaBackend):
             )
         self._kernels, self._shape, heads = kernels, shape, shape.num_heads
         has_gluon = is_tuned and triton_is_tested()
-        self._can_expand = shape.nope_size % 16 == 0 and shape.value_size in _POWERS_OF_TWO[:-1]
+        self._can_expand = shape.nope_size in range(16, 257, 16) and shape.value_size in _POWERS_OF_TWO[:-1]
         self._expands_in_gluon = has_gluon and expanded_hopper.supports(shape)
         self._attends_in_gluon = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
         self._width = heads * (shape.nope_size + shape.value_size) + shape.rope_size
         self._blocks_per_pass = max(1, WORKSPACE_VALUES // (self._width * metadata.BLOCK_TOKENS))
-        self._extra = {}
-        if self._attends_in_gluon:
-            group = min(64, max(16, power_of_two(heads)))
-            self._latent = KernelConfig(64, 8, 2, group) if group == 64 else KernelConfig(64, 4, 1, group)
-        else:
-            self._latent = KernelConfig(32, 4, 3, 16) if is_tuned else KernelConfig(16, 4, 2, 16)
-        self._groups = -(-heads // self._latent.block_rows)
-        self._programs = max(1, (1 if self._latent.num_warps == 8 else 2) * kernels.num_sms // self._groups)
+        self._group = min(64, max(16, power_of_two(heads))) if self._attends_in_gluon else 16
+        # The Gluon kernels fill an SM's shared memory with one program.
+        programs_per_sm = 1 if self._attends_in_gluon else 2
+        self._programs = max(1, programs_per_sm * kernels.num_sms // -(-heads // self._group))
         if is_tuned:
-            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(32, 32, 0, 4, 1)
-            self._expand, self._flash = Tiling(128, 128, 64, 4, 3), KernelConfig(64, 8, 2, 128)
+            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(64, 64, 0, 8, 1)
+            self._expand = Tiling(128, 128, 64, 4, 3)
         else:
             self._absorb, self._values = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)
-            self._expand, self._flash = Tiling(128, 64, 32, 4, 2), KernelConfig(16, 4, 2, 32)
+            self._expand = Tiling(128, 64, 32, 4, 2)
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
         """Returns the three tables of the latent path, and the two of the expanded path."""
@@ -142,24 +139,23 @@ class TritonMlaBackend(MlaBackend):
         out: Tensor,
         tables: list[Tensor],
     ) -> None:
-        shape, config, (_, splits, schedule) = self._shape, self._latent, tables
-        partials = queries.new_empty(len(splits), shape.num_heads, shape.kv_lora_rank)
-        lse = queries.new_empty(len(splits), shape.num_heads, dtype=torch.float32)
+        shape, heads, (_, splits, schedule) = self._shape, self._shape.num_heads, tables
+        partials = queries.new_empty(heads, len(splits), shape.kv_lora_rank)
+        lse = queries.new_empty(heads, len(splits), dtype=torch.float32)
         arguments = (
             *(absorbed, queries, cache, partials, lse, splits, schedule, page_table, page_table.stride(0)),
-            *(weights.kv_scale, shape.scale * math.log2(math.e), shape.num_heads, shape.nope_size),
-            *(shape.kv_lora_rank, shape.rope_size, queries.stride(0), cache.shape[1], *cache.stride()[:2]),
-            *(config.block_rows, config.block_keys),
+            *(len(splits), weights.kv_scale, shape.scale * math.log2(math.e), heads, shape.nope_size),
+            *(queries.stride(0), cache.shape[1], *cache.stride()[:2]),
         )
-        grid = self._groups, self._programs
-        if self._attends_in_gluon and config.block_rows == 64:
-            latent_hopper_wide._mla_latent_attention_wide[grid](*arguments[:13], *arguments[15:19], launch_pdl=True, maxnreg=128)
-        elif self._attends_in_gluon:
-            latent_hopper._mla_latent_attention_hopper[grid](
-                *arguments, config.num_stages, **self._extra, num_warps=config.num_warps, launch_pdl=True
-            )
+        grid = -(-heads // self._group), self._programs
+        if not self._attends_in_gluon:
+            sizes = self._group, _GENERAL_LATENT.block_keys, shape.kv_lora_rank, shape.rope_size
+            options = _GENERAL_LATENT.launch_options(cache.device)
+            latent._mla_latent_attention[grid](*arguments, *sizes, **options)
+        elif self._group == 64:
+            latent_hopper_wide._mla_latent_attention_wide[grid](*arguments, launch_pdl=True, maxnreg=128)
         else:
-            latent._mla_latent_attention[grid](*arguments, **config.launch_options(cache.device))
+            latent_hopper._mla_latent_attention_hopper[grid](*arguments, self._group, launch_pdl=True)
         merge.merge_and_project(
             shape, partials, lse, weights, out, tables, self._values, self._kernels.num_sms
         )
@@ -184,4 +180,4 @@ class TritonMlaBackend(MlaBackend):
             if self._expands_in_gluon:
                 expanded_hopper.attend(shape, queries, workspace, out, lse, tiles[index])
             else:
-                expanded.attend(shape, queries, workspace, out, lse, tiles[index], self._flash)
+                expanded.attend(shape, queries, workspace, out, lse, tiles[index])

@@ -162,9 +162,9 @@ def attend(
     out: Tensor,
     lse: Tensor,
     tiles: Tensor,
-    config: KernelConfig,
 ) -> None:
-    """Attends one pass's `tiles` to the keys in `workspace`."""
+    """Attends one pass's `tiles` to the keys in `workspace`, in blocks that fit any GPU's shared memory."""
+    config = KernelConfig(32, 4, 2, 64) if queries.itemsize == 2 else KernelConfig(16, 4, 2, 32)
     _mla_expanded_attention[(shape.num_heads, len(tiles), BLOCK_TOKENS // config.block_rows)](
         *(queries, workspace, out, lse, tiles, shape.scale * math.log2(math.e), shape.num_heads),
         *(shape.nope_size, shape.rope_size, shape.value_size, queries.stride(0)),

@@ -8,11 +8,11 @@ read the same cached latent as both key and value. `merge.py` applies the value 
 
 import triton.language as tl
 
-from ..launch import kernel, pdl_launch_and_wait
+from ..launch import kernel_for_any_rows, pdl_launch_and_wait
 from .paged_cache import find_entries, load_widened, rope_keys
 
 
-@kernel
+@kernel_for_any_rows
 def _mla_latent_attention(
     absorbed_ptr: tl.tensor,
     queries_ptr: tl.tensor,
@@ -23,24 +23,25 @@ def _mla_latent_attention(
     schedule_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
+    rows: int,
     kv_scale: float,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
-    RANK: tl.constexpr,
-    ROPE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     ENTRY_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     KEYS: tl.constexpr,
+    RANK: tl.constexpr,
+    ROPE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Attends a group of heads to each of a program's KV splits. The grid is (group, program).
 
     `absorbed` is [tokens, HEADS, RANK], and `queries`, [tokens, HEADS, NOPE + ROPE], supplies the RoPE
-    part. The results go to `partial`, [splits, HEADS, RANK], and `lse`, [splits, HEADS].
+    part. The results go to `partial`, [HEADS, rows, RANK], and `lse`, [HEADS, rows], in the split's row.
     """
     heads, own = tl.program_id(0) * GROUP + tl.arange(0, GROUP), schedule_ptr + 1 + tl.program_id(1)
     features, rotary, is_head = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :], heads < HEADS
@@ -69,7 +70,7 @@ def _mla_latent_attention(
             weights, alpha = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
             acc = tl.dot(weights.to(latents.dtype), latents, acc * alpha[:, None], input_precision="ieee")
             row_sum, row_max = row_sum * alpha + tl.sum(weights, 1), new_max
-        targets = (split * HEADS + heads).to(tl.int64)
+        targets = (heads * rows + split).to(tl.int64)
         result = acc * (kv_scale / row_sum)[:, None]
         tl.store(partial_ptr + targets[:, None] * RANK + features, result, is_head[:, None])
         tl.store(lse_ptr + targets, row_max + tl.log2(row_sum), is_head)

@@ -1,9 +1,8 @@
-"""Split-KV attention on the latent for Hopper, in Gluon. It has the arguments of the kernel in `latent.py`.
+"""Split-KV attention on the latent for up to 32 heads on Hopper, in Gluon. It replaces `latent.py`'s kernel.
 
 The keys are the rows of both GEMMs and the heads are their columns. WGMMA needs 64 rows but takes as few as 8
 columns, so 16 heads waste nothing. One copy of a block of latents in shared memory serves as both keys and
-values. Such a block takes 72 KB, which leaves no room for a deep pipeline, so the next block is prefetched
-into L2 instead.
+values. A block of 64 takes 72 KB, so an SM runs one program, with two stages.
 """
 
 import triton.language as tl
@@ -11,8 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ..gluon_names import async_load, barrier, function
+from ..gluon_names import async_load, barrier, function, function_for_any_rows
+from .metadata import SPLIT_KEYS
 from .paged_cache import find_entries, rope_keys
+
+KEYS, RANK, ROPE = gl.constexpr(SPLIT_KEYS), gl.constexpr(512), gl.constexpr(64)
+COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a thread copies 16 bytes at a time
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 
 
 @function
@@ -25,12 +29,12 @@ def prefetch_block(
     PAGE_STRIDE: gl.constexpr,
     ENTRY_SIZE: gl.constexpr,
 ) -> None:
-    """Prefetches 64 entries into L2, with one thread for each run of them that shares a page."""
-    run: gl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, 64)
+    """Prefetches a block of entries into L2, with one thread for each run of them that shares a page."""
+    run: gl.constexpr = min(PAGE_SIZE & -PAGE_SIZE, KEYS)
     offsets = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0])) * run
-    read = gl.minimum(block + offsets, gl.minimum(block + 64, end) - 1)
+    read = gl.minimum(block + offsets, gl.minimum(block + KEYS, end) - 1)
     entries = find_entries(cache_ptr, pages_ptr, read, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
-    counts = gl.minimum(gl.minimum(end - block, 64) - offsets, run)
+    counts = gl.minimum(gl.minimum(end - block, KEYS) - offsets, run)
     sizes = counts * (ENTRY_SIZE * cache_ptr.dtype.element_ty.primitive_bitwidth // 8)
     code: gl.constexpr = (
         "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}"
@@ -55,27 +59,22 @@ def find_block(
 
 
 @function
-def load_latents(rows: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
-    """Starts to copy the `rows` that these pointers begin into `buffer`. FP8 is converted on the way."""
-    sources = rows + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    if rows.dtype.element_ty.primitive_bitwidth == 8:
-        buffer.store(gl.load(sources).to(gl.float16))
-    else:
-        async_load(buffer, sources)
+def copy_rows(rows: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+    """Starts to copy the rows that the pointers in `rows`, [rows, 1], begin into `buffer`."""
+    async_load(buffer, rows + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :])
 
 
 @function
-def _load_block(
-    entries: gl.tensor, latents: gl.shared_memory_descriptor, keys: gl.shared_memory_descriptor
-) -> None:
-    """Starts to copy a block's RoPE keys and latents to shared memory."""
-    RANK: gl.constexpr = latents.shape[1]
-    rotary = gl.arange(0, keys.shape[1], gl.SliceLayout(0, entries.type.layout))[None, :]
-    async_load(keys, rope_keys(entries, RANK, keys.dtype) + rotary)
-    load_latents(entries, latents)
+def _load_block(entries: gl.tensor, buffers: "tl.tuple", stage: gl.tensor, is_needed: gl.tensor) -> None:
+    """Starts to copy a block's latents and RoPE keys to a stage. It commits a group even if that is empty."""
+    latents, keys = buffers
+    if is_needed:
+        copy_rows(entries, latents.index(stage))
+        copy_rows(rope_keys(entries, RANK, keys.dtype), keys.index(stage))
+    async_copy.commit_group()
 
 
-@function
+@function_for_any_rows
 def _mla_latent_attention_hopper(
     absorbed_ptr: gl.tensor,
     queries_ptr: gl.tensor,
@@ -86,35 +85,25 @@ def _mla_latent_attention_hopper(
     schedule_ptr: gl.tensor,
     table_ptr: gl.tensor,
     table_stride: int,
+    rows: int,
     kv_scale: float,
     SCALE: gl.constexpr,
     HEADS: gl.constexpr,
     NOPE: gl.constexpr,
-    RANK: gl.constexpr,
-    ROPE: gl.constexpr,
     QUERY_STRIDE: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     PAGE_STRIDE: gl.constexpr,
     ENTRY_SIZE: gl.constexpr,
     GROUP: gl.constexpr,
-    KEYS: gl.constexpr,
-    STAGES: gl.constexpr,
-    AHEAD: gl.constexpr = 0,
 ) -> None:
-    """Attends a group of heads to each of a program's KV splits. The grid is (group, program).
-
-    With one of `STAGES`, two programs share an SM, and one loads while the other computes.
-    """
-    warps: gl.constexpr = gl.num_warps()
+    """Attends all heads, padded to `GROUP`, to each of a program's KV splits. The grid is (1, program)."""
     dtype: gl.constexpr = queries_ptr.dtype.element_ty
     wide: gl.constexpr = absorbed_ptr.dtype.element_ty
-    copied: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
-    of_scores: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, warps // 4], [16, GROUP * 4 // warps, 16])
-    of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, GROUP, 16])
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    heads = (gl.program_id(0) * GROUP + gl.arange(0, GROUP, gl.SliceLayout(1, copied)))[:, None]
-    features = gl.arange(0, RANK, gl.SliceLayout(0, copied))[None, :]
-    within = gl.arange(0, KEYS, gl.SliceLayout(1, copied))
+    stored: gl.constexpr = cache_ptr.dtype.element_ty
+    of_entries: gl.constexpr = gl.BlockedLayout([1, 128 // stored.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
+    of_gemms: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, GROUP, 16])
+    heads = gl.arange(0, GROUP, gl.SliceLayout(1, COPIED))[:, None]
+    within = gl.arange(0, KEYS, gl.SliceLayout(1, of_entries))
     tl.extra.cuda.gdc_launch_dependents()
     first, last = gl.load(schedule_ptr + 1 + gl.program_id(1)), gl.load(schedule_ptr + 2 + gl.program_id(1))
     if (first == last) & (gl.program_id(1) == 0):
@@ -124,75 +113,73 @@ def _mla_latent_attention_hopper(
         token, begin, end = gl.load(entry).to(gl.int64), gl.load(entry + 2), gl.load(entry + 3)
         pages_ptr = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride
         leading: tl.tuple = ()
-        for stage in gl.static_range(STAGES):
+        for start in gl.static_range(0, 2 * KEYS, KEYS):
             leading += (
-                find_block(cache_ptr, pages_ptr, begin + stage * KEYS, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE),
+                find_block(
+                    cache_ptr, pages_ptr, begin + start, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE
+                ),
             )
-        if split == first:
-            for stage in gl.static_range(STAGES):
-                prefetch_block(cache_ptr, pages_ptr, begin + stage * KEYS, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
+        if split == first:  # the previous kernels may still be running
+            for start in gl.static_range(0, 2 * KEYS, KEYS):
+                prefetch_block(cache_ptr, pages_ptr, begin + start, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
         tl.extra.cuda.gdc_wait()
 
-        absorbed = gl.allocate_shared_memory(wide, [1, GROUP, RANK], swizzled)
-        rotated = gl.allocate_shared_memory(dtype, [1, GROUP, ROPE], swizzled)
-        latents = gl.allocate_shared_memory(wide, [STAGES, KEYS, RANK], swizzled)
-        keys = gl.allocate_shared_memory(dtype, [STAGES, KEYS, ROPE], swizzled)
+        absorbed = gl.allocate_shared_memory(wide, [1, GROUP, RANK], SWIZZLED)
+        rotated = gl.allocate_shared_memory(dtype, [1, GROUP, ROPE], SWIZZLED)
+        latents = gl.allocate_shared_memory(
+            stored, [2, KEYS, RANK], gl.NVMMASharedLayout(128, stored.primitive_bitwidth, 2)
+        )
+        keys = gl.allocate_shared_memory(dtype, [2, KEYS, ROPE], SWIZZLED)
         probs = gl.allocate_shared_memory(wide, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
+        if stored != wide:
+            widened = gl.allocate_shared_memory(wide, [1, KEYS, RANK], SWIZZLED)
         read = gl.minimum(heads, HEADS - 1)
-        async_load(absorbed.index(0), absorbed_ptr + (token * HEADS + read) * RANK + features)
-        rotary = NOPE + gl.arange(0, ROPE, gl.SliceLayout(0, copied))[None, :]
-        async_load(rotated.index(0), queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + rotary)
-        for stage in gl.static_range(STAGES):
-            if begin + stage * KEYS < end:
-                _load_block(leading[stage], latents.index(stage), keys.index(stage))
-            async_copy.commit_group()
-        zeros = gl.zeros([KEYS, GROUP], gl.float32, of_scores)
-        acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_result), zeros
-        top = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_scores))
+        copy_rows(absorbed_ptr + (token * HEADS + read) * RANK, absorbed.index(0))
+        copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
+        for index in gl.static_range(2):
+            _load_block(leading[index], (latents, keys), gl.to_tensor(index), begin + index * KEYS < end)
+        zeros = gl.zeros([KEYS, GROUP], gl.float32, of_gemms)
+        acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_gemms), zeros
+        top = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_gemms))
         for block in range(begin, end, KEYS):
-            # The compiler cannot tell that this is 0. With constant buffers it would compute all of WGMMA's
+            # The compiler cannot tell that `zero` is 0. With constant buffers it would compute all of WGMMA's
             # descriptors before the loop, and spill them.
-            zero = block >> 31
-            current, following = zero + (block - begin) // KEYS % STAGES, block + STAGES * KEYS
-            entries = find_block(cache_ptr, pages_ptr, following, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
-            if AHEAD:
-                prefetch_block(cache_ptr, pages_ptr, following, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
-            async_copy.wait_group(STAGES - 1)
+            zero, stage, refill = block >> 31, (block - begin) // KEYS % 2, block + 2 * KEYS
+            entries = find_block(
+                cache_ptr, pages_ptr, refill, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE
+            )
+            async_copy.wait_group(1)
+            if stored == wide:
+                own = latents.index(stage)
+            else:
+                barrier()
+                own = widened.index(zero)
+                own.store(latents.index(stage).load(of_entries).to(wide))
             hopper.fence_async_shared()
             barrier()
-            own = latents.index(current)
-            plain = hopper.warpgroup_mma(
-                own, absorbed.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
-            )
-            rope = hopper.warpgroup_mma(
-                keys.index(current), rotated.index(zero).permute((1, 0)), zeros, use_acc=False, is_async=True
-            )
+            queries, rope_queries = absorbed.index(zero).permute((1, 0)), rotated.index(zero).permute((1, 0))
+            plain = hopper.warpgroup_mma(own, queries, zeros, use_acc=False, is_async=True)
+            rope = hopper.warpgroup_mma(keys.index(stage), rope_queries, zeros, use_acc=False, is_async=True)
             plain, rope = hopper.warpgroup_mma_wait(0, (plain, rope))
-            is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_scores))[:, None] < end - block
+            is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_gemms))[:, None] < end - block
             scores = gl.where(is_key, (plain * kv_scale + rope) * SCALE, float("-inf"))
             new_top = gl.maximum(top, gl.max(scores, 0))
-            weights, alpha = gl.exp2(scores - new_top[None, :]), gl.exp2(top - new_top)
+            weights, alpha = gl.exp2(scores - new_top[None, :]), gl.exp2(top - new_top)[None, :]
             probs.index(0).store(weights.to(wide))
-            sums, top = sums * alpha[None, :] + weights, new_top
-            acc *= gl.convert_layout(alpha, gl.SliceLayout(0, of_result))[None, :]
+            acc, sums, top = acc * alpha, sums * alpha + weights, new_top
             hopper.fence_async_shared()
             barrier()
-            acc = hopper.warpgroup_mma_wait(
-                0, (hopper.warpgroup_mma(own.permute((1, 0)), probs.index(zero), acc, is_async=True),)
-            )
-            if following < end:
-                barrier()
-                _load_block(entries, latents.index(current), keys.index(current))
-            async_copy.commit_group()
+            next_acc = hopper.warpgroup_mma(own.permute((1, 0)), probs.index(zero), acc, is_async=True)
+            acc = hopper.warpgroup_mma_wait(0, (next_acc,))
+            barrier()
+            _load_block(entries, (latents, keys), stage, refill < end)
 
         total = gl.sum(sums, 0)
-        acc *= gl.convert_layout(kv_scale / total, gl.SliceLayout(0, of_result))[None, :]
-        barrier()  # `transposed` may reuse the memory that a slower warp's last GEMM still reads
-        transposed = gl.allocate_shared_memory(
-            dtype, [GROUP, RANK], swizzled, gl.permute(acc.to(dtype), (1, 0))
-        )
-        result = transposed.load(copied)
-        gl.store(partial_ptr + (split * HEADS + heads).to(gl.int64) * RANK + features, result, heads < HEADS)
-        columns = gl.program_id(0) * GROUP + gl.arange(0, GROUP, gl.SliceLayout(0, of_scores))
-        gl.store(lse_ptr + split * HEADS + columns, top + gl.log2(total), columns < HEADS)
+        result = gl.permute((acc * (kv_scale / total)[None, :]).to(dtype), (1, 0))
+        transposed = gl.allocate_shared_memory(dtype, [GROUP, RANK], SWIZZLED, result)
+        targets = partial_ptr + (heads * rows + split).to(gl.int64) * RANK
+        features = gl.arange(0, RANK, gl.SliceLayout(0, COPIED))[None, :]
+        gl.store(targets + features, transposed.load(COPIED), heads < HEADS)
+        columns = gl.arange(0, GROUP, gl.SliceLayout(0, of_gemms))
+        gl.store(lse_ptr + columns * rows + split, top + gl.log2(total), columns < HEADS)
         barrier()  # the next split's copies may reuse the memory of `transposed`

@@ -1,4 +1,4 @@
-"""Split-KV attention on the latent for 64 heads at once, in Gluon. It has the arguments of `latent.py`'s kernel.
+"""Split-KV attention on the latent for over 32 heads on Hopper, in Gluon. It replaces `latent.py`'s kernel.
 
 With so many heads the tensor cores are the limit, not the memory, so the heads are the rows of both GEMMs and
 the work is a pipeline of four warpgroups. One loads blocks of keys into two buffers, one computes a block's
@@ -10,42 +10,43 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ..gluon_names import async_load, barrier, function
-from .latent_hopper import find_block, load_latents, prefetch_block
+from ..gluon_names import barrier, function, function_for_any_rows
+from .latent_hopper import COPIED, KEYS, ROPE, SWIZZLED, copy_rows, find_block, prefetch_block
 from .paged_cache import rope_keys
 
-_GROUP, _KEYS, _HALF, _ROPE = gl.constexpr(64), gl.constexpr(64), gl.constexpr(256), gl.constexpr(64)
-_COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
+_GROUP, _HALF = gl.constexpr(64), gl.constexpr(256)
 
 
 @function
 def _load_blocks(
     work: "tl.tuple",
     pipe: "tl.tuple",
-    cache_ptr: gl.tensor,
-    table_ptr: gl.tensor,
-    table_stride: gl.tensor,
+    pages: "tl.tuple",
     PAGE_SIZE: gl.constexpr,
     PAGE_STRIDE: gl.constexpr,
     ENTRY_SIZE: gl.constexpr,
 ) -> None:
     """Copies each block to a buffer once it is `empty`, and marks it `full`. The next block goes to L2."""
-    splits_ptr, first, last = work
+    splits_ptr, first, last, _ = work
     latents, keys, full, empty = pipe
-    within = gl.arange(0, _KEYS, gl.SliceLayout(1, _COPIED))
-    rotary, count = gl.arange(0, _ROPE, gl.SliceLayout(0, _COPIED))[None, :], 0
+    cache_ptr, table_ptr, table_stride = pages
+    within = gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))
+    features, count = gl.arange(0, _HALF, gl.SliceLayout(0, COPIED))[None, :], 0
     for split in range(first, last):
         entry = splits_ptr + split * 4
         pages_ptr, end = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride, gl.load(entry + 3)
-        for block in range(gl.load(entry + 2), end, _KEYS):
+        for block in range(gl.load(entry + 2), end, KEYS):
             entries = find_block(cache_ptr, pages_ptr, block, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
-            prefetch_block(cache_ptr, pages_ptr, block + _KEYS, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
+            prefetch_block(cache_ptr, pages_ptr, block + KEYS, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
             stage = count % 2
             mbarrier.wait(empty.index(stage), count // 2 & 1 ^ 1)
-            async_load(keys.index(stage), rope_keys(entries, 2 * _HALF, keys.dtype) + rotary)
+            copy_rows(rope_keys(entries, 2 * _HALF, keys.dtype), keys.index(stage))
             for half in gl.static_range(2):
-                load_latents(entries + half * _HALF, latents.index(2 * stage + half))
+                own = latents.index(2 * stage + half)
+                if cache_ptr.dtype.element_ty == latents.dtype:
+                    copy_rows(entries + half * _HALF, own)
+                else:  # shared memory has no room for FP8 blocks too, so they are converted on the way
+                    own.store(gl.load(entries + half * _HALF + features).to(latents.dtype))
             async_copy.commit_group()
             async_copy.wait_group(0)
             hopper.fence_async_shared()
@@ -70,40 +71,43 @@ def _score_blocks(
 
     The two rows of `factors` rescale the earlier blocks' sum, and normalise the sum after this block.
     """
-    splits_ptr, first, last = work
+    splits_ptr, first, last, rows = work
     latents, keys, full, empty = pipe
     probs, factors, ready = softmax
     absorbed_ptr, queries_ptr, lse_ptr = pointers
-    of_scores: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _KEYS, 16])
-    absorbed = gl.allocate_shared_memory(latents.dtype, [2, _GROUP, _HALF], _SWIZZLED)
-    rotated = gl.allocate_shared_memory(keys.dtype, [1, _GROUP, _ROPE], _SWIZZLED)
+    of_scores: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    absorbed = gl.allocate_shared_memory(latents.dtype, [2, _GROUP, _HALF], SWIZZLED)
+    rotated = gl.allocate_shared_memory(keys.dtype, [1, _GROUP, ROPE], SWIZZLED)
     top_head, count = gl.program_id(0) * _GROUP, 0
     for split in range(first, last):
         entry = splits_ptr + split * 4
         token, end = gl.load(entry).to(gl.int64), gl.load(entry + 3)
-        read = gl.minimum(top_head + gl.arange(0, _GROUP, gl.SliceLayout(1, _COPIED)), HEADS - 1)[:, None]
+        read = gl.minimum(top_head + gl.arange(0, _GROUP, gl.SliceLayout(1, COPIED)), HEADS - 1)[:, None]
         for half in gl.static_range(2):
-            load_latents(absorbed_ptr + ((token * HEADS + read) * 2 + half) * _HALF, absorbed.index(half))
-        rotary = NOPE + gl.arange(0, _ROPE, gl.SliceLayout(0, _COPIED))[None, :]
-        async_load(rotated.index(0), queries_ptr + token * QUERY_STRIDE + read * (NOPE + _ROPE) + rotary)
+            copy_rows(absorbed_ptr + ((token * HEADS + read) * 2 + half) * _HALF, absorbed.index(half))
+        copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
         async_copy.commit_group()
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         barrier()
         row_max = gl.full([_GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, of_scores))
         row_sum = gl.zeros([_GROUP], gl.float32, gl.SliceLayout(1, of_scores))
-        for block in range(gl.load(entry + 2), end, _KEYS):
+        for block in range(gl.load(entry + 2), end, KEYS):
             stage, zero = count % 2, block >> 31  # `latent_hopper.py` explains the zero
             mbarrier.wait(full.index(stage), count // 2 & 1)
-            scores = gl.zeros([_GROUP, _KEYS], gl.float32, of_scores)
+            scores = gl.zeros([_GROUP, KEYS], gl.float32, of_scores)
             for half in gl.static_range(2):
                 own = latents.index(2 * stage + half).permute((1, 0))
-                scores = hopper.warpgroup_mma(absorbed.index(zero + half), own, scores, use_acc=half > 0, is_async=True)
-            if latents.dtype != keys.dtype or keys.dtype == gl.float16:  # only then can the cache be FP8
+                scores = hopper.warpgroup_mma(
+                    absorbed.index(zero + half), own, scores, use_acc=half > 0, is_async=True
+                )
+            if latents.dtype == gl.float16:  # an FP8 cache is converted to that type
                 scores = hopper.warpgroup_mma_wait(0, (scores,)) * kv_scale
-            scores = hopper.warpgroup_mma(rotated.index(zero), keys.index(stage).permute((1, 0)), scores, is_async=True)
+            scores = hopper.warpgroup_mma(
+                rotated.index(zero), keys.index(stage).permute((1, 0)), scores, is_async=True
+            )
             scores = hopper.warpgroup_mma_wait(0, (scores,))
-            is_key = gl.arange(0, _KEYS, gl.SliceLayout(0, of_scores))[None, :] < end - block
+            is_key = gl.arange(0, KEYS, gl.SliceLayout(0, of_scores))[None, :] < end - block
             scores = gl.where(is_key, scores * SCALE, float("-inf"))
             new_max = gl.maximum(row_max, gl.max(scores, 1))
             weights, alpha = gl.exp2(scores - new_max[:, None]), gl.exp2(row_max - new_max)
@@ -117,7 +121,7 @@ def _score_blocks(
             mbarrier.arrive(ready)
             count += 1
         heads = top_head + gl.arange(0, _GROUP, gl.SliceLayout(1, of_scores))
-        gl.store(lse_ptr + split * HEADS + heads, row_max + gl.log2(row_sum), heads < HEADS)
+        gl.store(lse_ptr + heads * rows + split, row_max + gl.log2(row_sum), heads < HEADS)
 
 
 @function
@@ -130,15 +134,18 @@ def _sum_values(
     half: gl.tensor,
 ) -> None:
     """Sums one half of the latents by their probabilities, and writes that half of each split's result."""
-    splits_ptr, first, last = work
+    splits_ptr, first, last, rows = work
     latents, _, _, empty = pipe
     probs, factors, ready = softmax
-    of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF, 16])
+    of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])  # ptxas refuses 256
     of_rows: gl.constexpr = gl.SliceLayout(1, of_result)
     count = 0
     for split in range(first, last):
-        acc, factor = gl.zeros([_GROUP, _HALF], gl.float32, of_result), gl.zeros([_GROUP], gl.float32, of_rows)
-        for _block in range(gl.load(splits_ptr + split * 4 + 2), gl.load(splits_ptr + split * 4 + 3), _KEYS):
+        acc, factor = (
+            gl.zeros([_GROUP, _HALF], gl.float32, of_result),
+            gl.zeros([_GROUP], gl.float32, of_rows),
+        )
+        for _block in range(gl.load(splits_ptr + split * 4 + 2), gl.load(splits_ptr + split * 4 + 3), KEYS):
             mbarrier.wait(ready, count & 1)
             acc, factor = acc * factors.index(0).load(of_rows)[:, None], factors.index(1).load(of_rows)
             own = latents.index(count % 2 * 2 + half)
@@ -147,12 +154,12 @@ def _sum_values(
             mbarrier.arrive(empty.index(count % 2))
             count += 1
         heads = (gl.program_id(0) * _GROUP + gl.arange(0, _GROUP, of_rows))[:, None]
-        targets = partial_ptr + ((split * HEADS + heads).to(gl.int64) * 2 + half) * _HALF
+        targets = partial_ptr + ((heads * rows + split).to(gl.int64) * 2 + half) * _HALF
         features = gl.arange(0, _HALF, gl.SliceLayout(0, of_result))[None, :]
         gl.store(targets + features, (acc * factor[:, None]).to(partial_ptr.dtype.element_ty), heads < HEADS)
 
 
-@function
+@function_for_any_rows
 def _mla_latent_attention_wide(
     absorbed_ptr: gl.tensor,
     queries_ptr: gl.tensor,
@@ -163,6 +170,7 @@ def _mla_latent_attention_wide(
     schedule_ptr: gl.tensor,
     table_ptr: gl.tensor,
     table_stride: int,
+    rows: int,
     kv_scale: float,
     SCALE: gl.constexpr,
     HEADS: gl.constexpr,
@@ -176,10 +184,10 @@ def _mla_latent_attention_wide(
     wide: gl.constexpr = absorbed_ptr.dtype.element_ty
     tl.extra.cuda.gdc_launch_dependents()
     own = schedule_ptr + 1 + gl.program_id(1)
-    work = splits_ptr, gl.load(own), gl.load(own + 1)
-    latents = gl.allocate_shared_memory(wide, [4, _KEYS, _HALF], _SWIZZLED)
-    keys = gl.allocate_shared_memory(queries_ptr.dtype.element_ty, [2, _KEYS, _ROPE], _SWIZZLED)
-    probs = gl.allocate_shared_memory(wide, [_GROUP, _KEYS], _SWIZZLED)
+    work = splits_ptr, gl.load(own), gl.load(own + 1), rows
+    latents = gl.allocate_shared_memory(wide, [4, KEYS, _HALF], SWIZZLED)
+    keys = gl.allocate_shared_memory(queries_ptr.dtype.element_ty, [2, KEYS, ROPE], SWIZZLED)
+    probs = gl.allocate_shared_memory(wide, [_GROUP, KEYS], SWIZZLED)
     factors = gl.allocate_shared_memory(gl.float32, [2, _GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
@@ -189,14 +197,14 @@ def _mla_latent_attention_wide(
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     pipe, softmax = (latents, keys, full, empty), (probs, factors, ready)
-    pointers = absorbed_ptr, queries_ptr, lse_ptr
+    pointers, pages = (absorbed_ptr, queries_ptr, lse_ptr), (cache_ptr, table_ptr, table_stride)
     tl.extra.cuda.gdc_wait()
     gl.warp_specialize(
         [
             (_score_blocks, (work, pipe, softmax, pointers, kv_scale, SCALE, HEADS, NOPE, QUERY_STRIDE)),
             (_sum_values, (work, pipe, softmax, partial_ptr, HEADS, gl.to_tensor(0))),
             (_sum_values, (work, pipe, softmax, partial_ptr, HEADS, gl.to_tensor(1))),
-            (_load_blocks, (work, pipe, cache_ptr, table_ptr, table_stride, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)),
+            (_load_blocks, (work, pipe, pages, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)),
         ],
         [4, 4, 4],
         [168, 168, 88],

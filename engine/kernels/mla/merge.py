@@ -7,35 +7,36 @@ merges first, and then runs a GEMM. `metadata.py` describes the tables. Log-sum-
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import Tiling, kernel, pdl_launch_dependents, pdl_options, pdl_wait, pdl_wait_if_first
+from ..launch import (
+    Tiling,
+    kernel,
+    kernel_for_any_rows,
+    pdl_launch_dependents,
+    pdl_options,
+    pdl_wait,
+    pdl_wait_if_first,
+)
 from .interface import MlaHeadShape, MlaWeights
 from .projection import count_programs, project_by_head
 
 _MAX_FUSED_VECTORS = 64  # tokens times heads
-_FUSED = Tiling(32, 16, 0, 4, 1)
-_PLAIN = Tiling(4, 0, 0, 2, 1)
+_FUSED = Tiling(8, 16, 0, 2, 1)
+_PLAIN = Tiling(8, 0, 0, 2, 1)
 _PROGRAMS_PER_SM = 16
 
 
 @kernel
 def _merged(
-    partial_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    head: tl.tensor,
-    HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    partial_ptr: tl.tensor, lse_ptr: tl.tensor, count: tl.tensor, RANK: tl.constexpr, SPLITS: tl.constexpr
 ) -> tl.tensor:
-    """Returns the mean of one head's splits, [1, RANK], each weighted by its share of the softmax."""
+    """Returns the mean of `count` consecutive splits, [1, RANK], weighted by their shares of the softmax."""
     acc, total = tl.zeros((1, RANK), tl.float32), tl.zeros((1, 1), tl.float32)
     top = tl.full((1, 1), float("-inf"), tl.float32)
-    for start in range(first, end, SPLITS):
+    for start in range(0, count, SPLITS):
         splits = start + tl.arange(0, SPLITS)[:, None]
-        vectors = splits.to(tl.int64) * HEADS + head
-        lse = tl.load(lse_ptr + vectors, splits < end, float("-inf"))
-        partials = tl.load(partial_ptr + vectors * RANK + tl.arange(0, RANK)[None, :], splits < end, 0.0)
+        sources = partial_ptr + splits * RANK + tl.arange(0, RANK)[None, :]
+        partials = tl.load(sources, splits < count, 0.0, cache_modifier=".cg")
+        lse = tl.load(lse_ptr + splits, splits < count, float("-inf"))
         new_top = tl.maximum(top, tl.max(lse, 0, keep_dims=True))
         weights, alpha = tl.exp2(lse - new_top), tl.exp2(top - new_top)
         acc = acc * alpha + tl.sum(partials * weights, 0, keep_dims=True)
@@ -43,13 +44,14 @@ def _merged(
     return acc / total
 
 
-@kernel
+@kernel_for_any_rows
 def _mla_merge_and_project(
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     kv_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
+    rows: int,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
     RANK: tl.constexpr,
@@ -65,45 +67,47 @@ def _mla_merge_and_project(
     value_up, entry = tl.load(own, (outputs < VALUE)[:, None], 0.0), tokens_ptr + tl.program_id(2) * 3
     token, first, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     pdl_wait(PDL)
-    merged = _merged(partial_ptr, lse_ptr, first, end, head, HEADS, RANK, SPLITS).to(value_up.dtype)
+    row = head * rows + first
+    merged = _merged(partial_ptr + row * RANK, lse_ptr + row, end - first, RANK, SPLITS).to(value_up.dtype)
     result = tl.sum(value_up.to(tl.float32) * merged.to(tl.float32), 1)
     is_output = outputs < tl.where(end > 0, VALUE, 0)  # a padding row has no splits
     tl.store(out_ptr + (token * HEADS + head) * VALUE + outputs, result, is_output)
 
 
-@kernel
+@kernel_for_any_rows
 def _mla_merge(
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     schedule_ptr: tl.tensor,
+    rows: int,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merges one head's splits into the token's first row of `partial`, [splits, HEADS, RANK]."""
+    """Merges one head's splits into the token's first row of `partial`, [HEADS, rows, RANK]."""
     head = tl.program_id(0) % HEADS
     pdl_launch_dependents(PDL)
     for slot in range(tl.program_id(0) // HEADS, tl.load(schedule_ptr), tl.num_programs(0) // HEADS):
         first, end = tl.load(tokens_ptr + slot * 3 + 1), tl.load(tokens_ptr + slot * 3 + 2)
         if end - first > 1:
             pdl_wait(PDL)
-            merged = _merged(partial_ptr, lse_ptr, first, end, head, HEADS, RANK, SPLITS)
+            row = (head * rows + first).to(tl.int64)
+            merged = _merged(partial_ptr + row * RANK, lse_ptr + row, end - first, RANK, SPLITS)
             tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
-            tl.store(
-                partial_ptr + (first.to(tl.int64) * HEADS + head) * RANK + tl.arange(0, RANK)[None, :], merged
-            )
+            tl.store(partial_ptr + row * RANK + tl.arange(0, RANK)[None, :], merged)
     pdl_wait_if_first(PDL)
 
 
-@kernel
+@kernel_for_any_rows
 def _mla_project_values(
     partial_ptr: tl.tensor,
     kv_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     schedule_ptr: tl.tensor,
+    rows: int,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
     RANK: tl.constexpr,
@@ -115,8 +119,8 @@ def _mla_project_values(
     """Projects the merged rows of `partial` into `out`, [tokens, HEADS, VALUE]."""
     pdl_launch_dependents(PDL)
     project_by_head(
-        tl.program_id(0), tl.num_programs(0), partial_ptr, kv_up_ptr + HEADS * NOPE * RANK, out_ptr,
-        tokens_ptr, schedule_ptr, True, HEADS, RANK, VALUE, HEADS * RANK, RANK, BLOCK_M, BLOCK_N, RANK, PDL,
+        tl.program_id(0), tl.num_programs(0), partial_ptr, rows * RANK, kv_up_ptr + HEADS * NOPE * RANK,
+        out_ptr, tokens_ptr, schedule_ptr, True, HEADS, RANK, VALUE, RANK, BLOCK_M, BLOCK_N, RANK, PDL,
     )  # fmt: skip
 
 
@@ -132,7 +136,7 @@ def merge_and_project(
 ) -> None:
     """Writes each latent token's row of `out`. It may overwrite `partials`."""
     (tokens, _, schedule), heads, options = tables, shape.num_heads, pdl_options(out.device)
-    sizes = heads, shape.nope_size, shape.kv_lora_rank, shape.value_size
+    rows, sizes = lse.shape[1], (heads, shape.nope_size, shape.kv_lora_rank, shape.value_size)
     if len(out) * heads <= _MAX_FUSED_VECTORS:
         _mla_merge_and_project[(-(-shape.value_size // _FUSED.block_n), heads, len(tokens))](
             partials,
@@ -140,6 +144,7 @@ def merge_and_project(
             weights.kv_up,
             out,
             tokens,
+            rows,
             *sizes,
             *_FUSED[:2],
             num_warps=_FUSED.warps,
@@ -152,6 +157,7 @@ def merge_and_project(
         lse,
         tokens,
         schedule,
+        rows,
         heads,
         shape.kv_lora_rank,
         _PLAIN.block_m,
@@ -160,7 +166,7 @@ def merge_and_project(
         **options,
     )
     _mla_project_values[(count_programs(len(tokens), heads, shape.value_size, tiling, num_sms),)](
-        *(partials, weights.kv_up, out, tokens, schedule, *sizes, tiling.block_m, tiling.block_n),
+        *(partials, weights.kv_up, out, tokens, schedule, rows, *sizes, tiling.block_m, tiling.block_n),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **options,

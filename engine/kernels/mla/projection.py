@@ -22,6 +22,7 @@ def project_by_head(
     program: tl.tensor,
     num_programs: tl.tensor,
     x_ptr: tl.tensor,
+    head_stride: tl.tensor,
     weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
@@ -31,13 +32,12 @@ def project_by_head(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Multiplies rows of `x`, [rows, HEADS, INPUTS], into `out`, [tokens, HEADS, OUTPUTS].
+    """Multiplies rows of `x`, [rows, HEADS, INPUTS] with any strides, into `out`, [tokens, HEADS, OUTPUTS].
 
     For keys, `weights` is [HEADS, INPUTS, OUTPUTS], and `x` has a row for each token. For values, `weights`
     is [HEADS, OUTPUTS, INPUTS], and a token's row of `x` is that of its first split.
@@ -60,8 +60,8 @@ def project_by_head(
     pdl_wait(PDL)
     for _ in range(first, num_tokens, step):
         is_token = slots < num_tokens
-        sources = x_ptr + rows.to(tl.int64) * ROW_STRIDE + head * HEAD_STRIDE + inputs[None, :]
-        x = tl.load(sources, is_token & (inputs < INPUTS)[None, :], 0.0)
+        sources = x_ptr + rows.to(tl.int64) * ROW_STRIDE + head.to(tl.int64) * head_stride + inputs[None, :]
+        x = tl.load(sources, is_token & (inputs < INPUTS)[None, :], 0.0, cache_modifier=".cg")
         targets = out_ptr + (tokens.to(tl.int64) * HEADS + head) * OUTPUTS + outputs
         slots += step
         rows = tl.load(tokens_ptr + slots * 3 + (1 if IS_VALUE else 0), slots < num_tokens, 0)

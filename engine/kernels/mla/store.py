@@ -81,8 +81,8 @@ def _mla_store_and_absorb(
     pdl_launch_dependents(PDL)
     if tl.program_id(0) >= rows:
         project_by_head(
-            tl.program_id(0) - rows, tl.num_programs(0) - rows, queries_ptr, key_up_ptr, absorbed_ptr,
-            tokens_ptr, schedule_ptr, False, HEADS, NOPE, RANK, QUERY_STRIDE, NOPE + ROPE, BLOCK_M, BLOCK_N,
+            tl.program_id(0) - rows, tl.num_programs(0) - rows, queries_ptr, NOPE + ROPE, key_up_ptr,
+            absorbed_ptr, tokens_ptr, schedule_ptr, False, HEADS, NOPE, RANK, QUERY_STRIDE, BLOCK_M, BLOCK_N,
             BLOCK_K, PDL,
         )  # fmt: skip
         return
