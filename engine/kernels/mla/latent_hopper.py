@@ -106,8 +106,10 @@ def _mla_latent_attention_hopper(
     within = gl.arange(0, KEYS, gl.SliceLayout(1, of_entries))
     tl.extra.cuda.gdc_launch_dependents()
     first, last = gl.load(schedule_ptr + 1 + gl.program_id(1)), gl.load(schedule_ptr + 2 + gl.program_id(1))
-    if (first == last) & (gl.program_id(1) == 0):
-        tl.extra.cuda.gdc_wait()  # the next kernel waits only for this one
+    # Sparse MLA's page table, whose pages are single tokens, is the output of an earlier kernel. And one
+    # program must wait even if it has no work, because the next kernel waits only for this one.
+    if PAGE_SIZE == 1 or (first == last) & (gl.program_id(1) == 0):
+        tl.extra.cuda.gdc_wait()
     for split in range(first, last):
         entry = splits_ptr + split * 4
         token, begin, end = gl.load(entry).to(gl.int64), gl.load(entry + 2), gl.load(entry + 3)

@@ -1,8 +1,9 @@
 """The Triton back end for sparse MLA (DeepSeek Sparse Attention), and the kernels of its indexer.
 
 One kernel stores the indexer's keys, a second scores each token's context, and a third keeps the `top_k` best
-tokens. Attention then reuses the decode kernel of `latent.py`: every token, in prefill too, is a sequence of
-at most `top_k` pages of one token each, and its selection is its page table.
+tokens. Attention then takes the latent path of `backend.py`: every token, in prefill too, has a context of at
+most `top_k` pages of one token each, and its selection is its page table. Only a prompt's first `top_k`
+tokens can attend on expanded heads.
 
 No kernel needs a size from the host that depends on the step's contents, so all of them run in CUDA graphs.
 """

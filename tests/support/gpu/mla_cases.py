@@ -91,11 +91,12 @@ class MlaStep:
             padding = tensor.new_full((len(batch.tokens) - len(tensor), tensor.shape[1]), torch.nan)
             return torch.cat((tensor, padding))
 
+        # No other kernel may come between the two calls, or it would hide a missing PDL wait.
+        inputs = padded(self.projected).split(self.widths, 1)
         if self.shape.indexer:
             queries, key, weights = padded(self.index_inputs).split(self.index_widths, 1)
             queries = queries.unflatten(1, self.shape.indexer[:2])
             backend.select_tokens(queries, key, weights, keys, batch, self.index_rope)
-        inputs = padded(self.projected).split(self.widths, 1)
         attended = backend.attend(*inputs, entries, batch, self.rope, self.weights)
         return attended[: self.num_tokens], pool.view(torch.uint8)[self.table[:-1].flatten()]
 
