@@ -55,7 +55,9 @@ class TritonMlaBackend(MlaBackend):
         programs_per_sm = 1 if self._attends_in_gluon else 2
         self._programs = max(1, programs_per_sm * kernels.num_sms // -(-heads // self._group))
         if is_tuned:
-            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(64, 64, 0, 8, 1)
+            # A program of the value projection fills an SM. Wider tiles keep 128 tokens within one wave.
+            value_tile = 64 if 2 * heads * shape.value_size // 64 <= kernels.num_sms else 128
+            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(64, value_tile, 0, 8, 1)
             self._expand = Tiling(128, 128, 64, 4, 3)
         else:
             self._absorb, self._values = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)

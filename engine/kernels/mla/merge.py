@@ -19,9 +19,10 @@ from ..launch import (
 from .interface import MlaHeadShape, MlaWeights
 from .projection import count_programs, project_by_head
 
-_MAX_FUSED_VECTORS = 64  # tokens times heads
-_FUSED = Tiling(8, 16, 0, 2, 1)
-_PLAIN = Tiling(8, 0, 0, 2, 1)
+_MAX_FUSED_VECTORS = 64  # tokens times heads; with more, reading the weights again costs more than a launch
+_FUSED_OUTPUTS = 16  # the output features of one program of the fused kernel
+_FUSED_SPLITS, _SPLITS = 16, 8  # read in one iteration; the contexts of a larger batch have fewer splits
+_WARPS = 2  # so that a thread holds 8 of the 512 features of every split, and no sum over splits leaves it
 _PROGRAMS_PER_SM = 16
 
 
@@ -137,33 +138,14 @@ def merge_and_project(
     """Writes each latent token's row of `out`. It may overwrite `partials`."""
     (tokens, _, schedule), heads, options = tables, shape.num_heads, pdl_options(out.device)
     rows, sizes = lse.shape[1], (heads, shape.nope_size, shape.kv_lora_rank, shape.value_size)
+    merge_options = {"num_warps": _WARPS, "num_stages": 1, **options}
     if len(out) * heads <= _MAX_FUSED_VECTORS:
-        _mla_merge_and_project[(-(-shape.value_size // _FUSED.block_n), heads, len(tokens))](
-            partials,
-            lse,
-            weights.kv_up,
-            out,
-            tokens,
-            rows,
-            *sizes,
-            *_FUSED[:2],
-            num_warps=_FUSED.warps,
-            num_stages=1,
-            **options,
-        )
+        grid = -(-shape.value_size // _FUSED_OUTPUTS), heads, len(tokens)
+        tensors = partials, lse, weights.kv_up, out, tokens
+        _mla_merge_and_project[grid](*tensors, rows, *sizes, _FUSED_SPLITS, _FUSED_OUTPUTS, **merge_options)
         return
     _mla_merge[(heads * min(len(tokens), max(1, _PROGRAMS_PER_SM * num_sms // heads)),)](
-        partials,
-        lse,
-        tokens,
-        schedule,
-        rows,
-        heads,
-        shape.kv_lora_rank,
-        _PLAIN.block_m,
-        num_warps=_PLAIN.warps,
-        num_stages=1,
-        **options,
+        partials, lse, tokens, schedule, rows, heads, shape.kv_lora_rank, _SPLITS, **merge_options
     )
     _mla_project_values[(count_programs(len(tokens), heads, shape.value_size, tiling, num_sms),)](
         *(partials, weights.kv_up, out, tokens, schedule, rows, *sizes, tiling.block_m, tiling.block_n),
