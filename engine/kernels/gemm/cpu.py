@@ -18,7 +18,7 @@ _KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_C
 
 def cpu_linear(kernels: Kernels, weight: Tensor, bias: Tensor | None, shared: bool) -> LinearKernel:
     """Picks the fastest GEMM for this matrix. A `shared` matrix stays alive, so oneDNN does not copy it."""
-    if weight.dtype == torch.float32:
+    if weight.dtype == torch.float32 and weight.is_cpu:  # tests also run the reference on GPU tensors
         if "fbgemm" in torch.backends.quantized.supported_engines and _fits_float16(weight):
             return FbgemmLinear(kernels, weight, bias)
         is_large = weight.numel() >= _MIN_ONEDNN_WEIGHTS

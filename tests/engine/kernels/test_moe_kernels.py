@@ -220,6 +220,25 @@ def test_fp8_and_int8_experts(dtype, stored, group, quantizes_inputs, input_scal
     )
     experts = experts._replace(gate_up=gate_up, down=down)
     output = TritonMoe(TritonKernels(DEVICE, dtype), spec, experts, True).forward(x)
-    # With W8A8, a last bit of the first GEMM's output can move a value to the next 8-bit step.
-    limit = 1e-5 if DEVICE.type == "cpu" else 0.04 if quantizes_inputs else 0.01
-    assert row_errors(output, expected_output(x, spec, experts)).max() < limit
+    errors = row_errors(output, expected_output(x, spec, experts))
+    if DEVICE.type == "cuda" and quantizes_inputs:
+        # A last bit of the first GEMM's output can move an activation to the next 8-bit step, which is up to
+        # an eighth away. Skipping the quantisation would give a mean error of about 0.05.
+        assert errors.mean() < 0.025 and errors.max() < 0.125
+    else:
+        assert errors.max() < (1e-5 if dtype == torch.float32 else 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_float16_gives_the_same_bits_in_every_replay_of_a_cuda_graph(tokens):
+    x, spec, experts = expert_case(Routing(40, 3, renormalize=True), tokens, torch.float16, None, 520, 136)
+    moe, graph = TritonKernels(DEVICE, x.dtype).moe(spec, experts), torch.cuda.CUDAGraph()
+    moe.forward(x)
+    with torch.cuda.graph(graph):
+        output = moe.forward(x)
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(output, moe.forward(x))
+    assert_close(output, expected_output(x, spec, experts))
