@@ -16,13 +16,22 @@ from ..interface import SILU, ExpertActivation, Kernels, LinearKernel, Norm, Pac
 from ..launch import pdl_launch_and_wait, pdl_options
 from ..moe.interface import ExpertLists, GroupedGemm, activate
 from ..selection import triton_is_tested
-from . import general
+from . import general, scratch
 from .repack import RepackedMatrix, can_repack, repack, sort_columns
-from .tiling import MANY_ROWS, MAX_SPLITS, Tiling, expert_tiling, general_tiling, linear_tiling, with_splits
+from .tiling import (
+    MANY_ROWS,
+    MANY_ROWS_GENERAL,
+    MAX_SPLITS,
+    Tiling,
+    expert_tiling,
+    general_tiling,
+    linear_tiling,
+    with_splits,
+)
 
 HAS_HOPPER_KERNEL = triton_is_tested()
 if HAS_HOPPER_KERNEL:
-    from . import hopper, scratch
+    from . import hopper, hopper_unpack
 
 _SUM_BLOCK = 1024
 _kernel: Callable[..., Any] = triton.jit(do_not_specialize=["rows", "splits"])
@@ -92,6 +101,13 @@ class PackedGemm:
         else:
             general.multiply(x, self.matrix, self.bias, out, tiling, activation, lists)
 
+    def unpack_rows(self, first: int, out: Tensor) -> None:
+        """Fills `out`, [rows, k], with the dequantised weights from row `first` on."""
+        if isinstance(self.matrix, RepackedMatrix):
+            hopper_unpack.unpack_rows(self.matrix, first, out)
+        else:
+            general.unpack_rows(self.matrix, first, out)
+
 
 class PackedLinear(LinearKernel):
     """Runs a weight-only quantised linear layer, with the MLP's activation as the gate-up GEMM's epilogue."""
@@ -108,16 +124,15 @@ class PackedLinear(LinearKernel):
     def tiling(self, rows: int) -> Tiling | None:
         """Returns the fused kernel's tiling for this many tokens, or None if cuBLAS should run.
 
-        cuBLAS tiles for the whole GPU, so it is not used on an SM partition.
+        cuBLAS tiles for the whole GPU, so the Hopper kernel keeps all batches on an SM partition.
         """
         gemm, num_sms = self._gemm, self._kernels.num_sms
-        if not isinstance(gemm.matrix, RepackedMatrix):
-            tiling = general_tiling(rows)
-        elif rows < MANY_ROWS or num_sms < self._total_sms:
+        if isinstance(gemm.matrix, RepackedMatrix):
+            is_fused = rows < MANY_ROWS or num_sms < self._total_sms
             tiling = linear_tiling(rows, gemm.matrix.weight_bytes)
         else:
-            return None
-        return with_splits(tiling, -(-rows // tiling.block_m), gemm.n, gemm.k, num_sms)
+            is_fused, tiling = rows < MANY_ROWS_GENERAL, general_tiling(rows)
+        return with_splits(tiling, -(-rows // tiling.block_m), gemm.n, gemm.k, num_sms) if is_fused else None
 
     def forward(self, x: Tensor) -> Tensor:
         return self._summed(self._partial_sums(x, self.tiling(len(x))), gated=False)
@@ -144,8 +159,7 @@ class PackedLinear(LinearKernel):
         gemm = self._gemm
         x = x.contiguous() if self._input_order is None else x.index_select(1, self._input_order)
         if tiling is None:
-            assert isinstance(gemm.matrix, RepackedMatrix)
-            return scratch.multiply(x, gemm.matrix, gemm.bias)[None]
+            return scratch.multiply(x, gemm.n, gemm.unpack_rows, gemm.bias)[None]
         out = x.new_empty(tiling.splits, len(x), gemm.n // (2 if activation else 1))
         gemm.multiply(x, out, tiling, activation)
         return out
@@ -156,16 +170,9 @@ class PackedLinear(LinearKernel):
         if splits == 1:
             return partials[0]
         out = partials.new_empty(rows, n // 2 if gated else n)
-        _sum_splits[(rows, -(-out.shape[1] // _SUM_BLOCK))](
-            partials,
-            out,
-            rows,
-            splits,
-            MAX_SPLITS,
-            out.shape[1],
-            gated,
-            _SUM_BLOCK,
-            **pdl_options(out.device),
+        width = out.shape[1]
+        _sum_splits[(rows, -(-width // _SUM_BLOCK))](
+            partials, out, rows, splits, MAX_SPLITS, width, gated, _SUM_BLOCK, **pdl_options(out.device)
         )
         return out
 

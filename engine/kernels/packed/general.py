@@ -15,6 +15,8 @@ from ..launch import kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_optio
 from ..moe.interface import ExpertLists, activate, find_tile
 from .tiling import Tiling
 
+_UNPACK_BLOCK = 64
+
 
 @kernel
 def _small_float(bits: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
@@ -40,16 +42,44 @@ def _float_scales(scales: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def _load_codes(
-    row_ptrs: tl.tensor, start: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, KIND: tl.constexpr
+def _load_weights(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,
+    column_groups_ptr: tl.tensor,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    start: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the codes of `BLOCK_K` inputs as float32, [outputs, BLOCK_K]."""
+    """Dequantises `BLOCK_K` inputs of these `outputs` to float32, apart from any output scales.
+
+    Each `RUN` consecutive inputs share a scale. Past the last input, the weights are finite but meaningless.
+    """
     per_byte: tl.constexpr = 1 if KIND == "int8" else 2
     at = tl.multiple_of(start // per_byte, BLOCK_K // per_byte) + tl.arange(0, BLOCK_K // per_byte)[None, :]
-    codes = tl.load(row_ptrs[:, None] + at, at < K // per_byte, other=0)
+    codes = tl.load(
+        codes_ptr + (expert * N + outputs)[:, None] * (K // per_byte) + at, at < K // per_byte, other=0
+    )
     if KIND != "int8":
         codes = tl.interleave(codes & 15, codes >> 4)
-    return _small_float(codes, 2, 1) if KIND == "fp4" else codes.to(tl.float32)
+    weights = _small_float(codes, 2, 1) if KIND == "fp4" else codes.to(tl.float32)
+    weights = tl.reshape(weights, (outputs.shape[0], BLOCK_K // RUN, RUN))
+    runs = tl.minimum(start + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
+    groups = runs // GROUP if column_groups_ptr is None else tl.load(column_groups_ptr + expert * K + runs)
+    offsets = (expert * GROUPS + groups[None, :]) * N + outputs[:, None]
+    if zero_points_ptr is not None:
+        weights -= tl.load(zero_points_ptr + offsets).to(tl.float32)[:, :, None]
+    elif KIND != "fp4":
+        weights -= 8 if KIND == "int4" else 128
+    weights *= _float_scales(tl.load(scales_ptr + offsets))[:, :, None]
+    return tl.reshape(weights, (outputs.shape[0], BLOCK_K))
 
 
 @kernel_for_any_rows
@@ -85,7 +115,7 @@ def _packed_gemm(
 ) -> None:
     """Multiplies `BLOCK_M` rows of `x`, [rows, K], by `BLOCK_N` rows of the weights, [N, K].
 
-    The grid's second axis splits K into ranges of `span` inputs. Each `RUN` consecutive inputs share a scale.
+    The grid's second axis splits K into ranges of `span` inputs.
     With an `ACTIVATION`, a block alternates gate rows and up rows, and has half as many outputs. With
     `counts_ptr`, the weights are a stack of experts, and the rows are those of `GroupedGemm.forward`.
     """
@@ -108,26 +138,16 @@ def _packed_gemm(
         x_rows, out_rows = pairs // TOP_K if gated else row + slots, row + slots if gated else pairs
     own = tl.arange(0, BLOCK_N)
     own = own % 2 * width + (block * written + own // 2) % width if gated else (block * written + own) % width
-    code_rows = codes_ptr + (expert * N + own) * (K if KIND == "int8" else K // 2)
     xs = x_ptr + x_rows.to(tl.int64)[:, None] * K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(split * span, tl.minimum(split * span + span, K), BLOCK_K):
-        run_starts = tl.minimum(start + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
-        if column_groups_ptr is None:
-            groups = run_starts // GROUP
-        else:
-            groups = tl.load(column_groups_ptr + expert * K + run_starts)
-        offsets = (expert * GROUPS + groups[None, :]) * N + own[:, None]
-        weights = tl.reshape(_load_codes(code_rows, start, K, BLOCK_K, KIND), (BLOCK_N, BLOCK_K // RUN, RUN))
-        if zero_points_ptr is not None:
-            weights -= tl.load(zero_points_ptr + offsets).to(tl.float32)[:, :, None]
-        elif KIND != "fp4":
-            weights -= 8 if KIND == "int4" else 128
-        weights *= _float_scales(tl.load(scales_ptr + offsets))[:, :, None]
+        weights = _load_weights(
+            codes_ptr, scales_ptr, zero_points_ptr, column_groups_ptr, expert, own, start,
+            N, K, KIND, GROUPS, GROUP, RUN, BLOCK_K,
+        )  # fmt: skip
         columns = start + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(xs + columns, is_token[:, None] & (columns < K), other=0.0)
-        weights = tl.reshape(weights, (BLOCK_N, BLOCK_K)).to(x.dtype)
-        acc = tl.dot(x, tl.trans(weights), acc, input_precision="ieee")
+        acc = tl.dot(x, tl.trans(weights.to(x.dtype)), acc, input_precision="ieee")
     if output_scales_ptr is not None:
         acc *= tl.load(output_scales_ptr + expert * N + own)[None, :]
     if bias_ptr is not None:
@@ -139,6 +159,57 @@ def _packed_gemm(
     tl.store(
         out_ptr + out_rows.to(tl.int64)[:, None] * width + outputs, acc, is_token[:, None] & (outputs < width)
     )
+
+
+@kernel
+def _unpack_rows(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,
+    output_scales_ptr: tl.tensor,
+    column_groups_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes one square tile of the weights, [N, K], to `out`, whose first row is row `first`."""
+    start, rows = tl.program_id(0) * BLOCK, tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    own, columns = (first + rows) % N, start + tl.arange(0, BLOCK)[None, :]
+    weights = _load_weights(
+        codes_ptr, scales_ptr, zero_points_ptr, column_groups_ptr, 0, own, start,
+        N, K, KIND, GROUPS, GROUP, RUN, BLOCK,
+    )  # fmt: skip
+    if output_scales_ptr is not None:
+        weights *= tl.load(output_scales_ptr + own)[:, None]
+    tl.store(out_ptr + rows[:, None] * K + columns, weights, (first + rows < N)[:, None] & (columns < K))
+
+
+def _matrix_arguments(
+    matrix: PackedMatrix, k: int, block_k: int
+) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    """Returns the kernels' arguments from `codes_ptr` to `column_groups_ptr`, and those from `N` to `RUN`."""
+    groups, n = matrix.scales.shape[-2:]
+    scales = matrix.scales.view(torch.int8) if matrix.scales.dtype == FP8 else matrix.scales
+    run = math.gcd(block_k, matrix.group if groups > 1 else 0) if matrix.column_groups is None else 1
+    tensors = matrix.codes, scales, matrix.zero_points, matrix.output_scales, matrix.column_groups
+    return tensors, (n, k, matrix.kind, groups, matrix.group, run)
+
+
+def unpack_rows(matrix: PackedMatrix, first: int, out: Tensor) -> None:
+    """Fills `out`, [rows, k], with the weights from row `first` on.
+
+    `rows` is a multiple of 64, unless `out` ends at the matrix's last row.
+    """
+    rows, k = out.shape
+    tensors, sizes = _matrix_arguments(matrix, k, _UNPACK_BLOCK)
+    grid = -(-k // _UNPACK_BLOCK), -(-rows // _UNPACK_BLOCK)
+    _unpack_rows[grid](*tensors, out, first, *sizes, _UNPACK_BLOCK)
 
 
 def row_arguments(x: Tensor, lists: ExpertLists | None, block_m: int) -> tuple[int, tuple[object, ...]]:
@@ -160,13 +231,11 @@ def multiply(
     lists: ExpertLists | None = None,
 ) -> None:
     """Implements `PackedGemm.multiply` for a matrix of contiguous tensors."""
-    (groups, n), k = matrix.scales.shape[-2:], x.shape[1]
+    n, k = matrix.scales.shape[-1], x.shape[1]
     row_blocks, rows = row_arguments(x, lists, tiling.block_m)
-    scales = matrix.scales.view(torch.int8) if matrix.scales.dtype == FP8 else matrix.scales
-    run = math.gcd(tiling.block_k, matrix.group if groups > 1 else 0) if matrix.column_groups is None else 1
+    tensors, sizes = _matrix_arguments(matrix, k, tiling.block_k)
     _packed_gemm[(row_blocks * -(-n // tiling.block_n), tiling.splits)](
-        *(x, matrix.codes, scales, matrix.zero_points, matrix.output_scales, matrix.column_groups, bias, out),
-        *(tiling.span(k), *rows, n, k, matrix.kind, groups, matrix.group, run),
+        *(x, *tensors, bias, out, tiling.span(k), *rows, *sizes),
         *(*(activation or (None, None, None)), tiling.block_m, tiling.block_n, tiling.block_k),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -1,8 +1,8 @@
 """The Gluon functions that bring a block of repacked weights through shared memory into registers.
 
-The kernels in `hopper.py` and `scratch.py` call them. A `matrix` is the tuple of pointers to the codes, the
-scales and any zero points, and `sizes` is (outputs, inputs, log2 of the group size). `buffers` has the same
-members as `matrix`, each with several stages. In the codes, one input of eight outputs takes `WORDS` int32s.
+The kernels in `hopper.py` and `hopper_unpack.py` call them. A `matrix` is the tuple of pointers to the codes,
+the scales and any zero points, and `sizes` is (outputs, inputs, log2 of the group size). `buffers` has the
+same members as `matrix`, each with several stages. One input of eight outputs takes `WORDS` int32s of codes.
 """
 
 from typing import Any

@@ -85,12 +85,26 @@ def test_repacking_makes_the_offset_of_most_int4_zero_points_exact():
     assert not errors[torch.isin(matrix.zero_points.long(), exact_points)].any()
 
 
-@pytest.mark.gpu
 @pytest.mark.libraries
-@pytest.mark.parametrize(("name", "dtype"), [(FORMATS[1], torch.bfloat16), ("nvfp4", torch.float16)])
-def test_many_tokens_dequantise_the_matrix_in_pieces(name, dtype, monkeypatch):
-    monkeypatch.setattr(scratch, "SCRATCH_WEIGHTS", 256 * 336)
-    check_linear(random_matrix(name, 656, 336, dtype), dtype, tiling.MANY_ROWS + 3)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("name", "n", "k"), [(FORMATS[1], 272, 80), ("nvfp4", 272, 336), ("int8", 261, 70)])
+def test_many_tokens_dequantise_the_matrix_in_pieces(name, n, k, dtype, monkeypatch):
+    monkeypatch.setattr(scratch, "SCRATCH_WEIGHTS", 256 * k)
+    check_linear(random_matrix(name, n, k, dtype), dtype, tiling.MANY_ROWS + 3)
+
+
+@pytest.mark.parametrize("mean_share", [1 / 4, 1 / 16, 1 / 48])
+def test_the_warm_up_reaches_every_tiling(mean_share):
+    def tilings(row_counts):
+        found = set()
+        for rows in row_counts:
+            experts = tiling.expert_tiling(rows, rows * mean_share, 1 << 20, 0.55, 132)
+            linear = tiling.linear_tiling(rows, 0.55)
+            fused = tiling.with_splits(linear, -(-rows // linear.block_m), 5120, 8192, 132)
+            found |= {("experts", experts), ("linear", fused if rows < tiling.MANY_ROWS else None)}
+        return found
+
+    assert tilings(tiling.warmup_rows(8192)) == tilings(range(1, 8193))
 
 
 @pytest.mark.parametrize(
