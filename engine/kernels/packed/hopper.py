@@ -116,6 +116,8 @@ def _accumulate(
     # The maximum tells the compiler that the loop runs. Otherwise ptxas would serialise the WGMMAs.
     for step in range(gl.maximum(gl.cdiv(end - begin, BLOCK_K), 1)):
         async_copy.wait_group(AHEAD - 1)
+        if BLOCK_M > 8:  # WGMMA reads the inputs through the async proxy
+            hopper.fence_async_shared()
         barrier()
         if BLOCK_M > 8:  # a WGMMA may read the previous stage until the first of this stage has started
             acc = _multiply_stage(acc, buffers, inputs.index(stage), stage, KIND)

@@ -101,9 +101,9 @@ def with_splits(tiling: Tiling, row_blocks: int, n: int, k: int, num_sms: int) -
 
     def cost_ns(split: Tiling) -> float:
         programs = -(-tiles * split.splits // num_sms)
-        sums_ns = 0 if split.splits == 1 else 1000 + split.splits * (100 + rows * n / 1250)
+        sums_ns = 0 if split.splits == 1 else 1000 + split.splits * (100 + rows * n / 1000)
         busy = programs + -programs % tiling.resident / 2
-        return busy * split.span(k) * ns_per_input + 400 * programs + sums_ns
+        return busy * split.span(k) * ns_per_input + 800 * programs + sums_ns
 
     if rows > MANY_ROWS:
         return tiling
