@@ -16,9 +16,8 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
-from ..attention.metadata import KernelConfig
 from ..interface import Kernels
-from ..launch import Tiling, new_rows, power_of_two
+from ..launch import Tiling, new_rows
 from ..selection import triton_is_tested
 from . import expanded, latent, merge, metadata, store
 from .interface import WORKSPACE_VALUES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
@@ -30,7 +29,6 @@ if triton_is_tested():
 # Expanding a key costs as much as 60 to 130 tokens' attention to its latent, depending on how well the step's
 # tiles fill the GPU.
 _MAX_LATENT_CHUNK = 96
-_GENERAL_LATENT = KernelConfig(16, 4, 2)
 _POWERS_OF_TWO = (16, 32, 64, 128, 256, 512)
 
 
@@ -50,14 +48,15 @@ class TritonMlaBackend(MlaBackend):
         self._attends_in_gluon = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
         self._width = heads * (shape.nope_size + shape.value_size) + shape.rope_size
         self._blocks_per_pass = max(1, WORKSPACE_VALUES // (self._width * metadata.BLOCK_TOKENS))
-        self._group = min(64, max(16, power_of_two(heads))) if self._attends_in_gluon else 16
-        # The Gluon kernels fill an SM's shared memory with one program.
-        programs_per_sm = 1 if self._attends_in_gluon else 2
-        self._programs = max(1, programs_per_sm * kernels.num_sms // -(-heads // self._group))
+        # Each group of heads has this many programs. A program of the Gluon kernels fills an SM.
+        per_sm, group = (1, latent_hopper_wide.GROUP) if self._attends_in_gluon else (2, latent.GROUP)
+        self._programs = max(1, per_sm * kernels.num_sms // -(-heads // group))
         if is_tuned:
             # A program of the value projection fills an SM. Wider tiles keep 128 tokens within one wave.
             value_tile = 64 if 2 * heads * shape.value_size // 64 <= kernels.num_sms else 128
-            self._absorb, self._values = Tiling(32, 128, 0, 4, 1), Tiling(64, value_tile, 0, 8, 1)
+            # The absorption's weights stay within 32 KB, as the programs that store tokens reserve as much.
+            key_tile = 128 if shape.nope_size <= 128 else 64
+            self._absorb, self._values = Tiling(32, key_tile, 0, 4, 1), Tiling(64, value_tile, 0, 8, 1)
             self._expand = Tiling(128, 128, 64, 4, 3)
         else:
             self._absorb, self._values = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)
@@ -120,7 +119,7 @@ class TritonMlaBackend(MlaBackend):
         return out
 
     def _num_expanded_tokens(self, start: int, count: int) -> int:
-        """Returns how many of a prefill span's first tokens attend on expanded heads."""
+        """Returns how many of a prefill span's first tokens attend on expanded heads: all or none."""
         return count if self._can_expand and count > min(start, _MAX_LATENT_CHUNK) else 0
 
     def _latent_contexts(self, tokens: Ints, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
@@ -149,15 +148,12 @@ class TritonMlaBackend(MlaBackend):
             *(len(splits), weights.kv_scale, shape.scale * math.log2(math.e), heads, shape.nope_size),
             *(queries.stride(0), cache.shape[1], *cache.stride()[:2]),
         )
-        grid = -(-heads // self._group), self._programs
         if not self._attends_in_gluon:
-            sizes = self._group, _GENERAL_LATENT.block_keys, shape.kv_lora_rank, shape.rope_size
-            options = _GENERAL_LATENT.launch_options(cache.device)
-            latent._mla_latent_attention[grid](*arguments, *sizes, **options)
-        elif self._group == 64:
-            latent_hopper_wide._mla_latent_attention_wide[grid](*arguments, launch_pdl=True, maxnreg=128)
+            latent.attend(arguments, shape, self._programs, cache.device)
+        elif heads <= latent_hopper.MAX_HEADS:
+            latent_hopper.attend(arguments, heads, self._programs)
         else:
-            latent_hopper._mla_latent_attention_hopper[grid](*arguments, self._group, launch_pdl=True)
+            latent_hopper_wide.attend(arguments, heads, self._programs)
         merge.merge_and_project(
             shape, partials, lse, weights, out, tables, self._values, self._kernels.num_sms
         )

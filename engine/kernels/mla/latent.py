@@ -6,10 +6,16 @@ read the same cached latent as both key and value. `merge.py` applies the value 
 (`lse`) are in base 2.
 """
 
+import torch
 import triton.language as tl
 
+from ..attention.metadata import KernelConfig
 from ..launch import kernel_for_any_rows, pdl_launch_and_wait
+from .interface import MlaHeadShape
 from .paged_cache import find_entries, load_widened, rope_keys
+
+GROUP = 16  # the heads of one program
+_CONFIG = KernelConfig(16, 4, 2)  # it fits any GPU's shared memory, in float32 too
 
 
 @kernel_for_any_rows
@@ -74,3 +80,17 @@ def _mla_latent_attention(
         result = acc * (kv_scale / row_sum)[:, None]
         tl.store(partial_ptr + targets[:, None] * RANK + features, result, is_head[:, None])
         tl.store(lse_ptr + targets, row_max + tl.log2(row_sum), is_head)
+
+
+def attend(
+    arguments: tuple[object, ...], shape: MlaHeadShape, num_programs: int, device: torch.device
+) -> None:
+    """Launches the kernel. `arguments` are the leading ones, which the Hopper kernels take too."""
+    _mla_latent_attention[(-(-shape.num_heads // GROUP), num_programs)](
+        *arguments,
+        GROUP,
+        _CONFIG.block_keys,
+        shape.kv_lora_rank,
+        shape.rope_size,
+        **_CONFIG.launch_options(device),
+    )

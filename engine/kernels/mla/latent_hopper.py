@@ -14,6 +14,7 @@ from ..gluon_names import async_load, barrier, function, function_for_any_rows
 from .metadata import SPLIT_KEYS
 from .paged_cache import find_entries, rope_keys
 
+MAX_HEADS = 32  # with more, the accumulator would not fit the registers
 KEYS, RANK, ROPE = gl.constexpr(SPLIT_KEYS), gl.constexpr(512), gl.constexpr(64)
 COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a thread copies 16 bytes at a time
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
@@ -185,3 +186,9 @@ def _mla_latent_attention_hopper(
         columns = gl.arange(0, GROUP, gl.SliceLayout(0, of_gemms))
         gl.store(lse_ptr + columns * rows + split, top + gl.log2(total), columns < HEADS)
         barrier()  # the next split's copies may reuse the memory of `transposed`
+
+
+def attend(arguments: tuple[object, ...], heads: int, num_programs: int) -> None:
+    _mla_latent_attention_hopper[(1, num_programs)](
+        *arguments, 16 if heads <= 16 else MAX_HEADS, launch_pdl=True
+    )

@@ -14,7 +14,18 @@ from ..gluon_names import barrier, function, function_for_any_rows
 from .latent_hopper import COPIED, KEYS, ROPE, SWIZZLED, copy_rows, find_block, prefetch_block
 from .paged_cache import rope_keys
 
-_GROUP, _HALF = gl.constexpr(64), gl.constexpr(256)
+GROUP = 64  # the heads of one program
+_GROUP, _HALF = gl.constexpr(GROUP), gl.constexpr(256)
+# WGMMA's layout for a half, after neighbouring threads swap pairs so that they store whole 32-byte sectors.
+_STORED = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 256],
+    )
+)
 
 
 @function
@@ -153,10 +164,11 @@ def _sum_values(
             barrier()
             mbarrier.arrive(empty.index(count % 2))
             count += 1
-        heads = (gl.program_id(0) * _GROUP + gl.arange(0, _GROUP, of_rows))[:, None]
+        heads = (gl.program_id(0) * _GROUP + gl.arange(0, _GROUP, gl.SliceLayout(1, _STORED)))[:, None]
         targets = partial_ptr + ((heads * rows + split).to(gl.int64) * 2 + half) * _HALF
-        features = gl.arange(0, _HALF, gl.SliceLayout(0, of_result))[None, :]
-        gl.store(targets + features, (acc * factor[:, None]).to(partial_ptr.dtype.element_ty), heads < HEADS)
+        features = gl.arange(0, _HALF, gl.SliceLayout(0, _STORED))[None, :]
+        result = gl.convert_layout((acc * factor[:, None]).to(partial_ptr.dtype.element_ty), _STORED)
+        gl.store(targets + features, result, heads < HEADS)
 
 
 @function_for_any_rows
@@ -213,3 +225,9 @@ def _mla_latent_attention_wide(
     for stage in gl.static_range(2):
         mbarrier.invalidate(full.index(stage))
         mbarrier.invalidate(empty.index(stage))
+
+
+def attend(arguments: tuple[object, ...], heads: int, num_programs: int) -> None:
+    """Launches the kernel. Its four warpgroups divide the registers of 512 threads with 128 each."""
+    grid = -(-heads // GROUP), num_programs
+    _mla_latent_attention_wide[grid](*arguments, launch_pdl=True, maxnreg=128)

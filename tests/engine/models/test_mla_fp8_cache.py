@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from support.harness.real_engine import LocalEngine
 from support.harness.thread_ranks import PROMPTS, logits_on_ranks
 from support.models.fp8_models import rounded
-from support.models.tiny_models import reference_model
+from support.models.tiny_models import random_prompts, reference_model
 from twostroke.engine.models.source import read_model
 
 FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
@@ -75,3 +76,13 @@ def test_the_bytes_of_a_token_in_the_published_shapes(tmp_path, model_type, toke
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     config = read_model(tmp_path).config
     assert config.kv_layout(16, "bfloat16", "fp8_e4m3").page_bytes == config.layers * 16 * token_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["deepseek_v32", "kimi_linear"])
+def test_a_gpu_gives_the_tokens_of_the_cpu(tiny_model, family):
+    """The prompts are chunked and decoded in CUDA graphs, in float32."""
+    settings = {"dtype": "float32", "chunked_prefill_size": 64, "max_running_requests": 4, **FP8_KV}
+    folder, prompts = tiny_model(family), random_prompts(5, 150)
+    expected = LocalEngine(folder, **settings).generate(prompts, 8)
+    assert LocalEngine(folder, device="cuda", **settings).generate(prompts, 8) == expected

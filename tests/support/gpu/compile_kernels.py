@@ -158,16 +158,18 @@ def main():
         backend.attend(qkv, kv, own, None, window, sinks)
     rope, kv_up = MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True), MlaWeights(floats(4096, 512))
     mla.attend(floats(51, 3072), floats(51, 576), floats(4, 9, 16, 576)[:, 1], batch, rope, kv_up)
+    single = HostBatch.of(SchedulerOutput(spans[:1]), kernels).to_device(ints(3, 64))
+    mla.attend(floats(1, 3072), floats(1, 576), floats(4, 9, 16, 576)[:, 1], single, rope, kv_up)
 
-    # This is GLM-5 with --tp-size 8 and an FP8 cache.
-    sparse = kernels.sparse_mla(MlaHeadShape(8, 512, 64, 192, 256, 0.1, IndexerShape(32, 128, 2048)))
+    # This is GLM-5 with an FP8 cache.
+    sparse = kernels.sparse_mla(MlaHeadShape(64, 512, 64, 192, 256, 0.1, IndexerShape(32, 128, 2048)))
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     latents, keys = torch.zeros(4, 9, 16 * 768, dtype=FP8)[:, 1].split([16 * 640, 16 * 128], 1)
     key, weights = floats(51, 160).split([128, 32], 1)
     norm = IndexerRope(torch.zeros(9, 64), torch.ones(128), torch.ones(128), 1e-6, True)
     sparse.select_tokens(floats(51, 32, 128), key, weights, keys.view(4, 16, 128), batch, norm)
-    kv_up = MlaWeights(floats(3584, 512), 0.5)
-    sparse.attend(floats(51, 2048), floats(51, 576), latents.view(4, 16, 640), batch, rope, kv_up)
+    kv_up = MlaWeights(floats(28_672, 512), 0.5)
+    sparse.attend(floats(51, 16_384), floats(51, 576), latents.view(4, 16, 640), batch, rope, kv_up)
 
     # These are the shapes of Qwen3.5-27B and of Kimi Linear, with the values of a head in one page.
     for net, piece in (
