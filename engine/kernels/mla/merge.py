@@ -31,7 +31,8 @@ def _merged(
     partial_ptr: tl.tensor, lse_ptr: tl.tensor, count: tl.tensor, RANK: tl.constexpr, SPLITS: tl.constexpr
 ) -> tl.tensor:
     """Returns the mean of `count` consecutive splits, [1, RANK], weighted by their shares of the softmax."""
-    acc, total = tl.zeros((1, RANK), tl.float32), tl.zeros((1, 1), tl.float32)
+    # The first split rescales `total` to 0. It starts at 1 so that a padding row does not divide by zero.
+    acc, total = tl.zeros((1, RANK), tl.float32), tl.full((1, 1), 1.0, tl.float32)
     top = tl.full((1, 1), float("-inf"), tl.float32)
     for start in range(0, count, SPLITS):
         splits = start + tl.arange(0, SPLITS)[:, None]
