@@ -35,12 +35,14 @@ _EARLY_LOADS = tl.constexpr(16)  # a thread of the gate-up GEMV starts this many
 _MAX_INPUTS = 32_768  # a longer row does not fit the registers of a program
 
 
-def _down_tiling(inputs: int) -> tuple[int, int]:
-    """Returns the rows of weights and the warps of a program of the down GEMV.
+def _down_tiling(inputs: int) -> tuple[int, int, int | None]:
+    """Returns the rows of weights, the warps and the register limit of a program of the down GEMV.
 
-    Every program reads all the activations, so it takes four rows if those fit in 96 registers a thread.
+    Every program reads all the activations, so it takes as many rows as fit in 96 registers a thread. With
+    short rows little else needs registers, and the limit lets two programs share an SM.
     """
-    return 4 if inputs <= 12_288 else 2, min(8, power_of_two(-(-inputs // 1024)))
+    rows = 8 if inputs <= 6144 else 4 if inputs <= 12_288 else 2
+    return rows, min(8, power_of_two(-(-inputs // 768))), 128 if rows == 8 else None
 
 
 @kernel
@@ -471,11 +473,12 @@ class GemvMoe:
             num_warps=1,
             **self._pdl,
         )
-        rows, warps = _down_tiling(inputs)
+        rows, warps, registers = _down_tiling(inputs)
         _down_gemv[(x.shape[1] // rows,)](
             *(activations, *routing, x, extra, out, gate, shared_down, shared_width),
             *(rows, 32 * warps, add_to is not None, *self._down),
             num_warps=warps,
+            maxnreg=registers,
             **self._pdl,
         )
         return out

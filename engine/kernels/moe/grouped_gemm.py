@@ -22,19 +22,20 @@ from ..launch import (
 from .interface import ExpertLists, GroupedGemm, activate, find_tile
 
 _MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
-_SCALE_RUN = 32
 
 
 def tiling_for(mean_count: float, item_bytes: int, tuned: bool) -> Tiling:
     """Returns the grouped GEMM's tiling. In the gate-up GEMM, `block_n` counts gate and up rows together.
 
     A tile holds about twice the expected list, so that few experts are read twice. The stages are small, so
-    that three programs share an SM, and their loads hide the time that each one takes to find its tile.
+    that several programs share an SM, and their loads hide the time that each one takes to find its tile.
     """
     if not tuned:
         return Tiling(16 if mean_count <= 8 else 64, 64, 64, 4, 3)
     if mean_count > 16:
         return Tiling(64, 128, 128 // item_bytes, 4, 3)
+    if mean_count > 8:  # popular experts have several tiles, and wider blocks read those tokens less often
+        return Tiling(32, 128, 128 // item_bytes, 4, 4)
     return Tiling(16 if mean_count <= 4 else 32, 64, 128, 4, 3 if item_bytes == 2 else 4)
 
 
@@ -76,7 +77,6 @@ def _grouped_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -86,7 +86,7 @@ def _grouped_gemm(
     """Multiplies `BLOCK_N` rows of the weights, [LOCAL, N, K], by one tile of one expert's pairs.
 
     `GroupedGemm.forward` gives the shapes of `x` and `out`. `x` has the weights' type if it has `x_scales`,
-    one for each row. The weights' scales are [LOCAL, groups, N / SCALE_ROWS], and `bias` is [LOCAL, N]. A
+    one for each row. The weights' scales are [LOCAL, groups, N], and `bias` is [LOCAL, N]. A
     pipeline stage holds `STEPS` tiles of `STEP` inputs, each within one group and padded to `BLOCK_K`.
     """
     width: tl.constexpr = N // 2 if GATED else N
@@ -106,7 +106,7 @@ def _grouped_gemm(
     xs = x_ptr + x_rows[None, :] * K + inputs[:, None]
     weights = weight_ptr + (expert.to(tl.int64) * N + own)[:, None] * K + inputs[None, :]
     if scales_ptr is not None:
-        scales = scales_ptr + expert * ((K + GROUP - 1) // GROUP * (N // SCALE_ROWS)) + own // SCALE_ROWS
+        scales = scales_ptr + expert * ((K + GROUP - 1) // GROUP * N) + own
     is_int32: tl.constexpr = x_ptr.dtype.element_ty == tl.int8 and GROUP >= K
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if is_int32 else tl.float32)
     for stage in tl.range(0, K, STEPS * STEP, num_stages=STAGES):
@@ -120,7 +120,7 @@ def _grouped_gemm(
                 x = tl.load(xs + start, mask[None, :] & inside[:, None], other=0.0)
             if GROUP < K:
                 group = tl.minimum(start, K - 1) // GROUP
-                acc += _dot(tile, x, None) * tl.load(scales + group * (N // SCALE_ROWS))[:, None]
+                acc += _dot(tile, x, None) * tl.load(scales + group * N)[:, None]
             else:
                 acc = _dot(tile, x, acc)
     if scales_ptr is not None and GROUP >= K:
@@ -134,18 +134,6 @@ def _grouped_gemm(
         acc = activate(gate, up, ACTIVATION, ALPHA, LIMIT)
     out_rows, outputs = sorted_rows if GATED else pairs, first + tl.arange(0, written)[:, None]
     tl.store(out_ptr + out_rows[None, :] * width + outputs, acc, mask[None, :] & (outputs < width))
-
-
-def _without_repeats(scales: Tensor) -> tuple[Tensor, int]:
-    """Returns one scale for each run of rows that share theirs, and the length of a run.
-
-    In a checkpoint with blocks of 128 by 128, the repeats would add 3% to the bytes that the GEMM reads.
-    """
-    if scales.shape[-1] % _SCALE_RUN == 0:
-        runs = scales.unflatten(-1, (-1, _SCALE_RUN))
-        if (runs == runs[..., :1]).all():
-            return runs[..., 0].contiguous(), _SCALE_RUN
-    return scales, 1
 
 
 class TritonGroupedGemm(GroupedGemm):
@@ -166,8 +154,7 @@ class TritonGroupedGemm(GroupedGemm):
         # A tile lies within one group of scales, so its size is a power of two that divides the group's.
         self._max_step = group & -group if group < k else max(_MIN_BLOCK_K, power_of_two(k))
         stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
-        scales, scale_rows = (scales, 1) if scales is None or group == k else _without_repeats(scales)
-        sizes = local, power_of_two(local), n, k, group, scale_rows, self._gated
+        sizes = local, power_of_two(local), n, k, group, self._gated
         self._arguments = stored, scales, bias, *sizes, *(activation or SILU)
 
     def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:

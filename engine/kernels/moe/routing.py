@@ -21,14 +21,16 @@ from .interface import ExpertLists
 from .top_k import RoutingWeights, TopKConstants, choose_top_k, load_for_each_expert, rank_experts
 
 FEW_TOKENS = 512  # up to here both kernels are bound by their latency, so they use many small programs
-_MAX_SPLITS = 8
+_MAX_SPLITS = 16
 
 
 def gemm_tiling(few_tokens: bool, experts: int, k: int, item_bytes: int) -> tuple[Tiling, int]:
     """Returns the tiling of the router's GEMM, and the inputs in each of its split-K parts."""
-    if few_tokens:  # a program loads all of its weights before the previous kernel has finished
+    if few_tokens:
+        # A program loads all of its weights before the previous kernel has finished. With tiles this small,
+        # it fits on an SM beside a program of the output projection.
         block_k = min(max(256, power_of_two(k) // _MAX_SPLITS), 1024 // item_bytes)
-        return Tiling(16, 32, block_k, 4, 1), block_k
+        return Tiling(16, 16, block_k, 4, 1), block_k
     # Two parts give the GPU enough programs at 2,048 tokens, and add few partial sums at 8,192.
     return Tiling(64, min(128, max(16, power_of_two(experts))), 128 // item_bytes, 4, 4), 128 * -(-k // 256)
 

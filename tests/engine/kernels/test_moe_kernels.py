@@ -18,8 +18,8 @@ from twostroke.engine.kernels.interface import (
 from twostroke.engine.kernels.moe import routing as routing_kernels
 from twostroke.engine.kernels.moe.layer import TritonMoe
 from twostroke.engine.kernels.moe.top_k import TopKConstants
+from twostroke.engine.kernels.reference import moe as reference
 from twostroke.engine.kernels.reference.backend import TorchKernels
-from twostroke.engine.kernels.reference.moe import route
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
 ROUTINGS = {
@@ -75,7 +75,9 @@ def test_fused_moe_with_each_kind_of_routing(dtype, routing):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "tuned"), [(20, False), pytest.param(70, True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("tokens", "tuned"), [(20, False), *(pytest.param(n, True, marks=pytest.mark.gpu) for n in (20, 40, 70))]
+)
 def test_one_ranks_experts_with_several_tiles_and_a_shared_expert(dtype, tokens, tuned):
     x, spec, experts = expert_case(Routing(6, 2), tokens, dtype, own=range(2, 5))
     check(x, favouring(spec, [3]), experts, random(*x.shape, dtype=dtype), tuned)
@@ -137,7 +139,7 @@ def test_the_router_lists_every_pair_under_its_expert(monkeypatch, dtype, router
     x, spec, _ = expert_case(Routing(20, 3, True, True, 2.5, 4, 2), 11, dtype, hidden=264, width=8)
     spec = spec._replace(router_weight=(random(20, 264) / 16).to(router_dtype or dtype))
     lists, weights = routing_kernels.route(x, spec, TopKConstants.of(spec, 4, 13))
-    chosen, expected = route(x.float() @ spec.router_weight.float().T, spec)
+    chosen, expected = reference.route(x.float() @ spec.router_weight.float().T, spec)
     assert_close(weights.pairs, expected * ((chosen >= 4) & (chosen < 17)))
     for expert, (count, pairs) in enumerate(zip(lists.counts, lists.pairs, strict=True), 4):
         assert sorted(pairs[:count].tolist()) == (chosen.flatten() == expert).nonzero()[:, 0].tolist()
@@ -192,8 +194,6 @@ def scaled_stack(like, stored, group, quantizes_inputs, input_scale):
     experts, outputs, inputs = like.shape
     values = (random(*like.shape) * 30).clamp(-127, 127).to(stored)
     scales = (1 + random(experts, -(-inputs // (group or inputs)), outputs).abs()) * like.float().std() / 50
-    if group == 128:  # as in a checkpoint, the rows of a block share their scales
-        scales = scales[..., torch.arange(outputs) // 128]
     return ScaledMatrix(values, scales, group or inputs, quantizes_inputs, input_scale)
 
 
@@ -211,8 +211,8 @@ def scaled_stack(like, stored, group, quantizes_inputs, input_scale):
         pytest.param(torch.int8, 64, True, 0.03, marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize("tokens", [1, 3, pytest.param(150, marks=pytest.mark.gpu)])
-def test_fp8_and_int8_experts(dtype, stored, group, quantizes_inputs, input_scale, tokens):
+@pytest.mark.parametrize("tokens", [1, 3, *(pytest.param(n, marks=pytest.mark.gpu) for n in (25, 150))])
+def test_fp8_and_int8_experts(monkeypatch, dtype, stored, group, quantizes_inputs, input_scale, tokens):
     sizes = {"hidden": 416, "width": 176} if DEVICE.type == "cuda" else SMALL
     x, spec, experts = expert_case(Routing(4, 2), tokens, dtype, range(1, 4), **sizes)
     gate_up, down = (
@@ -220,6 +220,9 @@ def test_fp8_and_int8_experts(dtype, stored, group, quantizes_inputs, input_scal
     )
     experts = experts._replace(gate_up=gate_up, down=down)
     output = TritonMoe(TritonKernels(DEVICE, dtype), spec, experts, True).forward(x)
+    # The expected output is computed in float32, but its activations are quantised from the model's dtype.
+    activate = reference._activate
+    monkeypatch.setattr(reference, "_activate", lambda *arguments: activate(*arguments).to(dtype).float())
     errors = row_errors(output, expected_output(x, spec, experts))
     if DEVICE.type == "cuda" and quantizes_inputs:
         # A last bit of the first GEMM's output can move an activation to the next 8-bit step, which is up to
