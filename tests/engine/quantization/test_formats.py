@@ -15,9 +15,12 @@ from support.models import quantized_models as formats
 from support.models.quantized_models import GROUPS, write_checkpoint, write_published_gpt_oss, write_quantized
 from support.models.tiny_models import FAMILIES, reference_model, write_model
 from twostroke.benchmarks.perplexity import write_compressed
-from twostroke.engine.layers.parameter import Parameter, ScatteredRange, ShardRange
+from twostroke.engine.layers.parameter import MatrixShard, Parameter, ScatteredRange, ShardRange
+from twostroke.engine.loader import rank_config
 from twostroke.engine.loader.checkpoint import Checkpoint
 from twostroke.engine.models.source import read_model
+from twostroke.engine.quantization.base import WeightContext
+from twostroke.engine.quantization.methods import LinearMethod
 from twostroke.engine.quantization.online import ONLINE_FP8, least_error_scales
 
 OVERRIDES = {r"+:.*\.mlp\.down_proj": {"bits": 8, "group_size": 16}, r"-:.*0\.self_attn\.k_proj": {}}
@@ -229,6 +232,28 @@ def test_each_format_loads_the_same_slice_on_a_gpu(moe, tmp_path, name):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_format_runs_in_cuda_graphs_within_the_error_of_bf16(wide_moe, tmp_path, name):
     assert_gpu_logits_match(write_quantized(wide_moe, tmp_path, SCHEMES[name]()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq with activation order", "modelopt nvfp4", "compressed-tensors mxfp4"]
+)
+def test_the_kernels_run_a_row_parallel_slice_that_starts_inside_a_group(wide_moe, tmp_path, name, device):
+    quantized, dequantized = map(Path, write_quantized(wide_moe, tmp_path, SCHEMES[name]()))
+    device, module, dtype = torch.device(device), "model.layers.1.mlp.down_proj", torch.bfloat16
+    checkpoint, kernels = Checkpoint(quantized, tmp_path), rank_config._choose_kernels(device, dtype)
+    ctx = WeightContext(checkpoint, read_model(quantized).quant, dtype, device, kernels)
+    weight = formats.tensors_of(dequantized)[f"{module}.weight"]
+    for columns in (ShardRange(384, range(96, 288)), ShardRange(384, range(120, 240))):
+        method = LinearMethod(ctx, MatrixShard({module: ShardRange.whole(256)}, columns))
+        for tensor, parameter in method.create().items():
+            parameter.load(checkpoint, tensor)
+        method.finish(None, None)
+        x = torch.randn(5, len(columns.kept), generator=torch.Generator().manual_seed(0)).to(dtype)
+        assert (
+            row_errors(method.apply(x.to(device)).float().cpu(), x.float() @ weight[:, columns.slice].T).max()
+            < 0.02
+        )
 
 
 @pytest.mark.gpu
