@@ -62,7 +62,8 @@ def find_tile(
     It returns the expert, the tile's first position in that expert's list, its first row of the sorted
     activations, and the number of pairs from there to the list's end. Past the last tile, that is at most 0.
     """
-    return find_tile_among(tl.arange(0, LOCAL_BLOCK), counts_ptr, tile, LOCAL, BLOCK_M)
+    expert, position, row, left = find_tile_among(tl.arange(0, LOCAL_BLOCK), counts_ptr, tile, LOCAL, BLOCK_M)
+    return expert, position, row, left
 
 
 @kernel

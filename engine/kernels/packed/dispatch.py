@@ -78,9 +78,8 @@ class PackedGemm:
         if tuned and HAS_HOPPER_KERNEL and can_repack(matrix, self.k):
             self.matrix = repack(matrix, dtype)
         else:
-            self.matrix = matrix._make(
-                part.contiguous() if torch.is_tensor(part) else part for part in matrix
-            )
+            parts: list[Any] = [part.contiguous() if torch.is_tensor(part) else part for part in matrix]
+            self.matrix = PackedMatrix(*parts)
         self.is_repacked = self.matrix.codes is not matrix.codes
 
     def multiply(

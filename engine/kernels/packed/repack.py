@@ -87,7 +87,7 @@ def _interleave(codes: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     # The dimensions become [outputs / 8, fragment, output, thread, run of 32 inputs, pair, half of the pair].
     codes = codes.view(len(codes) // FRAGMENT_N, FRAGMENT_N, -1, 2, 4, 4, 2).permute(0, 2, 1, 5, 3, 4, 6)
     if kind == "int8":
-        return codes.unflatten(-2, (2, 2)).mT.flatten(1).view(torch.int32)
+        return codes.reshape(*codes.shape[:-2], 2, 2, 2).mT.flatten(1).view(torch.int32)
     halves = torch.zeros_like(codes[..., 0, :], dtype=torch.int16, memory_format=torch.contiguous_format)
     for pair in range(4):
         code = codes[..., pair, :].short()
