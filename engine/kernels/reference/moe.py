@@ -7,6 +7,8 @@ therefore give each block of a row its own power of two, and only subnormal valu
 A dynamic INT8 scale comes from the row that the rank holds, so it depends on how TP splits the experts.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,6 +21,7 @@ from ..interface import (
     LinearKernel,
     MoeKernel,
     MoeSpec,
+    PackedMatrix,
     ScaledMatrix,
     TorchLinear,
     stack_shape,
@@ -64,10 +67,10 @@ def _bind_each(
         bias = None if biases is None else biases[expert]
         if isinstance(stack, Tensor):
             return TorchLinear(kernels, stack[expert], bias)
-        fields = [field[expert] if isinstance(field, Tensor) else field for field in stack]
+        fields: list[Any] = [field[expert] if isinstance(field, Tensor) else field for field in stack]
         if isinstance(stack, ScaledMatrix):
-            return kernels.scaled_linear(stack._make(fields), bias, dtype)
-        return kernels.packed_linear(stack._make(fields), bias, dtype)
+            return kernels.scaled_linear(ScaledMatrix(*fields), bias, dtype)
+        return kernels.packed_linear(PackedMatrix(*fields), bias, dtype)
 
     return [bind(expert) for expert in range(stack_shape(stack)[0])]
 
