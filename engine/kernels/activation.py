@@ -3,9 +3,12 @@
 import triton.language as tl
 from torch import Tensor
 
+from .interface import Activation
 from .launch import kernel, pdl_launch_and_wait, pdl_options
 
 _BLOCK = 1024
+# Each activation is x * sigmoid(a * x + b * x ** 3), with these a and b.
+LOGIT_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
 
 
 @kernel
@@ -16,10 +19,16 @@ def gelu_logit(x: tl.tensor) -> tl.tensor:
 
 
 @kernel
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Returns the `Activation` of the float32 `gate`, times `up`."""
+    return gate * tl.sigmoid(gelu_logit(gate) if ACTIVATION == "gelu" else gate) * up
+
+
+@kernel
 def _act_and_mul(
     gate_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -32,16 +41,15 @@ def _act_and_mul(
     pdl_launch_and_wait(PDL)
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + columns, mask).to(tl.float32)
     up = tl.load(gate_up_ptr + token * 2 * WIDTH + WIDTH + columns, mask).to(tl.float32)
-    logit = gelu_logit(gate) if GELU else gate
-    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(logit) * up, mask)
+    tl.store(out_ptr + token * WIDTH + columns, gated(gate, up, ACTIVATION), mask)
 
 
-def act_and_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
+def act_and_mul(gate_up: Tensor, activation: Activation = "silu") -> Tensor:
     """Maps contiguous [tokens, 2 * width] to [tokens, width]."""
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     _act_and_mul[(tokens * -(-width // _BLOCK),)](
-        gate_up, out, gelu, width, _BLOCK, **pdl_options(out.device)
+        gate_up, out, activation, width, _BLOCK, **pdl_options(out.device)
     )
     return out
 

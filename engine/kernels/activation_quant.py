@@ -5,30 +5,61 @@ the rounding.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from .activation import gated
 from .fp8_quant import dynamic_scale, storage_type, to_fp8
-from .interface import FP8, AllReduceMax, Norm
+from .interface import FP8, Activation, AllReduceMax, Kernels, Norm
 from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
-from .norm import add_to_residual, count_splits, warps_for
+from .norm import MAX_SMALL_BLOCK, add_to_residual, count_splits, row_options
 from .reference.scaled import largest_magnitudes
+
+_PIECE = 4096  # the columns that `_quantise_row` loads at once from a row that it reads twice
 
 
 @kernel
-def _to_int8(row: tl.tensor, largest: tl.tensor, fixed_scale: float | None) -> "tuple[tl.tensor, tl.tensor]":
-    """Returns a float32 row as INT8, and its scale. `largest` is the row's largest magnitude."""
-    if fixed_scale is None:
+def _magnitudes(row: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Returns the absolute values in float32. INT8 has no NaN, so for it a NaN counts as infinity."""
+    sizes = tl.abs(row.to(tl.float32))
+    return tl.where(sizes == sizes, sizes, float("inf")) if tl.int8 == STORED else sizes
+
+
+@kernel
+def _scale_for(
+    largest: tl.tensor, fixed_scale: float | None, NORMED: tl.constexpr, STORED: tl.constexpr
+) -> tl.tensor:
+    """Returns a row's scale, given its largest magnitude."""
+    if tl.int8 == STORED and fixed_scale is None:
         scale = tl.maximum(largest, 2.0**-100) * (1 / 127.5)
-        steps = tl.where((row == -largest) & (row < 0), -128.0, row * tl.div_rn(1.0, scale))
-    else:
+    elif tl.int8 == STORED:
         scale = tl.where(largest == float("inf"), largest, fixed_scale)
-        steps = row * tl.div_rn(1.0, scale)
-    # Adding 1.5 * 2**23 rounds to the nearest integer, and leaves that integer in the lowest bits.
-    rounded = tl.minimum(tl.maximum(steps, -128.0), 127.0) + 12582912.0
-    return rounded.to(tl.int32, bitcast=True).to(tl.int8), scale
+    elif fixed_scale is None:
+        scale = dynamic_scale(largest, NORMED)
+    else:
+        scale = tl.full((), fixed_scale, tl.float32)
+    return scale
+
+
+@kernel
+def _rounded(
+    row: tl.tensor, scale: tl.tensor, largest: tl.tensor, DYNAMIC: tl.constexpr, STORED: tl.constexpr
+) -> tl.tensor:
+    """Divides by `scale`, and rounds to the type `STORED`."""
+    wide = row.to(tl.float32)
+    steps = wide * tl.div_rn(1.0, scale)
+    if tl.int8 == STORED:
+        if DYNAMIC:
+            steps = tl.where((wide == -largest) & (wide < 0), -128.0, steps)
+        # Adding 1.5 * 2**23 rounds to the nearest integer, and leaves that integer in the lowest bits.
+        shifted = tl.minimum(tl.maximum(steps, -128.0), 127.0) + 12582912.0
+        values = shifted.to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        values = to_fp8(steps, STORED)
+    return values
 
 
 @kernel
@@ -41,7 +72,7 @@ def _quantise_row(
     scales_ptr: tl.tensor,
     fixed_scale: float | None,
     EPS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -49,11 +80,13 @@ def _quantise_row(
 ) -> None:
     """Quantises one token to `out`, [tokens, WIDTH], and writes its scale to `scales`, [tokens].
 
-    With a `residual`, the input is the result of `add_norm`. If `GATED`, it is the result of `silu_mul`.
-    Either is first rounded to the model's dtype, as it would be between two kernels. `largest`, [tokens],
-    may give the largest magnitude of each token across the ranks.
+    With a `residual`, the input is the result of `add_norm`. With an `ACTIVATION`, it is that of
+    `act_and_mul`. Either is first rounded to the model's dtype, as it would be between two kernels.
+    `largest`, [tokens], may give the largest magnitude of each token across the ranks. A plain input may be
+    wider than `BLOCK`, and is then read twice, which takes fewer registers.
     """
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    # With runs of 8, each thread stores the values that it has loaded, and no shared memory is needed.
+    token, columns = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BLOCK), 8)
     mask, offsets = columns < WIDTH, token * WIDTH + columns
     pdl_launch_dependents(PDL)
     if weight_ptr is not None:
@@ -64,27 +97,27 @@ def _quantise_row(
         row = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * weight).to(
             residual_ptr.dtype.element_ty
         )
-    elif GATED:
+    elif ACTIVATION is not None:
         gate = tl.load(x_ptr + token * WIDTH + offsets, mask, other=0.0).to(tl.float32)
         up = tl.load(x_ptr + (token + 1) * WIDTH + offsets, mask, other=0.0)
-        row = (gate * tl.sigmoid(gate) * up).to(up.dtype)
+        row = gated(gate, up, ACTIVATION).to(up.dtype)
     else:
         row = tl.load(x_ptr + offsets, mask, other=0.0)
-    wide = row.to(tl.float32)
-    if out_ptr.dtype.element_ty == tl.int8:
-        if largest_ptr is None:
-            largest = tl.max(tl.where(wide == wide, tl.abs(wide), float("inf")))
-        else:
-            largest = tl.load(largest_ptr + token)
-        values, scale = _to_int8(wide, largest, fixed_scale)
-    else:
-        if fixed_scale is None:
-            scale = dynamic_scale(tl.max(tl.abs(wide)), residual_ptr is not None)
-        else:
-            scale = tl.full((), fixed_scale, tl.float32)
-        values = to_fp8(wide * tl.div_rn(1.0, scale), out_ptr.dtype.element_ty)
+    stored: tl.constexpr = out_ptr.dtype.element_ty
+    sizes = _magnitudes(row, stored)
+    for start in tl.static_range(BLOCK, WIDTH, BLOCK):
+        piece = tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0)
+        sizes = tl.maximum(sizes, _magnitudes(piece, stored))
+    largest = tl.max(sizes) if largest_ptr is None else tl.load(largest_ptr + token)
+    scale = _scale_for(largest, fixed_scale, residual_ptr is not None, stored)
     tl.store(scales_ptr + token, scale)
-    tl.store(out_ptr + offsets, values, mask)
+    pieces: tl.tuple = (row,)
+    for index in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
+        # The loads stay a few pieces ahead, because none may be moved before an earlier store.
+        for start in tl.static_range(len(pieces) * BLOCK, min(WIDTH, (index + 4) * BLOCK), BLOCK):
+            pieces += (tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0),)
+        values = _rounded(pieces[index], scale, largest, fixed_scale is None, stored)
+        tl.store(out_ptr + offsets + index * BLOCK, values, columns < WIDTH - index * BLOCK)
 
 
 def quantise_rows(
@@ -103,10 +136,34 @@ def norm_quantise(
 
 
 def act_quantise(
-    gate_up: Tensor, fixed_scale: float | None, dtype: torch.dtype = FP8
+    gate_up: Tensor, fixed_scale: float | None, dtype: torch.dtype = FP8, activation: Activation = "silu"
 ) -> tuple[Tensor, Tensor]:
-    """Runs `silu_mul` and `quantise_rows` in one kernel."""
-    return _launch(gate_up, (gate_up, None, None, None), fixed_scale, dtype, gated=True)
+    """Runs `act_and_mul` and `quantise_rows` in one kernel."""
+    return _launch(gate_up, (gate_up, None, None, None), fixed_scale, dtype, activation=activation)
+
+
+class InputQuantiser(NamedTuple):
+    """Prepares the input of one GEMM. Each method returns the input and its scales, if it is quantised."""
+
+    kernels: Kernels
+    dtype: torch.dtype | None = None  # FP8 or INT8 for W8A8; None leaves the input in the model's dtype
+    fixed_scale: float | None = None
+    all_reduce_max: AllReduceMax | None = None
+
+    def plain(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return (
+            quantise_rows(x, self.fixed_scale, self.dtype, self.all_reduce_max) if self.dtype else (x, None)
+        )
+
+    def after_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor | None]:
+        if self.dtype:
+            return norm_quantise(x, residual, norm, self.fixed_scale, self.dtype)
+        return self.kernels.add_norm(x, residual, norm), None
+
+    def after_activation(self, gate_up: Tensor, activation: Activation) -> tuple[Tensor, Tensor | None]:
+        if self.dtype and not self.all_reduce_max:
+            return act_quantise(gate_up, self.fixed_scale, self.dtype, activation)
+        return self.plain(self.kernels.act_and_mul(gate_up, activation))
 
 
 def _launch(
@@ -115,12 +172,14 @@ def _launch(
     scale: float | None,
     dtype: torch.dtype,
     eps: float = 0.0,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tokens, width = len(like), like.shape[1] // 2 if gated else like.shape[1]
+    tokens, width = len(like), like.shape[1] // 2 if activation else like.shape[1]
     stored = dtype if dtype == torch.int8 else storage_type(like.device)
     out, block = new_rows(like, tokens, width, stored), power_of_two(width)
+    if block > MAX_SMALL_BLOCK and inputs[1] is None and not activation:
+        block = _PIECE
     scales = like.new_empty(tokens, 1, dtype=torch.float32)
-    arguments = *inputs, out, scales, scale, eps, gated, width, block, count_splits(inputs[0])
-    _quantise_row[(tokens,)](*arguments, num_warps=warps_for(block), **pdl_options(like.device))
+    arguments = *inputs, out, scales, scale, eps, activation, width, block, count_splits(inputs[0])
+    _quantise_row[(tokens,)](*arguments, **row_options(block), **pdl_options(like.device))
     return out, scales

@@ -17,6 +17,7 @@ from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+Activation = Literal["silu", "gelu"]  # of a gated MLP; "gelu" is the tanh approximation
 AllReduceMax = Callable[[Tensor], Tensor]  # returns the elementwise maximum over the tensor-parallel ranks
 
 
@@ -143,12 +144,11 @@ class AdapterWork(NamedTuple):
 
 
 class GemmWeights(NamedTuple):
-    """A weight matrix as the Hopper GEMM and GEMV kernels take it. With `scales`, the GEMM is FP8 W8A8."""
+    """A weight matrix as the Hopper GEMM and GEMV kernels take it. With `scales`, it is FP8 or INT8."""
 
     values: Tensor
     bias: Tensor | None
     scales: Tensor | None = None
-    input_scale: float | None = None
 
     @property
     def has_blocks(self) -> bool:
@@ -185,9 +185,9 @@ class LinearKernel(ABC):
         """Adds `x` to `residual` in place, normalises the sum, and runs the GEMM on the result."""
         return self.forward(self._kernels.add_norm(x, residual, norm))
 
-    def act_forward(self, gate_up: Tensor) -> Tensor:
-        """Runs the GEMM on SiLU(gate) * up."""
-        return self.forward(self._kernels.silu_mul(gate_up))
+    def act_forward(self, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
+        """Runs the GEMM on activation(gate) * up."""
+        return self.forward(self._kernels.act_and_mul(gate_up, activation))
 
     def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor | None:
         """Runs a GEMM whose output belongs in `residual`, and returns what the next `add_norm` must add.
@@ -197,13 +197,19 @@ class LinearKernel(ABC):
         return self.forward(x)
 
     def fused_mlp(
-        self, down: "LinearKernel", x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
+        self,
+        down: "LinearKernel",
+        x: Tensor | None,
+        residual: Tensor,
+        norm: Norm,
+        add_residual: bool,
+        activation: Activation = "silu",
     ) -> Tensor | None:
-        """Runs the norm, this gate-up GEMM, the SiLU activation and the `down` GEMM.
+        """Runs the norm, this gate-up GEMM, the gated `activation` and the `down` GEMM.
 
         With `add_residual`, the result has the same meaning as that of `forward_add_residual`.
         """
-        return down.act_forward(self.norm_forward(x, residual, norm))
+        return down.act_forward(self.norm_forward(x, residual, norm), activation)
 
 
 class TorchLinear(LinearKernel):
@@ -295,11 +301,8 @@ class Kernels(Protocol):
         `x` may be split-K partial sums, [splits, tokens, hidden], and the norm's weight may be float32.
         """
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """Returns SiLU(gate) * up, where `gate_up` is [tokens, 2 * intermediate] with the gate first."""
-
-    def gelu_mul(self, gate_up: Tensor) -> Tensor:
-        """Like `silu_mul`, with the tanh approximation of GELU."""
+    def act_and_mul(self, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
+        """Returns activation(gate) * up. `gate_up` is [tokens, 2 * intermediate], with the gate first."""
 
     def sigmoid_mul(self, x: Tensor, gate: Tensor) -> Tensor:
         """Multiplies contiguous `x`, [tokens, heads * size], by sigmoid(gate) in place, and returns it.

@@ -95,7 +95,7 @@ def without_wgmma() -> Iterator[None]:
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """Allocates a GEMM's input, [rows, width], followed by spare rows. TMA is slow past a tensor's end."""
-    return like.new_empty(rows + min(rows + 8, MAX_SPARE_ROWS), width, dtype=dtype)[:rows]
+    return like.new_empty(rows + min(rows + 16, MAX_SPARE_ROWS), width, dtype=dtype)[:rows]
 
 
 def with_spare_rows(x: Tensor) -> Tensor:

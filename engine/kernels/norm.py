@@ -6,6 +6,8 @@ from torch import Tensor
 from .interface import Norm
 from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
 
+MAX_SMALL_BLOCK = 8192
+
 
 @kernel
 def add_to_residual(
@@ -31,6 +33,17 @@ def add_to_residual(
 def warps_for(block: int) -> int:
     """Returns the number of warps for a program that holds a row of `block` features."""
     return min(max(block // 512, 4), 16)
+
+
+def row_options(block: int) -> dict[str, int]:
+    """Returns the launch options of a program that holds `block` features in its registers.
+
+    Where it can, the program keeps to the quarter of an SM's registers that the Hopper GEMM leaves free.
+    Otherwise the next GEMM could not start on that SM and load its weights in the meantime.
+    """
+    if block > MAX_SMALL_BLOCK:
+        return {"num_warps": warps_for(block)}
+    return {"num_warps": min(warps_for(block), 8), "maxnreg": 64}
 
 
 def count_splits(update: Tensor | None) -> int:
@@ -66,5 +79,5 @@ def add_norm(x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
     tokens, width = residual.shape
     out, block = new_rows(residual, tokens, width), power_of_two(width)
     tensors, shape = (x, residual, norm.weight, out), (width, block, count_splits(x))
-    _add_norm[(tokens,)](*tensors, norm.eps, *shape, num_warps=warps_for(block), **pdl_options(out.device))
+    _add_norm[(tokens,)](*tensors, norm.eps, *shape, **row_options(block), **pdl_options(out.device))
     return out

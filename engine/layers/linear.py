@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.interface import LinearKernel
+from ..kernels.interface import Activation, LinearKernel
 from ..quantization.methods import LinearMethod
 from .base import Layer, LayerContext
 from .norm import RmsNorm
@@ -64,9 +64,15 @@ class Linear(Layer):
         return self.kernel.forward_add_residual(x, residual)
 
     def fused_mlp(
-        self, down: "Linear", x: Tensor | None, residual: Tensor, norm: RmsNorm, add_residual: bool
+        self,
+        down: "Linear",
+        x: Tensor | None,
+        residual: Tensor,
+        norm: RmsNorm,
+        add_residual: bool,
+        activation: Activation,
     ) -> Tensor | None:
-        return self.kernel.fused_mlp(down.kernel, x, residual, norm.kernel_args, add_residual)
+        return self.kernel.fused_mlp(down.kernel, x, residual, norm.kernel_args, add_residual, activation)
 
 
 class ColumnParallelLinear(Linear):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..kernels.interface import Activation
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm
@@ -17,14 +18,13 @@ class Mlp(Layer):
     norm: RmsNorm
     gate_up_proj: Linear
     down_proj: Linear
-    gelu: bool = False  # whether the activation is GELU with the tanh approximation, instead of SiLU
+    activation: Activation = "silu"
 
     def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor | None:
         """Adds `update` to `residual`, and returns this rank's part of the MLP's output.
 
         With `add_residual`, the down GEMM may add its output to `residual` itself, and the result is None.
         """
-        if self.gelu:  # no GEMM has a fused GELU
-            gate_up = self.gate_up_proj.norm_forward(update, residual, self.norm)
-            return self.down_proj.forward(self.ctx.kernels.gelu_mul(gate_up))
-        return self.gate_up_proj.fused_mlp(self.down_proj, update, residual, self.norm, add_residual)
+        return self.gate_up_proj.fused_mlp(
+            self.down_proj, update, residual, self.norm, add_residual, self.activation
+        )

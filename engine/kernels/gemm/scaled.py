@@ -1,7 +1,7 @@
 """The general GEMM for FP8 and INT8 weights, with activations of the same type (W8A8) or of 16 bits (W8A16).
 
-One Triton kernel serves every scale layout and every GPU. On Hopper, large FP8 W8A8 batches go to cuBLAS
-unless the weights have block scales, and `dispatch.py` sends small ones to the Gluon GEMM.
+One Triton kernel serves every scale layout and every GPU. On Hopper, `dispatch.py` prefers the Gluon GEMM,
+and large FP8 W8A8 batches go to cuBLAS unless the weights have block scales.
 """
 
 import functools
@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....common.errors import SetupError
-from ..activation_quant import act_quantise, norm_quantise, quantise_rows
+from ..activation_quant import InputQuantiser
 from ..fp8_quant import fp8_to_fp16, storage_type
-from ..interface import FP8, Kernels, LinearKernel, Norm, ScaledMatrix
+from ..interface import FP8, Activation, GemmWeights, Kernels, LinearKernel, Norm, ScaledMatrix
 from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
 _FEW_ROWS = 64
@@ -113,41 +113,36 @@ class ScaledLinear(LinearKernel):
                 f"on a GPU, blocks of scales must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
-        self._matrix, self._bias, self._dtype, self._tuned = matrix, bias, dtype, tuned
-        values = matrix.values
-        self._values = values.view(storage_type(values.device)) if values.dtype == FP8 else values
+        self._group, self._dtype, self._tuned = matrix.group, dtype, tuned
+        values, input_dtype = matrix.values, matrix.values.dtype if matrix.quantizes_inputs else None
+        stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
+        self.weights = GemmWeights(stored, bias, matrix.scales)
+        self.inputs = InputQuantiser(kernels, input_dtype, matrix.input_scale, matrix.all_reduce_max)
         largest_power = matrix.group & -matrix.group  # the largest power of two that divides `group`
         self._max_block_k = largest_power if has_blocks else max(_MIN_BLOCK_K, power_of_two(k))
-        has_cublas_types = dtype == torch.bfloat16 and values.dtype == FP8
-        self._fits_cublas = tuned and has_cublas_types and not has_blocks and n % 16 == k % 16 == 0
+        has_cublas_types = dtype == torch.bfloat16 and input_dtype == FP8
+        self.fits_cublas = tuned and has_cublas_types and not has_blocks and n % 16 == k % 16 == 0
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
-        if not self._matrix.quantizes_inputs:
-            return super().norm_forward(x, residual, norm)
-        return self._gemm(*norm_quantise(x, residual, norm, self._matrix.input_scale, self._values.dtype))
+        return self._gemm(*self.inputs.after_norm(x, residual, norm))
 
-    def act_forward(self, gate_up: Tensor) -> Tensor:
-        if not self._matrix.quantizes_inputs or self._matrix.all_reduce_max:
-            return super().act_forward(gate_up)
-        return self._gemm(*act_quantise(gate_up, self._matrix.input_scale, self._values.dtype))
+    def act_forward(self, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
+        return self._gemm(*self.inputs.after_activation(gate_up, activation))
 
     def forward(self, x: Tensor) -> Tensor:
-        matrix = self._matrix
-        if not matrix.quantizes_inputs:
-            return self._gemm(x, None)
-        return self._gemm(*quantise_rows(x, matrix.input_scale, matrix.values.dtype, matrix.all_reduce_max))
+        return self._gemm(*self.inputs.plain(x))
 
     def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        (rows, k), (_, scales, group, *_), n = x.shape, self._matrix, len(self._values)
-        if rows > _FEW_ROWS and x_scales is not None and self._fits_cublas:
+        (rows, k), (values, bias, scales), n = x.shape, self.weights, len(self.weights.values)
+        if rows > _FEW_ROWS and x_scales is not None and self.fits_cublas:
             return torch._scaled_mm(
-                x, self._values.T, x_scales, scales, self._bias, out_dtype=self._dtype, use_fast_accum=True
+                x, values.T, x_scales, scales, bias, out_dtype=self._dtype, use_fast_accum=True
             )
         tiling = _tiling_for(max(16, power_of_two(rows)), self._tuned, x_scales is not None)
         block_m, block_n, block_k, warps, stages = tiling
         row_blocks, out = -(-rows // block_m), x.new_empty(rows, n, dtype=self._dtype)
         group_m, blocks = min(row_blocks, _GROUP_M.value), (block_m, block_n, min(block_k, self._max_block_k))
-        arguments = x, x_scales, self._values, scales, self._bias, out, rows, n, k, group, *blocks, stages
+        arguments = x, x_scales, values, scales, bias, out, rows, n, k, self._group, *blocks, stages
         grid = -(-n // block_n) * group_m, -(-row_blocks // group_m)
         _scaled_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
         return out

@@ -4,24 +4,19 @@
 kernel can run it, and otherwise goes to `general.py`. Either way its weights stay packed in GPU memory.
 """
 
-from collections.abc import Callable
-from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..interface import SILU, ExpertActivation, Kernels, LinearKernel, Norm, PackedMatrix
-from ..launch import pdl_launch_and_wait, pdl_options
-from ..moe.interface import ExpertLists, GroupedGemm, activate
+from ..gemm.split_k import sum_splits
+from ..interface import Activation, ExpertActivation, Kernels, LinearKernel, Norm, PackedMatrix
+from ..moe.interface import ExpertLists, GroupedGemm
 from ..selection import triton_is_tested
 from . import general, scratch
 from .repack import RepackedMatrix, can_repack, repack, sort_columns
 from .tiling import (
     MANY_ROWS,
     MANY_ROWS_GENERAL,
-    MAX_SPLITS,
     Tiling,
     expert_tiling,
     general_tiling,
@@ -32,40 +27,6 @@ from .tiling import (
 HAS_HOPPER_KERNEL = triton_is_tested()
 if HAS_HOPPER_KERNEL:
     from . import hopper, hopper_unpack
-
-_SUM_BLOCK = 1024
-_kernel: Callable[..., Any] = triton.jit(do_not_specialize=["rows", "splits"])
-
-
-@_kernel
-def _sum_splits(
-    partials_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    rows: int,
-    splits: int,
-    MAX_SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Sums split-K partial sums, [splits, rows, n], into `out`, [rows, WIDTH].
-
-    If `GATED`, n is twice `WIDTH`, and SiLU-and-multiply follows the sum.
-    """
-    n: tl.constexpr = 2 * WIDTH if GATED else WIDTH
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    pdl_launch_and_wait(PDL)
-    for split in tl.static_range(MAX_SPLITS):
-        partials = partials_ptr + (split * rows + token) * n + columns
-        mask = columns < tl.where(split < splits, WIDTH, 0)
-        total += tl.load(partials, mask, other=0.0)
-        if GATED:
-            up += tl.load(partials + WIDTH, mask, other=0.0)
-    if GATED:
-        total = activate(total, up, "silu", None, None)
-    tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)
 
 
 class PackedGemm:
@@ -134,21 +95,27 @@ class PackedLinear(LinearKernel):
         return with_splits(tiling, -(-rows // tiling.block_m), gemm.n, gemm.k, num_sms) if is_fused else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._summed(self._partial_sums(x, self.tiling(len(x))), gated=False)
+        return sum_splits(self._partial_sums(x, self.tiling(len(x))))
 
     def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._partial_sums(x, self.tiling(len(x)))
 
     def fused_mlp(
-        self, down: LinearKernel, x: Tensor | None, residual: Tensor, norm: Norm, add_residual: bool
+        self,
+        down: LinearKernel,
+        x: Tensor | None,
+        residual: Tensor,
+        norm: Norm,
+        add_residual: bool,
+        activation: Activation = "silu",
     ) -> Tensor | None:
         normed, tiling = self._kernels.add_norm(x, residual, norm), self.tiling(len(residual))
         if tiling is None:
-            hidden = self._kernels.silu_mul(self.forward(normed))
+            hidden = self._kernels.act_and_mul(self.forward(normed), activation)
         elif tiling.splits == 1:
-            hidden = self._partial_sums(normed, tiling, SILU)[0]
+            hidden = self._partial_sums(normed, tiling, ExpertActivation(activation))[0]
         else:
-            hidden = self._summed(self._partial_sums(normed, tiling), gated=True)
+            hidden = sum_splits(self._partial_sums(normed, tiling), activation)
         return down.forward_add_residual(hidden, residual) if add_residual else down.forward(hidden)
 
     def _partial_sums(
@@ -161,18 +128,6 @@ class PackedLinear(LinearKernel):
             return scratch.multiply(x, gemm.n, gemm.unpack_rows, gemm.bias)[None]
         out = x.new_empty(tiling.splits, len(x), gemm.n // (2 if activation else 1))
         gemm.multiply(x, out, tiling, activation)
-        return out
-
-    @staticmethod
-    def _summed(partials: Tensor, gated: bool) -> Tensor:
-        splits, rows, n = partials.shape
-        if splits == 1:
-            return partials[0]
-        out = partials.new_empty(rows, n // 2 if gated else n)
-        width = out.shape[1]
-        _sum_splits[(rows, -(-width // _SUM_BLOCK))](
-            partials, out, rows, splits, MAX_SPLITS, width, gated, _SUM_BLOCK, **pdl_options(out.device)
-        )
         return out
 
 

@@ -6,8 +6,9 @@
 import functools
 from typing import NamedTuple
 
+from ..gemm.split_k import MAX_SPLITS
+
 BLOCK_MS = (8, 16, 32, 64, 128)
-MAX_SPLITS = 8
 # From this many tokens on, a linear layer dequantises its matrix and calls cuBLAS. The fused kernel takes 1.3
 # times as long as cuBLAS, and writing out the 16-bit weights takes as long as cuBLAS needs for 250 tokens.
 MANY_ROWS = 1024

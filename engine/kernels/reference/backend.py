@@ -14,6 +14,7 @@ from ..attention.interface import AttentionBackends
 from ..delta_net.interface import DeltaNetBackend, DeltaNetShape
 from ..gemm.cpu import cpu_linear
 from ..interface import (
+    Activation,
     AdapterStack,
     AdapterWork,
     ExpertWeights,
@@ -138,13 +139,12 @@ class TorchKernels:
             residual += x if x.dim() == 2 else x.sum(0)
         return rms_norm(residual, *norm)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate).mul_(up)
-
-    def gelu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.gelu(gate, approximate="tanh").mul_(up)
+        activated = (
+            functional.gelu(gate, approximate="tanh") if activation == "gelu" else functional.silu(gate)
+        )
+        return activated.mul_(up)
 
     def sigmoid_mul(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate.sigmoid().flatten(1))

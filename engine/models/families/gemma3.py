@@ -43,7 +43,7 @@ class Gemma3ForCausalLM(LlamaForCausalLM):
         )
         attention = self.build_attention(index, f"{prefix}.self_attn", input_norm)
         projections = self.build_mlp_projections(f"{prefix}.mlp", self.config.mlp_size)
-        mlp = Mlp(self.ctx, pre_mlp_norm, *projections, gelu=True)
+        mlp = Mlp(self.ctx, pre_mlp_norm, *projections, activation="gelu")
         return DecoderLayer(self.ctx, attention, mlp, post_attention_norm, post_mlp_norm)
 
     def build_norm(self, module: str) -> RmsNorm:

@@ -96,7 +96,7 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
         layer = Gemma4DecoderLayer(
             ctx,
             self.build_attention(index, f"{prefix}.self_attn", norm("input_layernorm")),
-            Mlp(ctx, norm("pre_feedforward_layernorm"), *projections, gelu=True),
+            Mlp(ctx, norm("pre_feedforward_layernorm"), *projections, activation="gelu"),
             norm("post_attention_layernorm"),
             norm("post_feedforward_layernorm"),
             scalar_name=f"{prefix}.layer_scalar",

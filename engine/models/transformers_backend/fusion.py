@@ -165,7 +165,7 @@ def _build_gated_mlp(module: Any, ctx: LayerContext) -> Forward:
     def forward(hidden_states: Tensor) -> Any:
         if not hidden_states.numel():  # an expert may get no tokens
             return hidden_states
-        hidden = ctx.kernels.silu_mul(gate_up.forward(_rows(hidden_states)))
+        hidden = ctx.kernels.act_and_mul(gate_up.forward(_rows(hidden_states)))
         return module.down_proj(hidden.view(*hidden_states.shape[:-1], -1))
 
     return forward

@@ -97,7 +97,7 @@ def test_quantisation_alone_and_fused_with_the_norm_or_the_activation(dtype, fix
         return dequantise(*reference_fp8.quantise_rows(x.to(dtype), fixed_scale, normed))
 
     assert_rounds_alike(
-        dequantise(*activation_quant.act_quantise(x, fixed_scale)), expected(reference.silu_mul(x.float()))
+        dequantise(*activation_quant.act_quantise(x, fixed_scale)), expected(reference.act_and_mul(x.float()))
     )
     for update in (None, x, torch.stack((x, -x / 2))):
         reference_residual = residual.float().clone()

@@ -5,7 +5,7 @@ import torch
 
 from support.gpu.kernel_cases import DEVICE, random, row_errors
 from twostroke.engine.kernels import activation_quant
-from twostroke.engine.kernels.interface import Norm, ScaledMatrix
+from twostroke.engine.kernels.interface import FP8, Norm, ScaledMatrix
 from twostroke.engine.kernels.reference import scaled
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -40,6 +40,16 @@ def test_activations_round_as_compressed_tensors_defines(module):
     assert values[0].tolist() == [127, -128, 2, 6, 10, -128] and scales.tolist() == [[0.5], [0.5]]
     values, _ = module.quantise_rows(-random(40, 1).abs(), None, dtype=torch.int8)
     assert values.unique().tolist() == [-128]
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_a_row_too_wide_for_the_registers_is_quantised_in_pieces(dtype):
+    x = random(2, 20_500)
+    x[0, -1], x[1, 9000] = 30, -40
+    (values, scales), (expected, expected_scales) = (
+        each.quantise_rows(x, None, dtype=dtype) for each in (activation_quant, scaled)
+    )
+    assert torch.equal(values.view(dtype).float(), expected.float()) and torch.equal(scales, expected_scales)
 
 
 @pytest.mark.parametrize(("k", "group", "input_scale"), [(200, 200, None), (96, 96, 0.035), (160, 64, None)])

@@ -52,10 +52,10 @@ def test_norm_with_residual(dtype, width, update):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [96, 2500])
-@pytest.mark.parametrize("name", ["silu_mul", "gelu_mul"])
+@pytest.mark.parametrize("name", ["silu", "gelu"])
 def test_activation(dtype, width, name):
     gate_up = random(3, 2 * width, dtype=dtype)
-    assert_close(getattr(TritonKernels, name)(gate_up), getattr(TorchKernels(), name)(gate_up))
+    assert_close(TritonKernels.act_and_mul(gate_up, name), TorchKernels().act_and_mul(gate_up, name))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -145,7 +145,7 @@ def check_mlp(name, dtype, hidden, width, row_counts, group=32):
     for rows in row_counts:
         residual = random(rows, hidden, dtype=dtype)
         expected = reference.add_norm(None, residual.float(), Norm(weight.float(), 1e-6))
-        expected = reference.silu_mul(expected @ unpacked(matrices[0][0]).T + matrices[0][1])
+        expected = reference.act_and_mul(expected @ unpacked(matrices[0][0]).T + matrices[0][1])
         expected = expected @ unpacked(matrices[1][0]).T + matrices[1][1]
         partial_sums = gate_up.fused_mlp(down, None, residual, Norm(weight, 1e-6), add_residual=True)
         assert_close(partial_sums.float().sum(0).to(dtype), expected)
