@@ -4,7 +4,6 @@
 kernel can run it, and otherwise goes to `general.py`. Either way its weights stay packed in GPU memory.
 """
 
-
 import torch
 from torch import Tensor
 

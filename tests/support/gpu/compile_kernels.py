@@ -102,7 +102,7 @@ def main():
         kernels.linear(floats(24_576, 1024), floats(24_576)),
         kernels.linear(floats(1024, 12_288), None),
         1,
-        160,
+        16,
     )
     kernels.linear(floats(24_576, 128), None).fused_mlp(
         SimpleNamespace(forward=len, act_forward=len), None, floats(2048, 128), Norm(floats(128), 1e-6), False
@@ -120,10 +120,10 @@ def main():
         matrix = ScaledMatrix(values, scales, group, quantizes_inputs, input_scale)
         return kernels.scaled_linear(matrix, floats(n), torch.bfloat16)
 
-    mlp(projection(1024, n=2048), projection(1024, n=1024), 1, 9)
-    projection(1024).norm_forward(floats(64, 1024), floats(64, 1024), Norm(floats(1024), 1e-6))
+    mlp(projection(1024, n=2048), projection(1024, n=1024), 9)
     projection(128, input_scale=0.5).act_forward(floats(1, 2048))
-    projection(128, quantizes_inputs=False).forward(floats(200, 1024))
+    projection(64, stored=torch.int8).forward(floats(200, 1024))
+    projection(1024, quantizes_inputs=False).forward(floats(2, 1024))
     projection(1024, quantizes_inputs=False, stored=torch.int8).forward(floats(1, 1024))
 
     for rows, rank in ((3, 16), (600, 128)):
