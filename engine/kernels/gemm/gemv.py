@@ -9,7 +9,8 @@ The weights have 16 bits, or 8 bits with 16-bit inputs (W8A16). For W8A8 the GEM
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,6 +25,7 @@ _MAX_K = 32_768  # a longer input row does not fit the registers
 _SHORT_ROW_BYTES, _LONG_ROW_BYTES = 12_288, 32_768
 # With 16 inputs a thread, the compiler takes 64 to 72 registers. At 64, an SM holds 32 warps instead of 24.
 _MAX_REGISTERS = 64
+_constexpr_function: Callable[..., Any] = triton.constexpr_function
 
 
 class Tiling(NamedTuple):
@@ -47,7 +49,7 @@ def tiling_for(n: int, k: int, item_bytes: int) -> Tiling | None:
     return None if n < tiling.block_n * tiling.tiles or k % 16 or k > _MAX_K else tiling
 
 
-@triton.constexpr_function
+@_constexpr_function
 def _per_thread(remaining: int, threads: int, most: int) -> int:
     """Returns the columns that each thread takes of the next chunk. The last chunk may be narrower."""
     return min(most, max(most // 4, 1 << (-(-remaining // threads) - 1).bit_length()))

@@ -49,6 +49,7 @@ _LOG2_E = 1.4426950408889634
 _tma_load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 
 _function: Callable[..., Any] = gluon.jit
+_constexpr_function: Callable[..., Any] = triton.constexpr_function
 _RUN_TIME = "rows tiles groups steps splits stages blocks gated has_bias after_norm pause"
 _kernel: Callable[..., Any] = gluon.jit(do_not_specialize=_RUN_TIME.split())
 
@@ -261,7 +262,7 @@ def _window_column(window: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.
     return _nonzero(gl.convert_layout(gl.reshape(picked, [_BLOCK_N]), like.type.layout, assert_trivial=True))
 
 
-@triton.constexpr_function
+@_constexpr_function
 def _widening_code(narrow: gl.dtype, wide: gl.dtype) -> str:
     """Returns PTX that converts the four 8-bit values in $2 to two pairs, $0 and $1, exactly.
 

@@ -113,7 +113,7 @@ class ScaledLinear(LinearKernel):
                 f"on a GPU, blocks of scales must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
-        self._group, self._dtype, self._tuned = matrix.group, dtype, tuned
+        self._scales, self._group, self._dtype, self._tuned = matrix.scales, matrix.group, dtype, tuned
         values, input_dtype = matrix.values, matrix.values.dtype if matrix.quantizes_inputs else None
         stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
         self.weights = GemmWeights(stored, bias, matrix.scales)
@@ -133,7 +133,8 @@ class ScaledLinear(LinearKernel):
         return self._gemm(*self.inputs.plain(x))
 
     def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        (rows, k), (values, bias, scales), n = x.shape, self.weights, len(self.weights.values)
+        (rows, k), (values, bias, _), n = x.shape, self.weights, len(self.weights.values)
+        scales = self._scales
         if rows > _FEW_ROWS and x_scales is not None and self.fits_cublas:
             return torch._scaled_mm(
                 x, values.T, x_scales, scales, bias, out_dtype=self._dtype, use_fast_accum=True

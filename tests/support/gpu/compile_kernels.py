@@ -105,7 +105,7 @@ def main():
         16,
     )
     kernels.linear(floats(24_576, 128), None).fused_mlp(
-        SimpleNamespace(forward=len, act_forward=len), None, floats(2048, 128), Norm(floats(128), 1e-6), False
+        kernels.linear(floats(16, 12_288), None), None, floats(2048, 128), Norm(floats(128), 1e-6), False
     )
 
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
