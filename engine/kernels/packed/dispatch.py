@@ -4,6 +4,8 @@
 kernel can run it, and otherwise goes to `general.py`. Either way its weights stay packed in GPU memory.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
