@@ -47,6 +47,7 @@ class TritonKernels:
             self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._tuned = has_tuned_kernels(device, dtype)
         self._hopper_linears: WeakSet[HopperLinear] = WeakSet()
+        self._has_moe = False
         self.attention = AttentionBackends(partial(TritonMhaBackend, self, self._tuned))
 
     def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
@@ -54,6 +55,8 @@ class TritonKernels:
         # A warm-up step also has one decode token, so a span is one shorter than the GEMM.
         lengths = [rows - 1 for rows in warmup_rows(self._hopper_linears, max_tokens + 1)]
         lengths += cudnn.LEADING_LENGTHS[1:] if self._tuned else ()
+        if self._has_moe:  # each tiling of an MoE kernel covers at least a doubling of the tokens
+            lengths += [2**power - 1 for power in range(2, max_tokens.bit_length() + 1)]
         spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
         for backend in self.attention.in_use.values():
             spans += backend.warmup_spans(max_tokens, context_length)
@@ -82,6 +85,7 @@ class TritonKernels:
         return self.attention.get(shape, partial(TritonSparseMlaBackend, self, self._tuned))
 
     def moe(self, spec: MoeSpec, experts: ExpertWeights) -> MoeKernel:
+        self._has_moe = True
         return TritonMoe(self, spec, experts, self._tuned)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:

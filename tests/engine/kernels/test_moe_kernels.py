@@ -16,6 +16,7 @@ from twostroke.engine.kernels.interface import (
     TorchLinear,
 )
 from twostroke.engine.kernels.moe import routing as routing_kernels
+from twostroke.engine.kernels.moe.grouped_gemm import tiling_for
 from twostroke.engine.kernels.moe.layer import TritonMoe
 from twostroke.engine.kernels.moe.top_k import TopKConstants
 from twostroke.engine.kernels.reference import moe as reference
@@ -245,3 +246,18 @@ def test_float16_gives_the_same_bits_in_every_replay_of_a_cuda_graph(tokens):
         graph.replay()
         assert torch.equal(output, moe.forward(x))
     assert_close(output, expected_output(x, spec, experts))
+
+
+@pytest.mark.parametrize("routing", [Routing(8, 2), Routing(128, 8), Routing(512, 10)])
+@pytest.mark.parametrize("longest", [700, 8192])
+def test_the_warm_up_compiles_every_tiling(routing, longest):
+    kernels = TritonKernels(DEVICE, torch.float32)
+    kernels.moe(*expert_case(routing, 1, torch.float32, range(1), **SMALL)[1:])
+
+    def compiled_for(sizes):
+        share = routing.top_k / routing.num_experts
+        gemms = {tiling_for(tokens * share, 2, True) for tokens in sizes}
+        return gemms | {tokens <= routing_kernels.FEW_TOKENS for tokens in sizes}
+
+    warm = compiled_for([length + 1 for _, length in kernels.warmup_spans(longest, 32_768)])
+    assert compiled_for(range(2, longest + 1)) <= warm
