@@ -34,6 +34,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..activation import LOGIT_COEFFICIENTS
+from ..gluon_names import tma_load
 from ..interface import Activation, GemmWeights
 from ..launch import new_rows, with_spare_rows
 from .hopper_tiling import BLOCK_N, MAX_TILES, STORE_BLOCK, SWIZZLE_BYTES, Tiling
@@ -44,9 +45,6 @@ _MAX_TILES = gl.constexpr(MAX_TILES)
 _GROUP_M = gl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
 _SCALE_WINDOW = gl.constexpr(8)  # the blocks whose scales a warpgroup loads at once
 _LOG2_E = 1.4426950408889634
-
-# Triton 3.6 and 3.7, which torch 2.11 to 2.13 bring, have only the older name.
-_tma_load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 
 _function: Callable[..., Any] = gluon.jit
 _constexpr_function: Callable[..., Any] = triton.constexpr_function
@@ -113,7 +111,7 @@ def _load_weights(
             mbarrier.expect(full.index(stage), tiles * weights.block_type.nbytes + x_bytes)
             for tile in gl.static_range(tiles):
                 at = _first_output(first + tile, sizes), 0, 0, 0, step * buffers.shape[5]
-                _tma_load(weights, at, full.index(stage), buffers.index(stage * stage_tiles + tile))
+                tma_load(weights, at, full.index(stage), buffers.index(stage * stage_tiles + tile))
 
 
 @_function
@@ -122,7 +120,7 @@ def _load_inputs(xs: "tl.tuple", pipe: "tl.tuple", row: gl.tensor, stage: gl.ten
     _, x_buffers, full, _, _ = pipe
     for piece in gl.static_range(len(xs)):
         at = row + piece * x_buffers[0].shape[1], step * x_buffers[0].shape[2]
-        _tma_load(xs[piece], at, full.index(stage), x_buffers[piece].index(stage))
+        tma_load(xs[piece], at, full.index(stage), x_buffers[piece].index(stage))
 
 
 @_function
