@@ -40,8 +40,7 @@ class BroadcastExecutor:
 def run_follower(runner: ModelRunner, ranks: Ranks, reactor: Reactor, threads: int) -> None:
     """The main loop of every rank but rank 0. It runs the batches that arrive, and ends only with an error.
 
-    The steps stay on the calling thread, which warmed them up and so holds cuDNN's plans. The reactor gets a
-    new thread.
+    The steps stay on the calling thread, which warmed them up. The reactor gets a new thread.
     """
     batches: SimpleQueue[SchedulerOutput | Exception] = SimpleQueue()
 

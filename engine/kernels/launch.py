@@ -1,8 +1,8 @@
 """What all the Triton kernels share: decorators, programmatic dependent launch (PDL) and output buffers.
 
 From Hopper on, PDL lets a kernel start while the kernels before it still run. Until it has called `pdl_wait`,
-it may read only weights and the step's input tables, which no kernel writes. On older GPUs the `PDL` argument
-is false, and the helpers do nothing.
+it may read only weights, the step's input tables, and the KV or state that earlier steps have written. On
+older GPUs the `PDL` argument is false, and the helpers do nothing.
 
 The name of every launched kernel starts with an underscore and a lower-case letter. `make sanitize` tells our
 kernels from the libraries' by that.

@@ -122,13 +122,24 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def _gumbel(draw: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """Returns the natural logarithm. If `FAST`, it takes two instructions instead of about twenty."""
+    if FAST:
+        log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        result = log2 * 0.6931471805599453
+    else:
+        result = tl.log(x)
+    return result
+
+
+@kernel
+def _gumbel(draw: tl.tensor, tokens: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     low, high = tl.load(draw + _KEY_LOW).to(tl.uint32), tl.load(draw + _KEY_HIGH).to(tl.uint32)
     bits = _mix(_mix(tokens.to(tl.uint32) ^ low) ^ high)
     u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u). Small values make the winners, and there the subtraction would lose their digits.
-    exponential = tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
-    return -tl.log(exponential)
+    exponential = tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -_log(1 - u, FAST))
+    return -_log(exponential, FAST)
 
 
 @kernel
@@ -155,7 +166,7 @@ def _best_of_block(
     if temperature > 0:
         if least_ptr is not None:
             scores = tl.where(scores >= tl.load(least_ptr + row), scores, float("-inf"))
-        scores += temperature * _gumbel(draw, first + tl.arange(0, BLOCK))
+        scores += temperature * _gumbel(draw, first + tl.arange(0, BLOCK), PDL)
     score, index = tl.max(scores, 0, return_indices=True)
     winner = tl.minimum(first + index, VOCAB - 1)
     if RAW:

@@ -11,7 +11,7 @@ _HOPPER = 9
 
 
 def has_tuned_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the tuned tile sizes, cuDNN's attention and our own GEMMs apply.
+    """Whether the tuned tile sizes and our Hopper kernels apply.
 
     They do for 16-bit models on Hopper.
     """

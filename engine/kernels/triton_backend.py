@@ -1,4 +1,4 @@
-"""The `Kernels` of a GPU: our Triton kernels, with cuBLAS and cuDNN wherever those measured faster."""
+"""The `Kernels` of a GPU: our Triton kernels, with cuBLAS wherever it measured faster."""
 
 from functools import partial
 from weakref import WeakSet
@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from . import activation, lora, norm, sampling
-from .attention import cudnn
 from .attention.backend import TritonMhaBackend
-from .attention.interface import AttentionBackends
+from .attention.interface import AttentionBackends, MhaBackend, MhaHeadShape
 from .delta_net.backend import TritonDeltaNetBackend
 from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear, runs_on_hopper, warmup_rows
@@ -28,7 +27,10 @@ from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from .mla.sparse import TritonSparseMlaBackend
 from .moe.layer import TritonMoe
 from .packed.dispatch import PackedLinear
-from .selection import has_tuned_kernels
+from .selection import has_tuned_kernels, triton_is_tested
+
+if triton_is_tested():
+    from .attention import hopper_backend
 
 
 class TritonKernels:
@@ -48,13 +50,17 @@ class TritonKernels:
         self._tuned = has_tuned_kernels(device, dtype)
         self._hopper_linears: WeakSet[HopperLinear] = WeakSet()
         self._has_moe = False
-        self.attention = AttentionBackends(partial(TritonMhaBackend, self, self._tuned))
+        self.attention = AttentionBackends(self._create_mha)
+
+    def _create_mha(self, spec: MhaHeadShape) -> MhaBackend:
+        if self._tuned and triton_is_tested() and hopper_backend.supports(spec):
+            return hopper_backend.HopperMhaBackend(self, spec)
+        return TritonMhaBackend(self.num_sms, self._tuned, spec)
 
     def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
-        """Returns the start and length of prefill spans that together reach every kernel and cuDNN plan."""
+        """Returns the start and length of prefill spans that together reach every kernel."""
         # A warm-up step also has one decode token, so a span is one shorter than the GEMM.
         lengths = [rows - 1 for rows in warmup_rows(self._hopper_linears, max_tokens + 1)]
-        lengths += cudnn.LEADING_LENGTHS[1:] if self._tuned else ()
         if self._has_moe:  # each tiling of an MoE kernel covers at least a doubling of the tokens
             lengths += [2**power - 1 for power in range(2, max_tokens.bit_length() + 1)]
         spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
@@ -89,4 +95,4 @@ class TritonKernels:
         return TritonMoe(self, spec, experts, self._tuned)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
-        return self.attention.get(shape, partial(TritonDeltaNetBackend, self._tuned))
+        return self.attention.get(shape, partial(TritonDeltaNetBackend, self.num_sms, self._tuned))

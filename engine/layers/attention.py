@@ -7,6 +7,7 @@ any weight is downloaded.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from .rope import RotaryEmbedding
 class Attention(Layer):
     """Pre-norm multi-head or grouped-query attention, with an optional sliding window and optional sinks."""
 
+    is_gated: ClassVar[bool] = False
     ctx: LayerContext
     module: str  # the prefix under which a checkpoint stores the sinks, and the scales of an FP8 KV cache
     norm: RmsNorm
@@ -41,7 +43,7 @@ class Attention(Layer):
         )
         self._kv_heads = sharding.split_heads(kv_heads)
         shape = sharding.num_heads, len(self._kv_heads.kept), self._head_size
-        spec = MhaHeadShape(*shape, config.arch.window, config.arch.attention_sinks)
+        spec = MhaHeadShape(*shape, is_gated=self.is_gated, has_fp8_cache=self.ctx.has_kv_scales)
         self._backend = self.ctx.kernels.attention.for_mha(spec)
         self.sinks: Tensor | None = None  # [heads]
         self.kv_scales: Tensor | None = None  # [key or value, KV heads]
@@ -63,14 +65,15 @@ class Attention(Layer):
         return run_attention(self._attend, [qkv], kv, batch, self.ctx.sharding.num_heads * self._head_size)
 
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
-        return self._backend.attend(qkv, kv, batch, self.kv_scales, self.window, self.sinks)
+        rope = self.rope.kernel_args
+        return self._backend.store_and_attend(qkv, kv, batch, rope, self.kv_scales, self.window, self.sinks)
 
 
 class GatedAttention(Attention):
     """Attention whose output is multiplied by the sigmoid of a gate. `q_proj` puts one after each query."""
 
+    is_gated = True
+
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        end = 2 * self.ctx.sharding.num_heads
-        attended = super()._attend(torch.cat((qkv[:, :end:2], qkv[:, end:]), 1), kv, batch)
-        return self.ctx.kernels.sigmoid_mul(attended, qkv[:, 1:end:2])
+        gates = qkv[:, 1 : 2 * self.ctx.sharding.num_heads : 2]
+        return self.ctx.kernels.sigmoid_mul(super()._attend(qkv, kv, batch), gates)

@@ -8,8 +8,6 @@ tensor cores. FP8 values are read in pairs, because shared memory cannot transpo
 bits.
 """
 
-import math
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -28,10 +26,9 @@ from ..launch import (
 from .interface import ForwardBatch
 from .metadata import LOG2_E, MAX_KV_SPLITS, KernelConfig
 from .prefill import cap_scores
+from .shape import LayerShape
 
 _FEW_SPLITS = 4  # in a large batch few contexts have more splits than this
-_MAX_REGISTERS = 128  # for each thread, so that an SM holds 16 warps
-_PREFETCHED_KEYS = tl.constexpr(64)
 
 
 @kernel
@@ -51,29 +48,6 @@ def _convert_fp8_half(
 
 
 @kernel
-def _prefetch(
-    head_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
-) -> None:
-    """Prefetches a split's first pages into L2 while earlier kernels run, with one thread for each page."""
-    first, last = start // PAGE_SIZE, (tl.minimum(end, start + _PREFETCHED_KEYS) - 1) // PAGE_SIZE
-    pages = tl.load(pages_ptr + tl.minimum(first + tl.arange(0, 32), last)).to(tl.int64)
-    code: tl.constexpr = (
-        "{.reg .pred p; .reg .s32 t; mov.u32 t, %tid.x; setp.lt.s32 p, t, $3;"
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}"
-    )
-    sizes, count = tl.full((32,), PAGE_BYTES, tl.int32), tl.minimum(last + 1 - first, 32)
-    tl.inline_asm_elementwise(
-        code, "=r,l,r,r", [head_ptr + pages * PAGE_STRIDE, sizes, count], tl.int32, is_pure=False, pack=1
-    )
-
-
-@kernel
 def _decode_attention(
     qkv_ptr: tl.tensor,
     kv_ptr: tl.tensor,
@@ -86,17 +60,9 @@ def _decode_attention(
     positions_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
+    SHAPE: tl.constexpr,
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
     NATIVE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -109,9 +75,11 @@ def _decode_attention(
     With FP8, `kv` is viewed as int16, and the variables named `even` and `odd` hold every second feature.
     """
     fp8: tl.constexpr = kv_scales_ptr is not None
-    stored: tl.constexpr = HEAD_DIM // 2 if fp8 else HEAD_DIM
-    read: tl.constexpr = max(stored, 16)  # `tl.dot` needs 16 or more, so a small head is read twice
-    split, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    packed: tl.constexpr = 2 if fp8 else 1  # the features in an element of `kv`
+    stored: tl.constexpr = SHAPE.head_size // packed
+    # `tl.dot` needs a power of two from 16 up, so features may be read twice, and meet zeros in the queries.
+    read: tl.constexpr = max(SHAPE.padded_size // packed, 16)
+    split, kv_head = tl.program_id(0) // SHAPE.kv_heads, tl.program_id(0) % SHAPE.kv_heads
     pdl_launch_dependents(PDL)
     entry = splits_ptr + split * 5
     token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -121,31 +89,34 @@ def _decode_attention(
         return
     if sinks_ptr is not None:
         members = tl.arange(0, COLUMNS)
-        has_sink = members < tl.where(start == 0, GROUP, 0)
-        sinks = tl.load(sinks_ptr + kv_head * GROUP + members, has_sink, other=float("-inf")) * LOG2_E
-    if WINDOW is not None:  # the split takes the same share of the window as it had of the context
+        has_sink = members < tl.where(start == 0, SHAPE.group, 0)
+        sinks = tl.load(sinks_ptr + kv_head * SHAPE.group + members, has_sink, other=float("-inf")) * LOG2_E
+    if SHAPE.window is not None:  # the split takes the same share of the window as it had of the context
         length = tl.load(positions_ptr + token) + 1
-        oldest = tl.maximum(length - WINDOW, 0)
+        oldest = tl.maximum(length - SHAPE.window, 0)
         blocks, skipped = tl.cdiv(length, KEYS), oldest // KEYS
         start = (skipped + start // KEYS * (blocks - skipped) // blocks) * KEYS
         end = tl.minimum((skipped + tl.cdiv(end, KEYS) * (blocks - skipped) // blocks) * KEYS, length)
-    head_ptr, pages_ptr = kv_ptr + kv_head * HEAD_STRIDE, table_ptr + row * table_stride
-    within, features, last_page = tl.arange(0, KEYS), tl.arange(0, read), tl.maximum(end - 1, 0) // PAGE_SIZE
+    head_ptr, pages_ptr = kv_ptr + kv_head * (SHAPE.head_stride // packed), table_ptr + row * table_stride
+    within, features, last_page = (
+        tl.arange(0, KEYS),
+        tl.arange(0, read),
+        tl.maximum(end - 1, 0) // SHAPE.page_size,
+    )
     if read > stored:
         features %= stored
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
-    next_pages = tl.load(pages_ptr + tl.minimum(start // PAGE_SIZE + within // PAGE_SIZE, last_page))
-    scale = SCALE * tl.load(kv_scales_ptr + kv_head) if fp8 else SCALE
-    value_scale = tl.load(kv_scales_ptr + KV_HEADS + kv_head) if fp8 else 1.0
-    if PDL and PAGE_SIZE <= KEYS:
-        page_bytes: tl.constexpr = PAGE_SIZE * stored * kv_ptr.dtype.element_ty.primitive_bitwidth // 4
-        _prefetch(head_ptr, pages_ptr, start, tl.maximum(end, 1), PAGE_SIZE, PAGE_STRIDE, page_bytes)
+    next_pages = tl.load(
+        pages_ptr + tl.minimum(start // SHAPE.page_size + within // SHAPE.page_size, last_page)
+    )
+    scale = SHAPE.scale * tl.load(kv_scales_ptr + kv_head) if fp8 else SHAPE.scale
+    value_scale = tl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head) if fp8 else 1.0
     pdl_wait(PDL)
 
-    members, own = tl.arange(0, COLUMNS), tl.arange(0, 2 * read if fp8 else read)[None, :]
-    heads, mask = kv_head * GROUP + members, (members < GROUP)[:, None] & (own < HEAD_DIM)
+    members, own = tl.arange(0, COLUMNS), tl.arange(0, packed * read)[None, :]
+    heads, mask = kv_head * SHAPE.group + members, (members < SHAPE.group)[:, None] & (own < SHAPE.head_size)
     even = tl.load(
-        qkv_ptr + (token * (GROUP + 2) * KV_HEADS + heads)[:, None] * HEAD_DIM + own, mask, other=0.0
+        qkv_ptr + (token * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None] + own, mask, other=0.0
     )
     if fp8:
         even, odd = tl.split(
@@ -158,19 +129,23 @@ def _decode_attention(
     acc, odd_acc = tl.zeros((read, COLUMNS), tl.float32), tl.zeros((read, COLUMNS), tl.float32)
     for block in range(start // KEYS, tl.cdiv(end, KEYS)):
         inside = within < end - block * KEYS  # unwritten memory could hold NaN
-        if WINDOW is not None:
+        if SHAPE.window is not None:
             inside &= within >= oldest - block * KEYS
         offsets = (
-            within + block % (PAGE_SIZE // KEYS) * KEYS if PAGE_SIZE > KEYS else within % PAGE_SIZE
+            within + block % (SHAPE.page_size // KEYS) * KEYS
+            if SHAPE.page_size > KEYS
+            else within % SHAPE.page_size
         ) * stored
-        pages = head_ptr + next_pages.to(tl.int64) * PAGE_STRIDE
+        pages = head_ptr + next_pages.to(tl.int64) * (SHAPE.page_stride // packed)
         next_page = (
-            (block + 1) // (PAGE_SIZE // KEYS) if PAGE_SIZE > KEYS else (block + 1) * (KEYS // PAGE_SIZE)
+            (block + 1) // (SHAPE.page_size // KEYS)
+            if SHAPE.page_size > KEYS
+            else (block + 1) * (KEYS // SHAPE.page_size)
         )
-        next_pages = tl.load(pages_ptr + tl.minimum(next_page + within // PAGE_SIZE, last_page))
+        next_pages = tl.load(pages_ptr + tl.minimum(next_page + within // SHAPE.page_size, last_page))
         keys = tl.load(pages[:, None] + (offsets[:, None] + features[None, :]), inside[:, None], other=0)
         at = pages[None, :] + (offsets[None, :] + features[:, None])
-        values = tl.load(at + PAGE_SIZE * stored, inside[None, :], other=0)
+        values = tl.load(at + SHAPE.page_size * stored, inside[None, :], other=0)
         if fp8:
             scores = tl.dot(
                 _convert_fp8_half(keys, False, NATIVE, queries.dtype), queries, input_precision="ieee"
@@ -178,8 +153,8 @@ def _decode_attention(
             scores = tl.dot(_convert_fp8_half(keys, True, NATIVE, queries.dtype), odd_queries, scores, "ieee")
         else:
             scores = tl.dot(keys, queries, input_precision="ieee")
-        if SOFTCAP is not None:
-            scores = cap_scores(scores, scale, SOFTCAP)
+        if SHAPE.softcap is not None:
+            scores = cap_scores(scores, scale, SHAPE.softcap)
         scores = tl.where(inside[:, None], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
         weights, alpha = tl.exp2(scores * scale - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
@@ -202,11 +177,15 @@ def _decode_attention(
         total, row_max = total * rescale + tl.exp2(sinks - max_with_sink), max_with_sink
     result *= (value_scale / total)[:, None]
     if needs_reduction != 0:
-        slots = split * GROUP * KV_HEADS + heads
-        tl.store(partial_ptr + slots[:, None] * HEAD_DIM + own, result, mask)
-        tl.store(lse_ptr + slots, row_max + tl.log2(total), members < GROUP)
+        slots = split * SHAPE.group * SHAPE.kv_heads + heads
+        tl.store(partial_ptr + slots[:, None] * SHAPE.head_size + own, result, mask)
+        tl.store(lse_ptr + slots, row_max + tl.log2(total), members < SHAPE.group)
     else:
-        tl.store(out_ptr + (token * GROUP * KV_HEADS + heads)[:, None] * HEAD_DIM + own, result, mask)
+        tl.store(
+            out_ptr + (token * SHAPE.group * SHAPE.kv_heads + heads)[:, None] * SHAPE.head_size + own,
+            result,
+            mask,
+        )
 
 
 @kernel
@@ -239,6 +218,7 @@ def _reduce_splits(
     lse_ptr: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
     FEW: tl.constexpr,
     PDL: tl.constexpr,
@@ -247,12 +227,12 @@ def _reduce_splits(
     entry, head = reductions_ptr + tl.program_id(0) * 3, tl.program_id(1)
     pdl_launch_dependents(PDL)
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if count == 0:
+    if count <= 1:  # a single split has written to `out` itself
         pdl_wait_if_first(PDL)
         return
     pdl_wait(PDL)
     # With fewer features, threads repeat a write to shared memory, which compute-sanitizer calls a race.
-    features = tl.arange(0, max(HEAD_DIM, 64))
+    features = tl.arange(0, max(PADDED, 64))
     if count <= FEW:
         result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, FEW)
     else:
@@ -264,7 +244,8 @@ def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor
     """Combines `partials`, [splits, heads, head size], into `out` for contexts with several splits."""
     if len(reductions):
         _, heads, head = partials.shape
-        shape, warps = (heads, head, MAX_KV_SPLITS, _FEW_SPLITS), max(1, head // 128)
+        padded = power_of_two(head)
+        shape, warps = (heads, head, padded, MAX_KV_SPLITS, _FEW_SPLITS), max(1, padded // 128)
         _reduce_splits[(len(reductions), heads)](
             out, reductions, partials, lse, *shape, num_warps=warps, **pdl_options(out.device)
         )
@@ -274,31 +255,24 @@ def attend(
     qkv: Tensor,
     kv: Tensor,
     kv_scales: Tensor | None,
+    sinks: Tensor | None,
     out: Tensor,
     batch: ForwardBatch,
     splits: Tensor,
     reductions: Tensor,
+    shape: LayerShape,
     config: KernelConfig,
-    window: int | None,
-    sinks: Tensor | None,
-    softcap: float | None,
 ) -> None:
     """Writes the attention of the step's decode tokens to their rows of `out`."""
-    _, kv_heads, _, page_size, head = kv.shape
-    heads, num_splits = qkv.shape[1] - 2 * kv_heads, len(splits)
-    pages, group = kv if kv_scales is None else kv.view(torch.int16), heads // kv_heads
-    partials = qkv.new_empty(num_splits, heads, head, dtype=torch.float32)
-    lse = partials.new_empty(num_splits, heads)
-    on_hopper = pdl_options(qkv.device)["PDL"]  # or on a later GPU
-    # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for 3 programs on an SM instead of 4.
+    pages, heads = kv if kv_scales is None else kv.view(torch.int16), shape.group * shape.kv_heads
+    partials = qkv.new_empty(len(splits), heads, shape.head_size, dtype=torch.float32)
+    lse = partials.new_empty(len(splits), heads)
+    # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for fewer programs on an SM.
     with without_wgmma():
-        _decode_attention[(num_splits * kv_heads,)](
+        _decode_attention[(len(splits) * shape.kv_heads,)](
             *(qkv, pages, kv_scales, sinks, out, batch.page_table, batch.page_table.stride(0), splits),
-            *(None if window is None else batch.positions, partials, lse),
-            *(math.log2(math.e) / math.sqrt(head), group, kv_heads, head, page_size, *pages.stride()[:2]),
-            *(max(8, power_of_two(group)), config.block_keys, window, softcap),
-            storage_type(kv.device) == FP8,
-            maxnreg=_MAX_REGISTERS if on_hopper and qkv.itemsize == 2 and head <= 128 else None,
+            *(None if shape.window is None else batch.positions, partials, lse, shape),
+            *(max(8, power_of_two(shape.group)), config.block_keys, storage_type(kv.device) == FP8),
             **config.launch_options(qkv.device),
         )
     reduce_splits(out, reductions, partials, lse)

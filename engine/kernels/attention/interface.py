@@ -6,7 +6,7 @@ tables. The runner copies the tables to the device with the tokens, in one buffe
 them. The back end then finds them in `ForwardBatch.attention_metadata`. So one model can mix kinds of
 attention, and a new back end changes neither the runner nor the CUDA graphs.
 
-`TritonMhaBackend` in `backend.py` implements the interface for GPUs, and `ReferenceMhaBackend` in
+`hopper_backend.py` implements the interface for Hopper, `backend.py` for any GPU, and
 `reference/attention.py` for the CPU. MLA extends it in `mla/interface.py`.
 """
 
@@ -61,15 +61,14 @@ class MhaHeadShape:
     """The head shape of multi-head or grouped-query attention on one rank.
 
     Layers with and without a sliding window share a spec, so that a step builds their metadata only once.
-    `min_window` is the narrowest window among them.
     """
 
     num_heads: int
     num_kv_heads: int
     head_size: int
-    min_window: int | None = None
-    has_sinks: bool = False  # whether the layers pass `sinks` to `attend`
     softcap: float | None = None  # each scaled score becomes softcap * tanh(score / softcap), as in Gemma 2
+    is_gated: bool = False  # whether `qkv` has a gate after each query head, which the back end skips
+    has_fp8_cache: bool = False  # this only guides the choice of launch parameters
 
 
 class Rope(NamedTuple):
@@ -110,7 +109,7 @@ class AttentionBackend(Protocol):
 class MhaBackend(AttentionBackend, Protocol):
     """Multi-head and grouped-query attention over the paged KV cache.
 
-    `qkv` is contiguous [tokens, heads + 2 * KV heads, head size]. `kv` is one layer's cache,
+    `qkv` is contiguous [tokens, heads + 2 * KV heads, head size], apart from gates. `kv` is a layer's cache,
     [pages, KV heads, key or value, page size, head size], and only its last three dimensions are contiguous.
     An FP8 `kv` comes with `kv_scales`, float32 [key or value, KV heads], which multiply the stored values.
     """
@@ -118,9 +117,9 @@ class MhaBackend(AttentionBackend, Protocol):
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
     ) -> None:
-        """Normalises and rotates the queries and keys in place, and writes the keys and values to `kv`.
+        """Normalises and rotates the queries and keys, and writes the keys and values to `kv`.
 
-        With an FP8 cache it also rounds the keys and values in `qkv`, since cuDNN reads them from there.
+        The queries are changed in place. The keys and values in `qkv` may or may not be.
         """
 
     def attend(
@@ -136,6 +135,20 @@ class MhaBackend(AttentionBackend, Protocol):
 
         `sinks` is float32 [heads]. Each is one more score in its head's softmax, which has no value.
         """
+
+    def store_and_attend(
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        rope: Rope,
+        kv_scales: Tensor | None,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Runs `rope_and_store` and then `attend`. A back end may fuse the two, and leave `qkv` unchanged."""
+        self.rope_and_store(qkv, kv, batch, rope, kv_scales)
+        return self.attend(qkv, kv, batch, kv_scales, window, sinks)
 
 
 _Spec = TypeVar("_Spec", bound=Hashable)

@@ -1,10 +1,11 @@
 """The Triton back end of Gated DeltaNet. It builds a step's tables, and launches the kernels that they need.
 
-The three tables are int32, and a row of zeros is padding. Their columns are:
+The four tables are int32, and a row of zeros is padding. Their columns are:
 
 - `decodes` and `prefills`: a span's first token, page-table row, first position and number of tokens.
-- `chunks`: a chunk's first token, its span's row and first position, its number of tokens, and its offset
-  within the span.
+- `chunks`: a chunk's first token, its span's row and first position, its number of tokens, its offset within
+  the span, and the span's number of tokens.
+- `arrivals` is zeros, [decodes, state heads]. Hopper's decode kernel counts there.
 """
 
 import numpy as np
@@ -13,11 +14,16 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
 from ..launch import new_rows, pdl_options, power_of_two, without_wgmma
+from ..selection import triton_is_tested
 from . import prefill
 from .decode import _delta_net_decode
 from .interface import DeltaNetBackend, DeltaNetInputs, DeltaNetShape, DeltaNetWeights
+from .paged_state import StateLayout
 
-_SPAN_COLUMNS, _CHUNK_COLUMNS = 4, 5  # the kernels' sources repeat these numbers
+if triton_is_tested():
+    from . import hopper_decode, hopper_scan
+
+_SPAN_COLUMNS, _CHUNK_COLUMNS = 4, 6  # the kernels' sources repeat these numbers
 _HEAD_SIZES = (16, 32, 64, 128)
 _MAX_CONV_WIDTH = 16
 
@@ -25,7 +31,7 @@ _MAX_CONV_WIDTH = 16
 class TritonDeltaNetBackend(DeltaNetBackend):
     """The `DeltaNetBackend` of a GPU. Without the tuned kernels it uses tiles that fit any shared memory."""
 
-    def __init__(self, is_tuned: bool, shape: DeltaNetShape) -> None:
+    def __init__(self, num_sms: int, is_tuned: bool, shape: DeltaNetShape) -> None:
         if shape.key_size not in _HEAD_SIZES or shape.value_size not in _HEAD_SIZES:
             fields = "linear_head_dim" if shape.is_kda else "linear_key_head_dim and linear_value_head_dim"
             raise SetupError(
@@ -38,46 +44,59 @@ class TritonDeltaNetBackend(DeltaNetBackend):
                 "use --device cpu"
             )
         self._shape = shape
-        self._sizes = shape.num_heads, shape.group_size, shape.key_size, shape.value_size
-        self._chunk_tokens, self._scan_stages = (64, 2) if is_tuned else (32, 1)
-        self._decode_rows, self._scan_rows = min(shape.value_size, 64), min(shape.value_size, 32)
+        self._sizes = shape.num_heads, shape.group_size, shape.value_heads, shape.key_size, shape.value_size
+        self._is_tuned, self._chunk_tokens = is_tuned, 64 if is_tuned else 32
+        self._has_gluon = is_tuned and triton_is_tested() and min(shape.key_size, shape.value_size) >= 64
+        # Hopper's decode kernel has half the latency, but a tenth less throughput. So it gets the steps whose
+        # programs all run at once, two on an SM.
+        self._max_hopper_decodes = 2 * num_sms // shape.value_heads if self._has_gluon else 0
 
-    def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
+    def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints, Ints]:
         spans, size = np.stack(sequences, 1), self._chunk_tokens
         prefills = spans[sequences.query_lens > 1]
         chunks = [
-            (first + offset, row, start, min(count - offset, size), offset)
+            (first + offset, row, start, min(count - offset, size), offset, count)
             for first, row, start, count in prefills.tolist()
             for offset in range(0, count, size)
         ]
         decodes = spans[sequences.query_lens == 1]
-        return decodes, prefills, np.array(chunks, np.int32).reshape(-1, _CHUNK_COLUMNS)
+        arrivals = np.zeros((len(decodes), self._shape.num_heads), np.int32)
+        return decodes, prefills, np.array(chunks, np.int32).reshape(-1, _CHUNK_COLUMNS), arrivals
 
     def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
-        """Returns the largest shapes of the three tables. Each prefill span may add one partial chunk."""
+        """Returns the largest shapes of the four tables. Each prefill span may add one partial chunk."""
         num_chunks = num_tokens // self._chunk_tokens + num_prefills if num_prefills else 0
-        return [(num_decodes, _SPAN_COLUMNS), (num_prefills, _SPAN_COLUMNS), (num_chunks, _CHUNK_COLUMNS)]
+        spans = (num_decodes, _SPAN_COLUMNS), (num_prefills, _SPAN_COLUMNS)
+        return [*spans, (num_chunks, _CHUNK_COLUMNS), (num_decodes, self._shape.num_heads)]
 
     def attend(
         self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         shape, table, out = self._shape, batch.page_table, new_rows(inputs.z, *inputs.z.shape)
-        decodes, prefills, chunks = batch.attention_metadata[self]
+        decodes, prefills, chunks, arrivals = batch.attention_metadata[self]
         paging = state, table, table.stride(0), len(table) - 1
-        layout = *self._sizes, shape.conv_width, state.stride(0), state.stride(1), state.shape[2]
+        strides = *state.stride()[:2], state.shape[2]
+        layout = StateLayout(*self._sizes, shape.channels, shape.conv_width, shape.is_kda, *strides)
         if len(decodes):
-            staging = weights.rate.new_empty(len(decodes), 2 * out.shape[1])
-            _delta_net_decode[(len(decodes) * shape.num_heads,)](
-                *(*inputs, *weights[:-1], out, staging, decodes, *paging, weights.eps),
-                *(each.stride(0) for each in inputs),
-                *(*layout, power_of_two(shape.group_size), self._decode_rows, shape.is_kda),
-                num_warps=self._decode_rows // 8,
-                **pdl_options(out.device),
-            )
+            tensors = *inputs, *weights[:-1], out
+            sizes = *paging, weights.eps, *(each.stride(0) for each in inputs), layout
+            # Only a CUDA graph, which has no `sequences`, may use a second kernel: the warm-up compiles that.
+            if len(decodes) <= self._max_hopper_decodes and not len(batch.sequences.rows):
+                hopper_decode._hopper_delta_net_decode[(len(decodes) * shape.value_heads,)](
+                    *tensors, arrivals, decodes, *sizes, num_warps=8, maxnreg=128, launch_pdl=True
+                )
+            else:
+                staging, rows = (
+                    weights.rate.new_empty(len(decodes), 2 * out.shape[1]),
+                    min(shape.value_size, 64),
+                )
+                _delta_net_decode[(len(decodes) * shape.num_heads,)](
+                    *(*tensors, staging, decodes, *sizes, power_of_two(shape.group_size), rows),
+                    num_warps=rows // 8,
+                    **pdl_options(out.device),
+                )
         if len(prefills):
-            # These GEMMs are small, and each waits for the one before, so WGMMA would gain little.
-            with without_wgmma():
-                self._prefill(inputs, weights, out, prefills, chunks, paging, layout)
+            self._prefill(inputs, weights, out, prefills, chunks, paging, layout)
         return out
 
     def _prefill(
@@ -88,48 +107,43 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         spans: Tensor,
         chunks: Tensor,
         paging: tuple[Tensor, Tensor, int, int],
-        layout: tuple[int, ...],
+        layout: StateLayout,
     ) -> None:
         shape, size, (qkv, z, b, a) = self._shape, self._chunk_tokens, inputs
-        pdl, is_exact, chunk_heads = (
-            pdl_options(out.device),
-            qkv.itemsize == 4,
-            (len(chunks), shape.value_heads),
-        )
+        pdl, by_head = pdl_options(out.device), (shape.value_heads, len(chunks))
         mixed, factors = qkv.new_empty(qkv.shape), qkv.new_empty(len(qkv), shape.value_heads, 2, size)
         decays, late_keys = weights.rate.new_empty(a.shape), qkv.new_empty(a.shape) if shape.is_kda else None
-        prefill._delta_net_convolve[(len(chunks), shape.num_heads * (2 + shape.group_size))](
-            qkv, weights.conv, mixed, chunks, *paging, qkv.stride(0), *layout, size, num_warps=8, **pdl
+        prefill._delta_net_convolve[(shape.num_heads * (2 + shape.group_size), len(chunks))](
+            qkv, weights.conv, mixed, chunks, *paging, qkv.stride(0), layout, size, num_warps=8, **pdl
         )
-        tensors, strides = (
-            (mixed, b, a, weights.rate, weights.dt_bias, factors, decays),
-            (b.stride(0), a.stride(0)),
-        )
+        tensors = mixed, b, a, weights.rate, weights.dt_bias, factors, decays
+        sizes = b.stride(0), a.stride(0), layout, size
         if shape.is_kda:
-            sizes = shape.num_heads, shape.key_size, shape.value_size
-            prefill._kda_solve[chunk_heads](
-                *tensors, late_keys, chunks, *strides, *sizes, size, is_exact, num_warps=8, **pdl
+            with without_wgmma():  # its GEMMs are small, and their operands are computed in registers
+                prefill._kda_solve[by_head](*tensors, late_keys, chunks, *sizes, num_warps=8, **pdl)
+        else:
+            prefill._delta_net_solve[by_head](*tensors, chunks, *sizes, **pdl)
+        if self._has_gluon and not shape.is_kda:
+            hopper_scan._hopper_delta_net_scan[(out.shape[1] // hopper_scan.ROWS.value, len(spans))](
+                mixed, factors, decays, out, spans, *paging, layout, launch_pdl=True
             )
         else:
-            prefill._delta_net_solve[chunk_heads](
-                *tensors, chunks, *strides, *self._sizes, size, is_exact, **pdl
-            )
-        prefill._delta_net_scan[(out.shape[1] // self._scan_rows, len(spans))](
-            *(qkv, mixed, factors, decays, late_keys, out, spans, *paging),
-            *(qkv.stride(0), *layout, size, self._scan_rows, is_exact),
-            num_stages=self._scan_stages,
-            **pdl,
-        )
-        prefill._delta_net_norm[chunk_heads](
-            out,
-            z,
-            weights.norm,
-            chunks,
-            weights.eps,
-            z.stride(0),
-            shape.value_size,
-            size,
-            shape.is_kda,
-            num_warps=8,
-            **pdl,
+            rows, stages = min(shape.value_size, 32), 2 if self._is_tuned else 1
+            with without_wgmma():  # each GEMM waits for the one before
+                prefill._delta_net_scan[(out.shape[1] // rows, len(spans))](
+                    mixed,
+                    factors,
+                    decays,
+                    late_keys,
+                    out,
+                    spans,
+                    *paging,
+                    layout,
+                    size,
+                    rows,
+                    num_stages=stages,
+                    **pdl,
+                )
+        prefill._delta_net_norm[by_head](
+            out, z, weights.norm, chunks, weights.eps, z.stride(0), layout, size, num_warps=8, **pdl
         )

@@ -4,6 +4,8 @@ They find a value of the state in its page, and compute the gates. `interface.py
 A state is addressed through a pointer to its head's values in page 0, and one to its row of the page table.
 """
 
+from dataclasses import dataclass
+
 import triton.language as tl
 
 from ..launch import kernel
@@ -12,56 +14,55 @@ from . import interface
 _L2_NORM_EPS = tl.constexpr(interface.L2_NORM_EPS)
 
 
+@dataclass(frozen=True)
+class StateLayout:
+    """A layer's sizes and the strides of its state. Every kernel takes it as the constant `LAYOUT`."""
+
+    heads: int  # state heads
+    group: int  # the value heads of each state head
+    value_heads: int
+    key_size: int
+    value_size: int
+    channels: int  # of one state head
+    conv_width: int
+    is_kda: bool
+    page_stride: int
+    head_stride: int
+    piece: int  # the number of a head's values that one page holds
+
+
 @kernel
 def state_pointers(
-    state_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
-    offsets: tl.tensor,
-    PAGE_STRIDE: tl.constexpr,
-    PIECE: tl.constexpr,
+    state_ptr: tl.tensor, pages_ptr: tl.tensor, offsets: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Returns pointers to these offsets of a head's state, of which each page holds `PIECE` values."""
-    return state_ptr + tl.load(pages_ptr + offsets // PIECE).to(tl.int64) * PAGE_STRIDE + offsets % PIECE
+    """Returns pointers to these offsets of a head's state, of which each page holds `LAYOUT.piece` values."""
+    pages = tl.load(pages_ptr + offsets // LAYOUT.piece).to(tl.int64)
+    return state_ptr + pages * LAYOUT.page_stride + offsets % LAYOUT.piece
 
 
 @kernel
 def matrix_pointers(
-    state_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
-    first_row: tl.tensor,
-    ROWS: tl.constexpr,
-    KEY: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    PIECE: tl.constexpr,
+    state_ptr: tl.tensor, pages_ptr: tl.tensor, rows: tl.tensor, columns: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Returns pointers to [ROWS, KEY] of a state head's matrices, which are stacked by rows."""
-    rows, columns = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, KEY)[None, :]
-    if PIECE >= KEY:  # A row lies within one page, so it needs one look-up.
-        pages = tl.load(pages_ptr + rows // (PIECE // KEY)).to(tl.int64)
+    """Returns pointers to `rows`, [n, 1], and `columns`, [1, key size], of a head's stacked matrices."""
+    KEY: tl.constexpr = LAYOUT.key_size
+    if LAYOUT.piece >= KEY:  # A row lies within one page, so it needs one look-up.
+        pages = tl.load(pages_ptr + rows // (LAYOUT.piece // KEY)).to(tl.int64)
         # Triton 3.6 vectorises the accesses only if `KEY` multiplies after the remainder is taken.
-        pointers = state_ptr + (pages * PAGE_STRIDE + (rows % (PIECE // KEY) * KEY + columns))
+        pointers = state_ptr + (pages * LAYOUT.page_stride + (rows % (LAYOUT.piece // KEY) * KEY + columns))
     else:
-        pointers = state_pointers(state_ptr, pages_ptr, rows * KEY + columns, PAGE_STRIDE, PIECE)
+        pointers = state_pointers(state_ptr, pages_ptr, rows * KEY + columns, LAYOUT)
     return pointers
 
 
 @kernel
 def ring_pointers(
-    state_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
-    position: tl.tensor,
-    channels: tl.tensor,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    PIECE: tl.constexpr,
+    state_ptr: tl.tensor, pages_ptr: tl.tensor, position: tl.tensor, channels: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Returns pointers to these channels of the convolution's input at a position of at least 1 - WIDTH."""
-    row = (position + (WIDTH - 1)) % (WIDTH - 1)
-    offsets = GROUP * VALUE * KEY + row * (2 * KEY + GROUP * VALUE) + channels
-    return state_pointers(state_ptr, pages_ptr, offsets, PAGE_STRIDE, PIECE)
+    """Returns pointers to these channels of the convolution's input at a position, from 1 - width on."""
+    row = (position + (LAYOUT.conv_width - 1)) % (LAYOUT.conv_width - 1)
+    offsets = LAYOUT.group * LAYOUT.value_size * LAYOUT.key_size + row * LAYOUT.channels + channels
+    return state_pointers(state_ptr, pages_ptr, offsets, LAYOUT)
 
 
 @kernel
@@ -89,8 +90,8 @@ def unit_length(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @kernel
 def gated_norm(
-    x: tl.tensor, z: tl.tensor, weight: tl.tensor, EPS: tl.constexpr, VALUE: tl.constexpr, KDA: tl.constexpr
+    x: tl.tensor, z: tl.tensor, weight: tl.tensor, EPS: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Returns RMSNorm(x) * SiLU(z), or RMSNorm(x) * sigmoid(z) for KDA, for each row of [rows, VALUE]."""
-    scale, z = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / VALUE + EPS), z.to(tl.float32)
-    return x * scale * weight * (tl.sigmoid(z) if KDA else silu(z))
+    """Returns RMSNorm(x) * SiLU(z), or RMSNorm(x) * sigmoid(z) for KDA, for [rows, value size]."""
+    scale, z = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / LAYOUT.value_size + EPS), z.to(tl.float32)
+    return x * scale * weight * (tl.sigmoid(z) if LAYOUT.is_kda else silu(z))

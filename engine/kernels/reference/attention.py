@@ -26,26 +26,25 @@ _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may t
 class ReferenceMhaBackend(MhaBackend):
     """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
 
-    def __init__(self, softcap: float | None = None) -> None:
-        self._softcap = softcap
+    def __init__(self, softcap: float | None = None, is_gated: bool = False) -> None:
+        self._softcap, self._query_step = softcap, 2 if is_gated else 1
 
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
     ) -> None:
         _, kv_heads, _, page_size, _ = kv.shape
-        queries_keys = qkv[:, :-kv_heads]
+        queries, keys = qkv[:, : -2 * kv_heads : self._query_step], qkv[:, -2 * kv_heads : -kv_heads]
         if rope.query_norm is not None and rope.key_norm is not None:
-            queries, keys = queries_keys[:, :-kv_heads], queries_keys[:, -kv_heads:]
             queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
             keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
         if rope.value_norm:
             qkv[:, -kv_heads:] = rms_norm(qkv[:, -kv_heads:], 1.0, rope.eps)
-        rotate(queries_keys[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
+        for heads in (qkv[:, :-kv_heads],) if self._query_step == 1 else (queries, keys):
+            rotate(heads[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         if kv_scales is not None:
-            rounded = to_fp8(keys_values, scales := kv_scales.T[:, :, None])
-            keys_values.copy_(rounded.float() * scales)
+            rounded = to_fp8(keys_values, kv_scales.T[:, :, None])
             kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
         kv[pages, :, :, batch.positions % page_size] = keys_values
 
@@ -58,7 +57,7 @@ class ReferenceMhaBackend(MhaBackend):
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, : -2 * kv.shape[1]]
+        queries = qkv[:, : -2 * kv.shape[1] : self._query_step]
 
         def dequantise(stored: Tensor) -> Tensor:
             assert kv_scales is not None

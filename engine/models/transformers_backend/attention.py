@@ -45,14 +45,7 @@ class PagedAttention:
         sharding, config = ctx.sharding, ctx.sharding.config
         self.call, self.head_size, self._collectives = call, config.head_size, ctx.collectives
         self._heads, self._kv_heads = sharding.split(call.heads), sharding.kv_heads
-        shape = MhaHeadShape(
-            len(self._heads.kept),
-            len(self._kv_heads.kept),
-            config.head_size,
-            config.arch.window,
-            call.has_sinks,
-            call.softcap,
-        )
+        shape = MhaHeadShape(len(self._heads.kept), len(self._kv_heads.kept), config.head_size, call.softcap)
         self._backend, self._identity_tables = ctx.kernels.attention.for_mha(shape), ctx.cos_sin
         # The kernels scale the scores by 1 / sqrt(head size), so the queries carry any other scale.
         self.query_scale = round(call.scale * math.sqrt(config.head_size), 12)

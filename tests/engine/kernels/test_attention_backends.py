@@ -14,7 +14,7 @@ PAGE_SIZE, ROW_PAGES, ROWS = 16, 10, 4
 MIXED, PREFILL = [(150, 1), (30, 11), (7, 1)], [(30, 11), (0, 3)]  # start, count
 GQA, WINDOWED, MLA = (
     MhaHeadShape(4, 2, 16),
-    MhaHeadShape(8, 1, 32, min_window=40),
+    MhaHeadShape(8, 1, 32),
     MlaHeadShape(1, 32, 16, 16, 16, 0.2),
 )
 
@@ -38,7 +38,7 @@ def run_layers(kernels, specs, spans, make_batch):
         qkv = inputs(spec.num_heads + 2 * spec.num_kv_heads, spec.head_size)
         kv = random(pages, spec.num_kv_heads, 2, PAGE_SIZE, spec.head_size)
         backend.rope_and_store(qkv, kv, batch, Rope(cos_sin(spec.head_size), None, None, 0), None)
-        return backend.attend(qkv, kv, batch, None, spec.min_window)
+        return backend.attend(qkv, kv, batch, None, 40 if spec is WINDOWED else None)
 
     def mla_layer(backend, spec):
         rank, width = spec.kv_lora_rank, spec.kv_lora_rank + spec.rope_size

@@ -1,9 +1,11 @@
 """Gated DeltaNet's Triton kernels against the reference, which other tests compare with transformers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from support.gpu.kernel_cases import DEVICE, host_batch, padded_batch, random, row_errors
+from support.gpu.kernel_cases import DEVICE, NO_SEQUENCES, host_batch, padded_batch, random, row_errors
 from twostroke.common.errors import SetupError
 from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
 from twostroke.engine.kernels.reference.backend import TorchKernels
@@ -71,6 +73,19 @@ def assert_equal_to_the_reference(case, shape, tolerance):
 def test_a_mixed_step_equals_the_reference(shape, piece, spans, dtype):
     case = Case(TritonKernels(DEVICE, dtype), shape, piece, spans, dtype)
     assert_equal_to_the_reference(case, shape, 5e-5 if dtype == torch.float32 else 3e-2)
+
+
+@ON_GPU
+@pytest.mark.parametrize(
+    ("shape", "piece"),
+    [(DeltaNetShape(4, 3, 128, 64, 4), 1024), (DeltaNetShape(4, 1, 128, 128, 4, True), 64)],
+)
+def test_a_cuda_graph_with_few_decode_tokens_equals_the_reference(shape, piece):
+    case = Case(TritonKernels(DEVICE, torch.bfloat16), shape, piece, SPANS, torch.bfloat16)
+    attend = case.backend.attend
+    case.backend.attend = lambda *others: attend(*others[:-1], replace(others[-1], sequences=NO_SEQUENCES))
+    for _ in range(2):  # a second layer finds the counts that the first has left
+        assert_equal_to_the_reference(case, shape, 3e-2)
 
 
 def test_a_repeated_token_that_is_never_forgotten_stays_accurate():

@@ -170,9 +170,8 @@ def test_blocks_too_narrow_for_the_tensor_cores_are_refused():
         scaled_gemm.ScaledLinear(None, matrix, None, torch.float32, False)
 
 
-def paged_case(dtype, heads, kv_heads, head, page_size, spans, num_sms=None):
+def paged_case(dtype, heads, kv_heads, head, page_size, spans):
     kernels, backend = triton_mha(dtype, heads, kv_heads, head)
-    kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv, length = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype), max(map(sum, spans))
     rope, scales = (
@@ -184,23 +183,22 @@ def paged_case(dtype, heads, kv_heads, head, page_size, spans, num_sms=None):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
-def test_the_kv_write_saturates_and_leaves_the_rounded_values_in_qkv_for_cudnn(dtype, shape):
+def test_the_kv_write_saturates(dtype, shape):
     backend, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, [(0, 1), (70, 1), (13, 9)])
-    _, kv_heads, _, page_size = shape
+    heads, _, _, page_size = shape
     qkv[0, -1, 0], qkv[1, -1, 0] = 1e4, -1e4
     reference_qkv, reference_pool = qkv.clone(), pool.clone()
     REFERENCE_MHA.rope_and_store(reference_qkv, reference_pool[:, :, 1], batch, rope, scales)
     backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, scales)
-    assert_rounds_alike(qkv, reference_qkv)
+    assert_close(qkv[:, :heads], reference_qkv[:, :heads])
     assert_rounds_alike(pool.float() / 32, reference_pool.float() / 32)
     pages = batch.page_table[batch.rows, batch.positions // page_size]
     written = pool.float()[pages, :, 1, :, batch.positions % page_size].transpose(1, 2)
     assert written[:2, 1, -1, 0].tolist() == [448, -448]
-    assert torch.equal(qkv[:, -2 * kv_heads :], (written * scales[:, :, None]).flatten(1, 2).to(dtype))
 
 
-def check_attention(dtype, shape, spans, num_sms=None):
-    backend, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, spans, num_sms)
+def check_attention(dtype, shape, spans):
+    backend, qkv, pool, batch, rope, scales = paged_case(dtype, *shape, spans)
     REFERENCE_MHA.rope_and_store(qkv, pool[:, :, 1], batch, rope, scales)
     expected = REFERENCE_MHA.attend(qkv.float(), pool[:, :, 1], batch, scales, None)
     assert_close(backend.attend(qkv, pool[:, :, 1], batch, scales, None), expected)
@@ -216,15 +214,15 @@ def test_attention_on_a_ragged_batch(dtype, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("num_decodes", "num_sms"), [(40, 132), (3, 32)])
-def test_decode_attention_with_its_special_launch_parameters(num_decodes, num_sms):
+@pytest.mark.parametrize("num_decodes", [3, 40])
+def test_decode_attention_on_contexts_of_many_lengths(num_decodes):
     spans = [(1500 // n, 1) for n in range(1, num_decodes + 1)]
-    check_attention(torch.bfloat16, (32, 8, 128, 16), spans, num_sms)
+    check_attention(torch.bfloat16, (32, 8, 128, 16), spans)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "spans", [[(9000, 1)], [(5, 1), (0, 2500), (1000, 1100)], [(0, 2048)], LONG_CONTEXTS]
 )
-def test_attention_on_long_contexts_that_go_partly_to_cudnn(spans):
+def test_attention_on_long_contexts(spans):
     check_attention(torch.bfloat16, (32, 8, 128, 16), spans)

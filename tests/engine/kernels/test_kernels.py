@@ -17,13 +17,11 @@ from support.gpu.kernel_cases import (
 )
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
-from twostroke.engine.kernels.attention import cudnn
 from twostroke.engine.kernels.attention.interface import Rope
-from twostroke.engine.kernels.interface import FP8, Norm
+from twostroke.engine.kernels.interface import Norm
 from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
-from twostroke.engine.runner.cuda_graphs import graph_shapes
 from twostroke.engine.sampling.seeding import DRAW_COLUMNS, NO_TOKEN, pack_draw
 
 HEAD_SHAPES = [
@@ -59,7 +57,7 @@ def test_activation(dtype, width, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 32, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), [*HEAD_SHAPES, (14, 2, 48, 1)])
 @pytest.mark.parametrize(
     ("head_norm", "rotary_share"), [("", 1), ("qk", 1), ("qkv", 1), ("", 0.25), ("qk", 0.25)]
 )
@@ -72,7 +70,7 @@ def test_rope_with_kv_write(dtype, heads, kv_heads, head, page_size, head_norm, 
     reference_qkv, reference_pool = qkv.clone(), pool.clone()
     REFERENCE_MHA.rope_and_store(reference_qkv, reference_pool[:, :, 1], batch, rope, None)
     backend.rope_and_store(qkv, pool[:, :, 1], batch, rope, None)
-    assert_close(qkv, reference_qkv)
+    assert_close(qkv[:, :heads], reference_qkv[:, :heads])
     assert_close(pool.nan_to_num(99), reference_pool.nan_to_num(99))
 
 
@@ -85,11 +83,10 @@ def test_sigmoid_gates_for_each_feature_and_for_each_token(dtype):
 
 
 def attention_case(
-    dtype, heads, kv_heads, head, page_size, spans, window=None, num_sms=None, has_sinks=False, softcap=None
+    dtype, heads, kv_heads, head, page_size, spans, window=None, has_sinks=False, softcap=None
 ):
-    kernels, backend = triton_mha(dtype, heads, kv_heads, head, window, has_sinks, softcap)
+    kernels, backend = triton_mha(dtype, heads, kv_heads, head, softcap)
     sinks = 3 + 3 * random(heads) if has_sinks else None
-    kernels.num_sms = num_sms or kernels.num_sms
     batch, pool = paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=2)
     qkv = random(len(batch.tokens), heads + 2 * kv_heads, head, dtype=dtype)
     length = max(start + count for start, count in spans)
@@ -103,14 +100,15 @@ def attention_case(
         qkv.float(), pool.float()[:, :, 1], batch, None, window, sinks
     )
     assert_close(backend.attend(qkv, pool[:, :, 1], batch, None, window, sinks), expected)
-    return batch.attention_metadata[backend]
+    splits = batch.attention_metadata[backend][0]
+    return splits[splits.any(1), 0].bincount()  # each decode token's number of splits
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head", "page_size"), HEAD_SHAPES)
 def test_attention_on_a_ragged_batch(dtype, heads, kv_heads, head, page_size):
-    _, reductions, _ = attention_case(dtype, heads, kv_heads, head, page_size, RAGGED)
-    assert reductions[:, 2].max() > 1, "no context was split"
+    num_splits = attention_case(dtype, heads, kv_heads, head, page_size, RAGGED)
+    assert num_splits.max() > 1, "no context was split"
 
 
 @pytest.mark.gpu
@@ -123,61 +121,20 @@ def test_attention_on_long_contexts(spans):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize(("num_decodes", "num_sms"), [(40, 132), (3, 32)])
-def test_decode_attention_with_its_special_launch_parameters(num_decodes, num_sms, window):
-    spans = [(1500 // n, 1) for n in range(1, num_decodes + 1)]
-    attention_case(torch.bfloat16, 32, 8, 128, 16, spans, window, num_sms)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head"),
     [(torch.bfloat16, 16, 4, 128), (torch.bfloat16, 14, 2, 64), (torch.float16, 16, 1, 16)],
 )
-def test_attention_on_later_chunks_whose_context_goes_to_cudnn(dtype, heads, kv_heads, head):
-    *_, tiles = attention_case(dtype, heads, kv_heads, head, 16, LONG_CONTEXTS)
-    assert set(tiles[:, 4].tolist()) == {0, 8192, 16_384}
-
-
-@pytest.mark.parametrize(("fp8", "has_sinks"), [(False, False), (True, False), (True, True)])
-def test_prefill_tiles_resume_the_softmax_that_cudnn_began(monkeypatch, fp8, has_sinks):
-    def in_torch(queries, keys, values):
-        scores = queries @ keys.repeat_interleave(3, 1).mT / 4
-        return scores.softmax(-1) @ values.repeat_interleave(3, 1), scores.logsumexp(-1)
-
-    for name, value in {
-        "_cudnn": in_torch,
-        "MIN_TOKENS": 8,
-        "CONTEXT_BLOCK": 32,
-        "_QUERIES_PER_CALL": 48,
-    }.items():
-        monkeypatch.setattr(cudnn, name, value)
-    kernels, backend = triton_mha(torch.float32, 6, 2, 16)
-    backend._is_benchmarked = True
-    batch, pool = paged_batch(kernels, [(70, 11), (40, 1), (40, 7), (32, 8)], 2, 16, 4, torch.float32)
-    qkv, kv = random(len(batch.tokens), 10, 16), (pool.to(FP8) if fp8 else pool)[:, :, 1]
-    scales = 0.5 + torch.rand(2, 2, device=DEVICE) if fp8 else None
-    REFERENCE_MHA.rope_and_store(qkv, kv, batch, Rope(random(81, 16).sin(), None, None, 0), scales)
-    assert set(batch.attention_metadata[backend][2][:, 4].tolist()) == {0, 32, 64}
-    arguments = qkv, kv, batch, scales, None, 3 + random(6) if has_sinks else None
-    assert_close(backend.attend(*arguments), REFERENCE_MHA.attend(*arguments))
+def test_attention_on_later_chunks_of_long_prompts(dtype, heads, kv_heads, head):
+    attention_case(dtype, heads, kv_heads, head, 16, LONG_CONTEXTS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [None, 20])
 def test_a_sink_is_counted_once_however_a_context_is_split(dtype, window):
     spans = [(0, 1), (300, 1), (40, 1), (0, 5), (37, 13)]
-    _, reductions, _ = attention_case(dtype, 6, 2, 16, 4, spans, window, has_sinks=True)
-    assert reductions[:, 2].max() > 1, "no context was split"
-
-
-def test_cudnn_does_not_finish_the_first_tokens_of_a_prompt_if_there_are_sinks(monkeypatch):
-    monkeypatch.setattr(cudnn, "MIN_TOKENS", 8)
-    monkeypatch.setattr(cudnn, "LEADING_LENGTHS", (0, 8))
-    monkeypatch.setattr("twostroke.engine.kernels.triton_backend.has_tuned_kernels", lambda *_: True)
-    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-    attention_case(dtype, 2, 1, 16, 4, [(0, 11)], has_sinks=True)
+    num_splits = attention_case(dtype, 6, 2, 16, 4, spans, window, has_sinks=True)
+    assert num_splits.max() > 1, "no context was split"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -201,8 +158,8 @@ def test_the_reference_reads_pages_whose_size_another_group_has_set():
 @pytest.mark.parametrize("window", [1, 20, 64, 150])
 def test_attention_reads_nothing_before_a_window(dtype, window):
     spans = [(0, 1), (700, 1), (64, 1), (63, 1), (0, 35), (230, 40), (128, 2)]
-    _, reductions, _ = attention_case(dtype, 2, 1, 16, 4, spans, window)
-    assert reductions[:, 2].max() > 1, "no context was split"
+    num_splits = attention_case(dtype, 2, 1, 16, 4, spans, window)
+    assert num_splits.max() > 1, "no context was split"
 
 
 @pytest.mark.gpu
@@ -212,13 +169,9 @@ def test_attention_in_windows_on_long_contexts(heads, kv_heads, head, window):
     attention_case(torch.bfloat16, heads, kv_heads, head, 16, spans, window)
 
 
-def test_no_graph_is_large_enough_for_cudnn_which_cannot_be_captured():
-    assert max(shape.num_tokens for shape in graph_shapes(TorchKernels(), 512, 10**6)) < cudnn.MIN_TOKENS
-
-
 def test_an_unsupported_head_size_is_refused():
-    with pytest.raises(SetupError, match="not 80"):
-        triton_mha(torch.float32, 4, 4, 80)
+    with pytest.raises(SetupError, match="not 72"):
+        triton_mha(torch.float32, 4, 4, 72)
 
 
 FILTERS = [

@@ -265,7 +265,8 @@ def test_a_draft_model_gets_a_tenth_of_the_kv_memory(model, draft, tmp_path, mon
 def test_every_step_with_drafts_fits_a_decode_graph(context):
     """With an H100's tuning, at the 8B shape."""
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
-    kernels.attention.for_mha(MhaHeadShape(32, 8, 128)).target_splits = 33
+    kernels.num_sms = 66  # the general back end then cuts as many splits as Hopper's does on 132
+    kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
     graphs = [shape for shape in graph_shapes(kernels, MAX_SPEC_SPANS, 8192) if not shape.has_prefill]
     for batch_size in range(1, MAX_SPEC_REQUESTS + 1):
         positions = range(context, context + min(5, MAX_SPEC_SPANS // batch_size))

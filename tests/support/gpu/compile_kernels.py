@@ -7,6 +7,7 @@ import importlib
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -39,8 +40,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 
 def main():
-    from twostroke.engine.kernels.attention import cudnn
-    from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope
+    from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope, Sequences
     from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
     from twostroke.engine.kernels.interface import (
         FP8,
@@ -76,19 +76,15 @@ def main():
     spans = [TokenSpan(0, 900, [0], None), TokenSpan(1, 0, [0] * 50, None)]
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
     qkv, kv = floats(51, 48, 128), floats(4, 8, 9, 2, 16, 128)[:, :, 1]
-    mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6), None)
-    mha.attend(qkv, kv, batch, None, None)
-    mha.attend(qkv, kv, batch, None, 1024)
-    cudnn._cudnn = lambda queries, *_: (queries, torch.zeros(1, 32, 1024))
-    host = HostBatch.of(SchedulerOutput([TokenSpan(0, 16_384, [0] * 2048, None)]), kernels)
-    later = host.to_device(ints(3, 1152))
-    mha.attend(floats(2048, 48, 128), kv, later, None, None)
+    rope = Rope(torch.zeros(9, 128), floats(128), floats(128), 1e-6)
+    mha.store_and_attend(qkv, kv, batch, rope, None, None)
+    decodes = HostBatch.of(SchedulerOutput(spans[:1]), kernels).to_device(ints(3, 64))
+    decodes.sequences = no_sequences = Sequences(*np.zeros((4, 0), np.int32))  # as in a CUDA graph
+    mha.store_and_attend(qkv[:1], kv, decodes, rope, None, 1024)
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.act_and_mul(floats(3, 4096))
     kernels.act_and_mul(floats(3, 4096), "gelu")
     kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
-    partial_rope = Rope(torch.zeros(9, 64), torch.zeros(256), torch.zeros(256), 1e-6)
-    mha.rope_and_store(floats(51, 32, 256), floats(4, 4, 9, 2, 16, 256)[:, :, 1], batch, partial_rope, None)
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
 
@@ -111,9 +107,6 @@ def main():
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
     mha.attend(qkv, kv, batch, scales, None)
-    kernels.num_sms = 32
-    mha.attend(qkv, kv, batch, scales, None)
-    kernels.num_sms = 132
 
     def projection(group, quantizes_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)
@@ -179,6 +172,8 @@ def main():
         backend = kernels.delta_net(net)
         batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 144))
         widths = [net.num_heads * net.channels, net.value_heads * 128, net.value_heads, net.num_decays]
+        if net.is_kda:
+            batch.sequences = no_sequences
         inputs = DeltaNetInputs(*floats(51, sum(widths)).split(widths, 1))
         state = torch.zeros(4, net.num_heads, 4, piece)[:, :, 1]
         backend.attend(inputs, DeltaNetWeights(*torch.zeros(4, 16), 1e-6), state, batch)

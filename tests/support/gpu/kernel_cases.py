@@ -1,9 +1,10 @@
 """Inputs and comparisons for the kernel tests, on a GPU if there is one, or else for Triton's interpreter."""
 
+import numpy as np
 import pytest
 import torch
 
-from twostroke.engine.kernels.attention.interface import MhaHeadShape
+from twostroke.engine.kernels.attention.interface import MhaHeadShape, Sequences
 from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.input_batch import BatchShape, HostBatch
@@ -14,6 +15,7 @@ DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
 LONG_CONTEXTS = [(5, 1), (16_400, 2500), (9000, 100), (8192, 2400)]
+NO_SEQUENCES = Sequences(*np.zeros((4, 0), np.int32))  # as when a CUDA graph is captured
 REFERENCE_MHA = ReferenceMhaBackend()
 LIBRARIES = pytest.mark.libraries
 
