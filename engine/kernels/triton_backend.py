@@ -26,6 +26,7 @@ from .mla.backend import TritonMlaBackend
 from .mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from .mla.sparse import TritonSparseMlaBackend
 from .moe.layer import TritonMoe
+from .packed import tiling as packed_tiling
 from .packed.dispatch import PackedLinear
 from .selection import has_tuned_kernels, triton_is_tested
 
@@ -49,7 +50,7 @@ class TritonKernels:
             self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         self._tuned = has_tuned_kernels(device, dtype)
         self._hopper_linears: WeakSet[HopperLinear] = WeakSet()
-        self._has_moe = False
+        self._has_moe = self._has_packed_linears = False
         self.attention = AttentionBackends(self._create_mha)
 
     def _create_mha(self, spec: MhaHeadShape) -> MhaBackend:
@@ -61,6 +62,8 @@ class TritonKernels:
         """Returns the start and length of prefill spans that together reach every kernel."""
         # A warm-up step also has one decode token, so a span is one shorter than the GEMM.
         lengths = [rows - 1 for rows in warmup_rows(self._hopper_linears, max_tokens + 1)]
+        if self._has_packed_linears:
+            lengths += [rows - 1 for rows in packed_tiling.WARMUP_ROWS]
         if self._has_moe:  # each tiling of an MoE kernel covers at least a doubling of the tokens
             lengths += [2**power - 1 for power in range(2, max_tokens.bit_length() + 1)]
         spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
@@ -82,6 +85,7 @@ class TritonKernels:
         return linear
 
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
+        self._has_packed_linears = True
         return PackedLinear(self, matrix, bias, dtype, self._tuned)
 
     def mla(self, shape: MlaHeadShape) -> MlaBackend:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .tiling import SCRATCH_WEIGHTS
-
+SCRATCH_WEIGHTS = 1 << 27  # the most weights that are dequantised at once; the memory plan counts them
 _CUBLAS_TILE = 256  # a piece of the matrix is a whole number of cuBLAS's widest tiles
 
 

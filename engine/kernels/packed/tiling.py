@@ -13,7 +13,8 @@ BLOCK_MS = (8, 16, 32, 64, 128)
 # times as long as cuBLAS, and writing out the 16-bit weights takes as long as cuBLAS needs for 250 tokens.
 MANY_ROWS = 1024
 MANY_ROWS_GENERAL = 256  # the same limit for the general kernel, which is several times slower
-SCRATCH_WEIGHTS = 1 << 27  # the most weights that are dequantised at once; the memory plan counts them
+# These numbers of tokens reach every tiling of a linear layer, whose K splits change with each block of rows.
+WARMUP_ROWS = (*BLOCK_MS, 192, MANY_ROWS_GENERAL - 1, *range(384, MANY_ROWS, 128), MANY_ROWS - 1)
 _SM_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1 << 10  # of shared memory, for each program
 
@@ -32,16 +33,6 @@ class Tiling(NamedTuple):
     def span(self, k: int) -> int:
         """Returns the number of inputs in each K split but the last."""
         return -(-k // (self.splits * self.block_k)) * self.block_k
-
-
-def warmup_rows(max_rows: int) -> set[int]:
-    """Returns numbers of tokens that together reach every tiling and every number of K splits.
-
-    A linear layer's splits change with each block of rows. An expert's block at most doubles with the tokens.
-    """
-    blocks = {*range(64, MANY_ROWS_GENERAL, 64), *range(BLOCK_MS[-1], MANY_ROWS, BLOCK_MS[-1])}
-    powers = {1 << bit for bit in range(2, max_rows.bit_length())}
-    return {rows for rows in (*blocks, *powers, MANY_ROWS_GENERAL - 1, MANY_ROWS - 1) if rows <= max_rows}
 
 
 def _block_m(rows: float) -> int:

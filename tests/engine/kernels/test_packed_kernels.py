@@ -93,18 +93,16 @@ def test_many_tokens_dequantise_the_matrix_in_pieces(name, n, k, dtype, monkeypa
     check_linear(random_matrix(name, n, k, dtype), dtype, tiling.MANY_ROWS + 3)
 
 
-@pytest.mark.parametrize("mean_share", [1 / 4, 1 / 16, 1 / 48])
-def test_the_warm_up_reaches_every_tiling(mean_share):
+@pytest.mark.parametrize(("n", "k"), [(5120, 8192), (896, 4864)])
+def test_the_warm_up_reaches_every_tiling_of_a_linear_layer(n, k):
     def tilings(row_counts):
-        found = set()
-        for rows in row_counts:
-            experts = tiling.expert_tiling(rows, rows * mean_share, 1 << 20, 0.55, 132)
-            linear = tiling.linear_tiling(rows, 0.55)
-            fused = tiling.with_splits(linear, -(-rows // linear.block_m), 5120, 8192, 132)
-            found |= {("experts", experts), ("linear", fused if rows < tiling.MANY_ROWS else None)}
-        return found
+        unsplit = [(rows, tiling.linear_tiling(rows, 0.55)) for rows in row_counts]
+        unsplit += [
+            (rows, tiling.general_tiling(rows)) for rows in row_counts if rows < tiling.MANY_ROWS_GENERAL
+        ]
+        return {tiling.with_splits(each, -(-rows // each.block_m), n, k, 132) for rows, each in unsplit}
 
-    assert tilings(tiling.warmup_rows(8192)) == tilings(range(1, 8193))
+    assert tilings(tiling.WARMUP_ROWS) == tilings(range(1, tiling.MANY_ROWS))
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def main():
         ExpertWeights,
         MoeSpec,
         Norm,
+        PackedMatrix,
         Routing,
         ScaledMatrix,
     )
@@ -118,6 +119,14 @@ def main():
     projection(64, stored=torch.int8).forward(floats(200, 1024))
     projection(1024, quantizes_inputs=False).forward(floats(2, 1024))
     projection(1024, quantizes_inputs=False, stored=torch.int8).forward(floats(1, 1024))
+
+    # Hopper repacks this matrix. The first batch is a fused GEMM, and the second dequantises it for cuBLAS.
+    codes, zero_points = torch.zeros(64, 64, dtype=torch.uint8), torch.zeros(1, 64, dtype=torch.uint8)
+    int4 = kernels.packed_linear(
+        PackedMatrix("int4", codes, floats(1, 64), 128, zero_points), None, torch.bfloat16
+    )
+    for rows in (100, 1024):
+        int4.forward(floats(rows, 128))
 
     for rows, rank in ((3, 16), (600, 128)):
         stack = AdapterStack(floats(2, 3, rank, 1024), floats(2, 768, rank), (0, 512, 640, 768))
