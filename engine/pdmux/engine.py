@@ -5,7 +5,6 @@ prefill to decode without a copy. `SmPartitioner` chooses how the SMs are divide
 pair of executors for each choice.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,11 +13,10 @@ from ..core import Engine, Executor
 from ..scheduler.batch import BatchKind
 from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
 from ..scheduler.scheduler import Scheduler
+from .decode_costs import DecodeCosts, DecodeLoad
 
-# The partitioner aims at this share of the ITL target. One more request can lengthen a decode step by a
-# tenth, and the partition changes only with the next prefill step.
-_TARGET_SHARE = 0.85
-_HISTORY_STEPS = 8
+# The partitioner aims at this share of the ITL target, because step times vary and the host adds jitter.
+_TARGET_SHARE = 0.88
 # While prefill runs, a decode step is scheduled this long before the previous one is expected to end. That
 # covers the host's time to launch it, even if a prefill step is being launched at that moment.
 _SCHEDULING_LEAD_S = 0.005
@@ -45,63 +43,48 @@ class SmPartitioner:
     def __init__(self, scheduler: Scheduler, num_sms: Sequence[int]) -> None:
         self._running = scheduler.running
         self._target_s = _TARGET_SHARE * scheduler.config.itl_target_s
-        self._num_sms = num_sms
         self._whole = len(num_sms) - 1
         self._prefill_partitions: deque[int] = deque()  # of the prefill steps in flight, oldest first
         config = scheduler.config
         self._weight_tokens = config.weight_tokens
         self._state_tokens = 2 * config.tokens_in(config.kv_specs.num_state_pages)  # it is read and written
-        self._decode_tokens: deque[tuple[int, int]] = deque()  # each decode step's partition and tokens read
-        # A decode step's cost is its SM-seconds for each token's worth of bytes that it reads. The cost is
-        # lower on fewer SMs, so the latest steps are a safe estimate for a smaller partition. That
-        # partition's own history may give a lower one.
-        self._latest_costs = deque([0.0, 0.0], _HISTORY_STEPS)
-        self._costs = [deque([math.inf, math.inf], _HISTORY_STEPS) for _ in num_sms]
+        self._decode_steps: deque[tuple[int, DecodeLoad]] = deque()  # those in flight, with their partitions
+        self._costs = DecodeCosts(num_sms)
 
     def for_prefill(self, batch: SchedulerOutput) -> int:
         partition, rows = self._whole, {span.row for span in batch.spans}
         decodes = [request for request in self._running if request.will_decode_next]
         if any(request.row not in rows for request in decodes):
-            tokens = self._tokens_read([request.num_scheduled_tokens for request in decodes])
-            last = max(0, self._whole - 1)
-            partition = next((each for each in range(last) if self._meets_target(each, tokens)), last)
+            load, last = (
+                self._load([request.num_scheduled_tokens for request in decodes]),
+                max(0, self._whole - 1),
+            )
+            fitting = (each for each in range(last) if self._costs.longest_s(each, load) <= self._target_s)
+            partition = next(fitting, last)
         self._prefill_partitions.append(partition)
         return partition
 
     def for_decode(self, batch: SchedulerOutput) -> int:
         """Returns the largest partition that shares no SM with any prefill step in flight."""
         partition = min(self._prefill_partitions, default=self._whole)
-        self._decode_tokens.append((partition, self._tokens_read([span.start + 1 for span in batch.spans])))
+        self._decode_steps.append((partition, self._load([span.start + 1 for span in batch.spans])))
         return partition
 
     def record_prefill(self, duration_s: float) -> None:
         self._prefill_partitions.popleft()
 
     def record_decode(self, duration_s: float) -> None:
-        partition, tokens = self._decode_tokens.popleft()
-        cost = duration_s * self._num_sms[partition] / tokens
-        self._latest_costs.append(cost)
-        self._costs[partition].append(cost)
+        self._costs.record(*self._decode_steps.popleft(), duration_s)
 
     def shortest_decode_s(self) -> float:
         """Returns the least time that the oldest decode step in flight may take, or 0 if that is unknown."""
-        if not self._decode_tokens:
-            return 0.0
-        partition, tokens = self._decode_tokens[0]
-        cost = min(self._costs[partition])
-        return 0.0 if cost == math.inf else cost * tokens / self._num_sms[partition]
+        return self._costs.shortest_s(*self._decode_steps[0]) if self._decode_steps else 0.0
 
-    def _meets_target(self, partition: int, tokens: int) -> bool:
-        """Whether a decode step that reads this much is predicted to meet the ITL target on this partition.
-
-        The prediction uses the second-highest cost, because a pause of the host can make one step look slow.
-        """
-        cost = min(sorted(costs)[-2] for costs in (self._latest_costs, self._costs[partition]))
-        return cost * tokens <= self._target_s * self._num_sms[partition]
-
-    def _tokens_read(self, lengths: list[int]) -> int:
-        """Returns the bytes of weights, KV and state that a decode step moves, in units of one token's KV."""
-        return self._weight_tokens + sum(lengths) + len(lengths) * self._state_tokens
+    def _load(self, lengths: list[int]) -> DecodeLoad:
+        """Returns the size of a decode step whose requests have contexts of these lengths."""
+        return DecodeLoad(
+            len(lengths), self._weight_tokens + sum(lengths) + len(lengths) * self._state_tokens
+        )
 
 
 class _PhaseExecutor:

@@ -1,6 +1,7 @@
 """Tests pdmux: which executor and how many SMs each step gets, and that no output changes."""
 
 import json
+from collections import deque
 
 import pytest
 import torch
@@ -9,17 +10,19 @@ from support.harness.real_engine import LocalEngine
 from support.harness.simulated_engine import simulated_engine
 from support.models.tiny_models import random_prompts, reference_tokens
 from support.servers.clusters import generate_together, greedy, stream, wait_until_empty
-from support.servers.processes import start
+from support.servers.processes import start, wait_until
 from support.simulation.model import expected_tokens
 from twostroke.common.config.engine import EngineSettings
 from twostroke.common.config.server import WorkerSettings
 from twostroke.common.errors import SetupError
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.up.settings import UpSettings
+from twostroke.engine.pdmux.decode_costs import DecodeCosts, DecodeLoad
 from twostroke.engine.pdmux.engine import PdmuxEngine, SmPartition
 from twostroke.engine.pdmux.green_contexts import stream_pairs
 from twostroke.engine.request import Request
 from twostroke.engine.scheduler.config import PDMUX_PREFILL_TOKENS
+from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DECODE_SMS = (24, 32, 48, 64, 132)
@@ -31,6 +34,7 @@ class Device:
 
     def __init__(self, cost, chunk_tokens=8):
         self.cost, self.now, self.steps = cost, 0.0, []
+        self.in_flight = {"decode": deque(), "prefill": deque()}  # the partition of each step
         limits = {"chunk_tokens": chunk_tokens, "itl_target_s": 0.025, "weight_tokens": 3600}
         plain = simulated_engine(4096, lambda: self.now, **limits)
         self.model, self.scheduler = plain.executor, plain.scheduler
@@ -62,6 +66,9 @@ class TimedExecutor:
 
     def forward(self, batch, track_completion):
         self.device.steps.append((self.phase, self.num_sms))
+        self.device.in_flight[self.phase].append(self.num_sms)
+        if self.phase == "decode":  # It may not take SMs that a prefill step has been given.
+            assert self.num_sms <= min(self.device.in_flight["prefill"], default=132)
 
     def sample(self, batch, inputs):
         duration_s = PREFILL_STEP_S if self.phase == "prefill" else self.device.cost / self.num_sms
@@ -73,6 +80,7 @@ class TimedExecutor:
     def result(self):
         if self.device.now < self.ends_at:
             return None
+        self.device.in_flight[self.phase].popleft()
         self.device.model.forward(self.batch, track_completion=False)
         return self.device.model.result()
 
@@ -146,6 +154,33 @@ def test_one_slow_decode_step_does_not_take_sms_from_prefill():
     device.run(0.02)
     device.cost = 0.4
     assert set(device.run(1)[1]) == {24}
+
+
+def test_a_second_token_waits_for_little_more_than_one_step_that_lacks_it():
+    device, step_s = Device(cost=0.48), 0.02
+    device.add([1], 2000)
+    device.add(range(80), 1)
+    device.run(0.5)
+    requests, times = [device.add([2 + index] * (8 + index), 2) for index in range(6)], {}
+    device.add(range(100, 200), 1)
+    while not all(request.finished for request in requests):
+        device.run(0.0004)
+        for request in requests:
+            times.setdefault((request, len(request.tokens) - request.prompt_length), device.now)
+    gaps_s = [times[request, 2] - times[request, 1] for request in requests]
+    assert max(gaps_s) < 2 * step_s + 0.006 and min(gaps_s) < 2 * step_s
+
+
+def test_a_larger_bucket_of_requests_is_expected_to_be_slower_until_it_has_been_measured():
+    costs, full, one_more = DecodeCosts([32, 40, 132]), DecodeLoad(64, 1000), DecodeLoad(65, 1000)
+    assert costs.longest_s(0, full) == costs.shortest_s(0, full) == 0
+    for _ in range(2):
+        costs.record(0, full, 0.020)
+    assert costs.longest_s(0, full) == pytest.approx(0.020)
+    assert costs.longest_s(0, one_more) > 0.025 > costs.longest_s(1, one_more)
+    for _ in range(2):
+        costs.record(1, one_more, 0.0168)
+    assert costs.longest_s(0, one_more) == pytest.approx(0.021)
 
 
 @pytest.mark.parametrize(("has_decode", "steps"), [(False, 1), (True, 3)])
@@ -223,8 +258,26 @@ def test_the_streams_of_a_pair_run_on_disjoint_sms_also_in_graphs():
     from support.gpu.sm_ids import sms_used
 
     *pairs, whole = stream_pairs(torch.device("cuda", 0))
+    decode_sets = [sms_used(pair.decode, False) for pair in pairs]
+    assert all(map(set.issubset, decode_sets, decode_sets[1:]))  # A change of partition relies on that.
     for count, rest, first, second, _ in pairs:
         for in_graph in (False, True):
             ours, theirs = (sms_used(each, in_graph) for each in (first, second))
             assert len(ours) == count and len(theirs) == rest and not ours & theirs
         assert count + rest == whole.decode_sms
+
+
+@pytest.mark.gpu
+def test_a_prefill_step_waits_for_a_decode_step_that_uses_its_sms(tiny_model):
+    loaded = LocalEngine(tiny_model("qwen3"), device="cuda", enable_pdmux=True).loaded
+    decode, prefill, row = (
+        loaded.sm_partitions[-1].decode,
+        loaded.sm_partitions[0].prefill,
+        loaded.runner.max_running,
+    )
+    with torch.cuda.stream(decode._stream):
+        torch.cuda._sleep(200_000_000)
+    decode.forward(SchedulerOutput([TokenSpan(row, 0, [1], None)]), track_completion=True)
+    prefill.forward(SchedulerOutput([TokenSpan(row, 0, [1, 2], None)]), track_completion=True)
+    wait_until(prefill.forward_done)
+    assert decode.forward_done()
