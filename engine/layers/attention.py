@@ -15,7 +15,6 @@ from torch import Tensor
 from ..kernels.attention.interface import ForwardBatch, MhaHeadShape
 from ..quantization.fp8 import kv_scale_parameters
 from .base import Layer, LayerContext
-from .graph_break import run_attention
 from .linear import Linear
 from .norm import RmsNorm
 from .parameter import Parameter, Parameters
@@ -62,7 +61,7 @@ class Attention(Layer):
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
-        return run_attention(self._attend, [qkv], kv, batch, self.ctx.sharding.num_heads * self._head_size)
+        return self._attend(qkv, kv, batch)
 
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         rope = self.rope.kernel_args

@@ -15,7 +15,6 @@ from torch.nn import functional
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
 from .base import Layer, LayerContext
-from .graph_break import run_attention
 from .linear import Linear, RowParallelLinear
 from .norm import RmsNorm
 from .parameter import MatrixShard, Parameter, Parameters, ScatteredRange, ShardRange
@@ -75,10 +74,6 @@ class DeltaNet(Layer, ABC):
         else:
             projected, (first, second) = self.in_proj.norm_forward(update, residual, self.norm), self._widths
             large, small = projected[:, :first], projected[:, first : first + second]
-        width = self._local.value_heads * self._local.value_size
-        return run_attention(self._attend, [large, small], state, batch, width)
-
-    def _attend(self, large: Tensor, small: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
         return self._backend.attend(self._inputs(large, small), self._weights, state, batch)
 
     @abstractmethod

@@ -13,7 +13,6 @@ from ..kernels.mla.interface import MlaHeadShape, MlaWeights
 from ..models.config import MlaConfig
 from ..quantization.fp8 import latent_scale_parameters, scale_for_bound
 from .base import Layer, LayerContext
-from .graph_break import run_attention
 from .indexer import Indexer
 from .linear import Linear
 from .norm import RmsNorm
@@ -81,10 +80,6 @@ class MlaAttention(Layer):
             queries = q_b_proj.norm_forward(None, q_latent, q_norm)
             if self.indexer:
                 self.indexer.forward(residual, self.norm, q_latent, q_norm, kv, batch)
-        width = self.ctx.sharding.num_heads * self.mla.v_head_dim
-        return run_attention(self._attend, [queries, latent], kv, batch, width)
-
-    def _attend(self, queries: Tensor, latent: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         # The latents come first in a layer's part of a page, and an indexer's keys may follow them.
         entry_size = self.head_shape.entry_size(latent.itemsize // kv.itemsize)
         cache = kv.as_strided((len(kv), kv.shape[3], entry_size), (kv.stride(0), entry_size, 1))

@@ -17,6 +17,7 @@ from ...common.distributed.ranks import Ranks
 from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
 from ..kernels.mla.interface import WORKSPACE_VALUES as MLA_WORKSPACE_VALUES
 from ..pdmux.green_contexts import SPLITS
+from ..runner.cuda_graphs import MAX_MIXED_TOKENS, max_graph_tokens
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MAX_SPEC_SPANS
@@ -132,7 +133,17 @@ def _scratch_bytes(model: RankConfig) -> int:
         activations += 2 * MLA_WORKSPACE_VALUES
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
-    return partitions * step_bytes + rope_bytes + sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
+    sampler_bytes = sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
+    return partitions * step_bytes + _large_graph_bytes(model, plan) + rope_bytes + sampler_bytes
+
+
+def _large_graph_bytes(model: RankConfig, plan: MemoryPlan) -> int:
+    """Returns what CUDA graphs beyond the size that every model gets add to the graphs' memory pool."""
+    if model.device.type != "cuda" or model.settings.disable_cuda_graph:
+        return 0
+    config = model.source.config
+    tokens = min(max_graph_tokens(config, model.settings.tp_size), plan.step_tokens + plan.rows)
+    return max(0, tokens - MAX_MIXED_TOKENS) * config.activations * model.dtype.itemsize
 
 
 def _budget_of(model: RankConfig, draft: RankConfig | None, memory: tuple[int, int]) -> _Budget:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor
 
@@ -28,6 +29,13 @@ class CausalLM(Layer, ABC):
         """Returns the linear layers inside the decoder layers that LoRA adapters can target."""
         linears = (layer for layer in self.walk() if isinstance(layer, Linear))
         return [layer for layer in linears if layer.takes_adapters and not layer.is_lm_head]
+
+    def only_sample_layers(self) -> AbstractContextManager[None]:
+        """Returns a context in which `forward` may skip layers that launch the same kernels as others do.
+
+        Its results then have no meaning. The warm-up uses it to reach a step's kernels in less time.
+        """
+        return nullcontext()
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:

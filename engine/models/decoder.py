@@ -5,7 +5,8 @@ through `LlamaForCausalLM`, to read its configuration, name its tensors and buil
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -69,6 +70,21 @@ class Decoder(CausalLM):
         is_tied = self.lm_head and self.lm_head.tied_to  # the embedding is then a sublayer of the head
         return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
 
+    @contextmanager
+    def only_sample_layers(self) -> Iterator[None]:
+        """Keeps the first layer of each structure, the last layer, and the middle one.
+
+        The middle one counts because a checkpoint may leave its first and last layers unquantised. All ranks
+        of a stage choose the same layers, so their collectives match.
+        """
+        every, indices, first_of = self.layers, self.ctx.sharding.layers, dict[Hashable, int]()
+        for index, layer in every.items():
+            first_of.setdefault((self.config.layer_type_at(index), *map(type, layer.walk())), index)
+        kept = {*first_of.values(), indices[len(indices) // 2], indices[-1]}
+        self.layers = {index: every[index] for index in sorted(kept)}
+        yield
+        self.layers = every
+
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding, "only the first pipeline stage has the embedding"
         return self.embedding.forward(tokens)
@@ -95,9 +111,10 @@ class Decoder(CausalLM):
         tokens, before the tokens outside `logits_indices` are dropped. A NaN in a token's KV shows in that
         token's row.
         """
-        batches, last, update = batch.by_group(len(self.config.pattern)), len(self.layers) - 1, None
+        batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
-        for position, (index, layer) in enumerate(self.layers.items()):
+        for index, layer in self.layers.items():
+            position = index - self.ctx.sharding.layers.start
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position], layer_batch)
             # After the last attention no token affects another, so the output projection and the MLP run only

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import torch
 
+from ..runner.cuda_graphs import MAX_MIXED_TOKENS
 from ..runner.executor import OwnStreamExecutor, ThreadExecutor
 from ..runner.input_batch import BatchShape
 from ..runner.model_runner import ModelRunner
+from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from .engine import SmPartition
 from .green_contexts import StreamPair
 
@@ -55,15 +57,17 @@ def _runners_of(
 ) -> list[tuple[ModelRunner, list[BatchShape]]]:
     """Returns a partition's runners with the shapes of their graphs: decode, prefill, and any draft model.
 
-    Only prefill on the whole GPU gets piecewise graphs, because on a part of it every step fits a full graph.
+    Only prefill on the whole GPU gets the largest graphs, because a step on a part of it is never that large.
     """
-    usable = shapes if pair.is_whole else [shape for shape in shapes if not shape.is_piecewise]
+    usable = (
+        shapes if pair.is_whole else [shape for shape in shapes if shape.num_tokens <= PDMUX_PREFILL_TOKENS]
+    )
     runners = [
         (runner.for_another_executor(pair.decode_sms), [shape for shape in shapes if not shape.has_prefill]),
         (runner.for_another_executor(pair.prefill_sms), [shape for shape in usable if shape.has_prefill]),
     ]
     if (draft := runner.draft) and draft.graph_shapes:
-        draft_shapes = [shape for shape in draft.graph_shapes if not shape.is_piecewise]
+        draft_shapes = [shape for shape in draft.graph_shapes if shape.num_tokens <= MAX_MIXED_TOKENS]
         runners.append((draft.for_another_executor(pair.decode_sms), draft_shapes))
     return runners
 

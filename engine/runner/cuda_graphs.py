@@ -1,14 +1,13 @@
 """Chooses the batch shapes that get a CUDA graph, and picks the graph for each step.
 
-Graphs serve the steps in which kernel launches would cost the most. Decode steps and steps with few prefill
-tokens get full graphs. A model with light layers also gets piecewise graphs for longer steps (see
-`captured_step.py`). A graph is captured for each bucket of token counts, and a step is padded to the smallest
-bucket that holds it. The attention back ends say how large their tables must be in each bucket. A step that
-fits no graph runs eagerly.
+Graphs serve the steps in which kernel launches would cost the most. Those are decode steps, and steps with
+too few prefill tokens to keep the GPU busy while the host launches the next layer. A graph is captured for
+each bucket of token counts, and a step is padded to the smallest bucket that holds it. The attention back
+ends say how large their tables must be in each bucket. A step that fits no graph runs eagerly.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 from torch import Tensor
@@ -16,23 +15,25 @@ from torch import Tensor
 from ..kernels.attention.interface import Ints
 from ..kernels.interface import Kernels
 from ..models.config import ModelConfig
-from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from .captured_step import CapturedStep, ForwardPass, GraphOutput
 from .input_batch import BatchShape, HostBatch
 
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
-_MIXED_TOKENS = (16, *range(32, 257, 32), *range(320, 1025, 64), *range(1152, PDMUX_PREFILL_TOKENS + 1, 128))
-_PIECEWISE_TOKENS = (*range(1152, 2561, 128), *range(2816, 4097, 256))
-# `warmup.py` captures full graphs up to this size. pdmux captures larger ones too, because one thread
-# launches the kernels of both its phases.
-MAX_MIXED_TOKENS = 1024
+_MIXED_TOKENS = (
+    16,
+    *range(32, 257, 32),
+    *range(320, 1025, 64),
+    *range(1152, 2561, 128),
+    *range(2816, 4097, 256),
+)
+MAX_MIXED_TOKENS = 1024  # Every model has graphs up to this size, and `max_graph_tokens` may allow more.
 _MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
 _PREFILL_SPANS = 16  # a graph has room for at least this many
 # A graph of more than `MAX_MIXED_TOKENS` returns the hidden states of this many tokens. It skips the last
 # layer's MLP for the others, as an eager step does.
 _WANTED_TOKENS = 128
-# The host needs up to 0.8 ms to launch a layer's kernels, and Hopper does this much arithmetic in that time.
-_LAYER_LAUNCH_FLOPS = 2**39
+# The host needs about 1 ms to launch a layer's kernels, and Hopper does this much arithmetic in that time.
+_LAYER_LAUNCH_FLOPS = 8e11
 
 
 def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[BatchShape]:
@@ -54,30 +55,24 @@ def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[Ba
     ]
 
 
-def max_piecewise_tokens(config: ModelConfig, tp_size: int) -> int:
-    """Returns the size of the largest piecewise graph, or 0 if the model gets none.
+def max_graph_tokens(config: ModelConfig, tp_size: int) -> int:
+    """Returns the most tokens for which a step with prefill is worth a graph.
 
-    In a larger step the GPU takes longer over a layer than the host, so a graph would only add its padding.
-    That size is 2,560 for Qwen3-4B and 1,280 for Qwen3-8B. Sparse MLA's indexer is outside `run_attention`.
+    In a larger step the GPU takes longer over a layer than the host does, so a graph would only add its
+    padding. The result is 4,096 for Qwen3-1.7B, 2,048 for Qwen3-8B and 1,024 for Qwen3-32B on one GPU.
     """
-    if config.arch.mla and config.arch.mla.indexer:
-        return 0
-    moe, attention_width = config.arch.moe, (config.heads + config.kv_heads) * config.head_size
-    mlp_width = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size if moe else None
-    if mla := config.arch.mla:
+    moe, mla = config.arch.moe, config.arch.mla
+    if mla and mla.indexer:  # In a graph, the indexer's scores take room for the longest possible context.
+        return MAX_MIXED_TOKENS
+    attention_width, mlp_width = (config.heads + config.kv_heads) * config.head_size, config.mlp_size
+    if mla:
         attention_width = config.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
-    token_flops = (
-        2 * config.hidden_size * (2 * attention_width + 3 * (mlp_width or config.mlp_size)) / tp_size
+    if moe:
+        mlp_width = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size
+    token_flops = 2 * config.hidden_size * (2 * attention_width + 3 * mlp_width) / tp_size
+    return max(
+        size for size in _MIXED_TOKENS if size <= max(MAX_MIXED_TOKENS, _LAYER_LAUNCH_FLOPS / token_flops)
     )
-    return max((size for size in _PIECEWISE_TOKENS if size * token_flops <= _LAYER_LAUNCH_FLOPS), default=0)
-
-
-def piecewise_shapes(full_tokens: int, max_tokens: int) -> list[BatchShape]:
-    """Returns the piecewise shapes for steps of more than `full_tokens` and at most `max_tokens`."""
-    sizes = _PIECEWISE_TOKENS[: bisect_left(_PIECEWISE_TOKENS, max_tokens) + 1]
-    return [
-        BatchShape(size, True, {}, is_piecewise=True) for size in sizes if full_tokens < min(size, max_tokens)
-    ]
 
 
 class CudaGraphs:
@@ -106,35 +101,24 @@ class CudaGraphs:
         self._mixed = [step for step in self._steps if step.shape.has_prefill]
 
     def run_uncaptured(self, forward: ForwardPass) -> None:
-        """Runs `forward` eagerly for each shape, with the kernels that `capture` would use."""
-        for step in self._steps:
+        """Runs `forward` eagerly for each shape, so that the kernels and cuBLAS are ready for `capture`."""
+        for step in reversed(self._steps):
             step.run_uncaptured(forward)
 
-    def capture(self, forward: ForwardPass, stream: torch.cuda.Stream | None = None) -> None:
-        """Captures `forward` for each shape, on `stream` or else on the current one.
-
-        A graph keeps the SMs and the cuBLAS workspace of that stream.
-        """
+    def capture(self, forward: ForwardPass, slice_ends: Container[int]) -> None:
+        """Captures `forward` for each shape. A step with prefill is cut after the layers in `slice_ends`."""
         memory = torch.cuda.graph_pool_handle()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for step in reversed(
-                self._steps
-            ):  # The largest comes first, so that the others reuse its memory.
-                step.run_uncaptured(forward)
-                step.capture(forward, memory)
-        torch.cuda.synchronize()
+        for step in reversed(self._steps):  # The largest comes first, so that the others reuse its memory.
+            step.capture(forward, memory, slice_ends if step.shape.has_prefill else ())
 
-    def replay(
-        self, host: HostBatch, wanted: Ints, after_layer: Callable[[int], None] | None = None
-    ) -> GraphOutput | None:
+    def replay(self, host: HostBatch, wanted: Ints, after_layer: Callable[[int], None]) -> GraphOutput | None:
         """Runs the batch in a graph, or returns None if no graph fits it.
 
-        The hidden states of the tokens at `wanted` are needed. Only a piecewise graph can call `after_layer`.
+        The hidden states of the tokens at `wanted` are needed. `after_layer` is called at each cut.
         """
         steps = self._mixed if host.has_prefill else self._decode
         index = bisect_left(steps, len(host.tokens), key=lambda step: step.shape.num_tokens)
         for step in steps[index : index + 2]:  # a bucket may have two graphs
-            if (after_layer is None or step.shape.is_piecewise) and step.fits(host, len(wanted)):
-                return step.replay(host, wanted, after_layer or (lambda _: None))
+            if step.fits(host, len(wanted)):
+                return step.replay(host, wanted, after_layer)
         return None

@@ -19,22 +19,18 @@ from ..kernels.attention.interface import AttentionBackend, ForwardBatch, Ints, 
 from ..kernels.interface import Kernels
 from ..scheduler.output import SchedulerOutput
 
+# CUDA stages a transfer of up to this size from pageable memory without waiting for the stream. That costs
+# the host less than pinned memory does.
+_MAX_PAGEABLE_BYTES = 2**16
+
 
 class BatchShape:
-    """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it.
-
-    The shape of a piecewise graph has no `tables`, because its attention runs outside the graph.
-    """
+    """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it."""
 
     def __init__(
-        self,
-        num_tokens: int,
-        has_prefill: bool,
-        tables: dict[AttentionBackend, list[TableShape]],
-        is_piecewise: bool = False,
+        self, num_tokens: int, has_prefill: bool, tables: dict[AttentionBackend, list[TableShape]]
     ) -> None:
         self.num_tokens, self.has_prefill, self.tables = num_tokens, has_prefill, tables
-        self.is_piecewise = is_piecewise
         # The buffer holds the tokens, their positions, their rows, and then each back end's tables.
         self.sizes = [num_tokens] * 3 + [math.prod(shape) for shape in chain(*tables.values())]
         self.sections, self.buffer_size = [], 0
@@ -85,7 +81,7 @@ class HostBatch:
         """Returns the buffer, padded to `shape`. Padding tokens write their KV to the scratch row's page."""
         buffer = np.zeros(shape.buffer_size, np.int32)
         buffer[shape.sections[2]] = scratch_row
-        for section, array in zip(shape.sections, self.arrays, strict=not shape.is_piecewise):
+        for section, array in zip(shape.sections, self.arrays, strict=True):
             buffer[section.start : section.start + array.size] = array.ravel()
         return buffer
 
@@ -98,11 +94,11 @@ class HostBatch:
 
 def upload(array: Ints, device: torch.device, into: Tensor | None = None) -> Tensor:
     """Copies an array to the device without waiting for the work that is queued there."""
-    if device.type == "cpu":
-        return torch.from_numpy(array) if into is None else into.copy_(torch.from_numpy(array))
-    pinned = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
-    pinned.numpy()[...] = array
-    return pinned.to(device, non_blocking=True) if into is None else into.copy_(pinned, non_blocking=True)
+    source = torch.from_numpy(np.ascontiguousarray(array, np.int32))
+    if source.nbytes > _MAX_PAGEABLE_BYTES and device.type == "cuda":
+        source = torch.empty(array.shape, dtype=torch.int32, pin_memory=True)
+        source.numpy()[...] = array
+    return source.to(device, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:

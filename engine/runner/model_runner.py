@@ -102,8 +102,8 @@ class ModelRunner:
         """Runs the forward pass, in a CUDA graph if one fits the batch, and leaves the result in `logits`.
 
         If `step.reports_layer_progress` is set, `on_layer_slices` is called with the number of launched layer
-        slices after each slice but the last. `on_layer` is called once in every layer that runs outside a
-        CUDA graph.
+        slices after each slice but the last. `on_layer` is called once in every layer of a step that runs
+        eagerly.
         """
 
         def after_layer(index: int) -> None:
@@ -143,9 +143,7 @@ class ModelRunner:
         if has_prompt_outputs:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
         drops_tokens = num_sampled != len(host.tokens) and self._has_logits
-        replayed = None
-        if self._graphs:
-            replayed = self._graphs.replay(host, wanted, after_layer if step.reports_layer_progress else None)
+        replayed = self._graphs.replay(host, wanted, after_layer) if self._graphs else None
         if replayed is None:
             logits_indices = upload(wanted, self.device) if drops_tokens else None
             batch = host.to_device(self._page_table)
@@ -222,16 +220,27 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None) -> None:
-        """Captures a CUDA graph for each shape, on `stream` or else on the current one."""
+        """Captures a CUDA graph for each shape, on `stream` or else on the current one.
+
+        A graph keeps the SMs and the cuBLAS workspace of that stream.
+        """
         self._graphs, self.graph_shapes = self._new_graphs(shapes), shapes
-        with self._tiled_for_partition():
-            self._graphs.capture(self._run_in_graph, stream)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream), self._tiled_for_partition():
+            with self._model.only_sample_layers():
+                self._graphs.run_uncaptured(self._run_in_graph)
+            self._graphs.capture(self._run_in_graph, self._slice_ends)
+        torch.cuda.synchronize()
 
     @torch.inference_mode()
     def run_graph_shapes(self, shapes: list[BatchShape]) -> None:
-        """Runs the forward passes that `capture_graphs` would capture, so that their kernels are compiled."""
-        with self._tiled_for_partition():
+        """Launches the kernels that `capture_graphs` would capture, so that they are compiled."""
+        with self._tiled_for_partition(), self._model.only_sample_layers():
             self._new_graphs(shapes).run_uncaptured(self._run_in_graph)
+
+    def only_sample_layers(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which steps reach their kernels quickly, but compute nothing of use."""
+        return self._model.only_sample_layers()
 
     @property
     def can_be_captured(self) -> bool:

@@ -1,9 +1,9 @@
 """Compiles Triton kernels on several cores at once. The warm-up in `warmup.py` uses it.
 
 Triton compiles a kernel at its first launch, so a plain warm-up compiles one kernel after another. Instead,
-the warm-up first makes a dry run, in which no Triton kernel is launched and those that are missing from
-Triton's disk cache are noted. Forked processes then compile these into that cache, where the real warm-up
-finds them.
+the warm-up first makes a dry run through a few of the model's layers. It launches no Triton kernel, and
+notes those that Triton's disk cache lacks. Forked processes then compile these into that cache, where the
+real warm-up finds them.
 
 Threads would gain little, because a quarter of a compilation is Python code that holds the GIL. A fork also
 needs no imports and no copy of a kernel's arguments. It never calls CUDA.

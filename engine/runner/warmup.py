@@ -10,7 +10,7 @@ from ..pdmux.engine import SmPartition
 from ..pdmux.executors import partition_gpu, run_graph_shapes_of_partitions
 from ..pdmux.green_contexts import stream_pairs
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
-from .cuda_graphs import MAX_MIXED_TOKENS, graph_shapes, max_piecewise_tokens, piecewise_shapes
+from .cuda_graphs import graph_shapes, max_graph_tokens
 from .model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -36,15 +36,14 @@ def warm_up_gpu(
     max_prefill = min(memory.step_tokens, context_length)
     spans = kernels.warmup_spans(max_prefill, context_length)
     pairs = stream_pairs(runner.device) if settings.enable_pdmux else []
-    max_tokens, full_tokens = memory.step_tokens + rows, PDMUX_PREFILL_TOKENS if pairs else MAX_MIXED_TOKENS
-    shapes = []
-    if graphs:
-        shapes += graph_shapes(kernels, rows, min(max_tokens, full_tokens))
-        piecewise_tokens = max_piecewise_tokens(model.source.config, settings.tp_size)
-        shapes += piecewise_shapes(full_tokens, min(max_tokens, piecewise_tokens))
+    max_tokens = max(
+        max_graph_tokens(model.source.config, settings.tp_size), PDMUX_PREFILL_TOKENS if pairs else 0
+    )
+    shapes = graph_shapes(kernels, rows, min(max_tokens, memory.step_tokens + rows)) if graphs else []
 
     def dry_run() -> None:
-        runner.warm_up(spans, context_length - 1)
+        with runner.only_sample_layers():
+            runner.warm_up(spans, context_length - 1)
         if pairs:
             run_graph_shapes_of_partitions(runner, pairs, shapes)
         elif shapes:

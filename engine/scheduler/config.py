@@ -7,8 +7,8 @@ from ...common.errors import SetupError
 from ..kv_cache.specs import KvCacheSpecs
 
 # With pdmux, the most tokens of a prefill batch while other requests decode. Such a batch is one CUDA graph,
-# so launching it does not keep the host from the decode batches. Longer chunks use cuDNN attention, which no
-# graph contains, and this is the last multiple of 256 below that length.
+# so launching it does not keep the host from the decode batches. Larger batches measured no faster, and the
+# SMs can be divided anew only between two of them.
 PDMUX_PREFILL_TOKENS = 1792
 
 

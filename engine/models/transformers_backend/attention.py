@@ -19,7 +19,6 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from ...kernels.attention.interface import ForwardBatch, MhaHeadShape, Rope
 from ...layers.base import LayerContext
-from ...layers.graph_break import run_attention
 
 PAGED_ATTENTION = "twostroke"  # the name under which transformers knows `_paged_attention`
 
@@ -73,11 +72,8 @@ class PagedAttention:
     def store_and_attend(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, sinks: Tensor | None = None
     ) -> Tensor:
-        def attend(qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-            return self._backend.attend(qkv, kv, batch, None, self.call.window, sinks)
-
         self._backend.rope_and_store(qkv, kv, batch, rope, None)
-        return run_attention(attend, [qkv], kv, batch, len(self._heads.kept) * self.head_size)
+        return self._backend.attend(qkv, kv, batch, None, self.call.window, sinks)
 
     def _pad(self, heads: Tensor) -> Tensor:
         missing = self.head_size - heads.shape[2]

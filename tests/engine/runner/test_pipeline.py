@@ -1,5 +1,6 @@
 """Tests pipeline parallelism, with stages that are threads of this process."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -110,9 +111,11 @@ def test_graphs_start_from_the_previous_stages_hidden_states(deep, monkeypatch):
             return GraphOutput(captured[0](batch, None, lambda _: None, None)[: len(host.tokens)])
 
         captured = []
-        return SimpleNamespace(capture=lambda forward, _: captured.append(forward), replay=replay)
+        return SimpleNamespace(run_uncaptured=captured.append, capture=lambda *_: None, replay=replay)
 
     monkeypatch.setattr("twostroke.engine.runner.model_runner.CudaGraphs", fake_graphs)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     runners = runners_on_ranks(deep, 1, stages=3)
     for runner in runners:
         runner.capture_graphs([BatchShape(32, True, {})])

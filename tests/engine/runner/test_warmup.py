@@ -13,6 +13,7 @@ from support import gpu
 from support.harness.real_engine import LocalEngine
 from support.models.tiny_models import random_prompts, write_model
 from twostroke.common.protocol.engine import Sampling, Scoring
+from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
 PROMPT_LENGTHS = (1, 2, 17, 100, 256, 257, 700, 1024, 1025, 1500, 2047, 2048, 2049, 3000, 4096, 4500, 9000)
 
@@ -26,6 +27,25 @@ def test_forks_fill_the_disk_cache_with_every_kernel_that_compiles(tmp_path):
         {"is_cached": [False, True, True], "largest_index": 0, "earlier_forks": 2},
     ]
     assert result["forks"] == 2  # One missing kernel is left to the real warm-up.
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "expected"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 8}, [0, 1, 4, 7]),  # Its layer 1 is dense.
+        ("qwen3_5_text", {}, [0, 2, 3, 5]),
+        ("longcat_flash", {"num_hidden_layers": 6}, [0, 1, 3, 5]),
+        ("glm_moe_dsa", {}, [0, 1, 2, 3]),
+    ],
+)
+def test_the_dry_run_takes_one_layer_of_each_kind_and_changes_no_answer(tmp_path, family, fields, expected):
+    engine = LocalEngine(write_model(tmp_path, family, **fields), disable_radix_cache=True)
+    runner, prompts = engine.loaded.runner, random_prompts(20)
+    answers = engine.generate(prompts, 2)
+    with runner.only_sample_layers():
+        assert list(runner._model.layers) == expected
+        runner.forward(SchedulerOutput([TokenSpan(runner.max_running, 0, [0] * 9, Sampling(1))]))
+    assert engine.generate(prompts, 2) == answers
 
 
 @pytest.mark.gpu

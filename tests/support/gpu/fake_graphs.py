@@ -3,8 +3,6 @@
 As in a real graph, a replay runs no Python code of the model, and reads and writes the captured tensors.
 """
 
-import contextlib
-
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -35,9 +33,6 @@ class FakeGraph(TorchDispatchMode):
 
 
 def use_fake_graphs(monkeypatch):
-    """Lets a runner on the CPU capture piecewise graphs. The CPU's attention cannot be in a graph."""
+    """Lets `CudaGraphs` capture a function of CPU tensors that decides nothing on the host."""
     monkeypatch.setattr(torch.cuda, "CUDAGraph", FakeGraph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr("twostroke.engine.runner.captured_step._weak_alias", lambda tensor: tensor)
