@@ -131,9 +131,10 @@ def _prefill_attention(
     queries = tl.load(qkv_ptr + own, mask, other=0.0)
     slots = tokens * SHAPE.group * SHAPE.kv_heads + heads
     value_scale = 1.0 if kv_scales_ptr is None else tl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head)
+    SIZE: tl.constexpr = SHAPE.padded_size  # Triton 3.6 refuses the plain attribute in a tuple
     row_sum = tl.zeros((ROWS,), tl.float32)
     # The maximum is finite, since a window may hide a whole block of keys from a row.
-    state = tl.zeros((ROWS, SHAPE.padded_size), tl.float32), row_sum - 1e30, row_sum
+    state = tl.zeros((ROWS, SIZE), tl.float32), row_sum - 1e30, row_sum
     inputs, oldest, first_key = (queries, start + offsets, head_ptr, pages_ptr), 0, 0
     if SHAPE.window is not None:
         oldest = tl.maximum(start + 1 - SHAPE.window, 0)
