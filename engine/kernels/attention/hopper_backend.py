@@ -66,6 +66,11 @@ class HopperMhaBackend(MhaBackend):
         # A single token runs between GEMVs, which slow down by a tenth if a kernel's shared memory has left
         # little L1. Its many splits also merge faster on many SMs than in one program.
         self._single = _DecodeConfig(4, 1, None, merges=False)
+        # On a pdmux partition the SMs are the limit, and each holds three times as many of these programs.
+        # That shortens the whole step by a tenth. It is measured only for 16-bit keys of 256 bytes.
+        self._total_sms = kernels.num_sms
+        is_measured = key_bytes == 256 and self._columns == 8 and not spec.has_fp8_cache
+        self._on_partition = _DecodeConfig(2, 2, None) if is_measured else self._many
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints, Ints]:
         decodes, tiles = metadata.separate_prefills(sequences, self._tile_tokens)
@@ -131,7 +136,9 @@ class HopperMhaBackend(MhaBackend):
     def _decode_config(self, num_tokens: int, shape: LayerShape) -> _DecodeConfig:
         if num_tokens == 1:  # the kernel does not split a narrow window, which leaves nothing to merge
             return self._single._replace(merges=shape.has_narrow_window)
-        return self._few if num_tokens <= self._max_few else self._many
+        if num_tokens <= self._max_few:
+            return self._few
+        return self._on_partition if self._kernels.num_sms < self._total_sms else self._many
 
     def _decode(
         self,

@@ -121,3 +121,9 @@ def test_the_hopper_kernels(layer, steps):
 @pytest.mark.gpu
 def test_prefill_on_part_of_the_sms():
     check_step(Layer(MhaHeadShape(64, 8, 128, has_fp8_cache=True), norms="qk"), MIXED, num_sms=7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 300])
+def test_decode_on_part_of_the_sms(window):
+    check_step(Layer(MhaHeadShape(32, 8, 128), norms="qk", window=window), DECODES, 200, num_sms=32)
