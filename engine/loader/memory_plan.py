@@ -16,6 +16,7 @@ from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.distributed.ranks import Ranks
 from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
 from ..kernels.mla.interface import WORKSPACE_VALUES as MLA_WORKSPACE_VALUES
+from ..kernels.packed.scratch import SCRATCH_WEIGHTS
 from ..pdmux.green_contexts import SPLITS
 from ..runner.cuda_graphs import MAX_MIXED_TOKENS, max_graph_tokens
 from ..sampling import sampler
@@ -131,6 +132,8 @@ def _scratch_bytes(model: RankConfig) -> int:
     activations = (plan.step_tokens + plan.rows) * config.activations + 2 * plan.rows * config.vocab_size
     if config.arch.mla and kind == "cuda":  # eager steps and the CUDA graphs have a workspace each
         activations += 2 * MLA_WORKSPACE_VALUES
+    if model.source.quant and not model.source.quant.is_fp8 and kind == "cuda":
+        activations += 2 * SCRATCH_WEIGHTS  # long prompts dequantise weight-only matrices, in graphs or not
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
     sampler_bytes = sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
