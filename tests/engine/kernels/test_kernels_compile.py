@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(gpu.__file__).with_name("compile_kernels.py")
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "kernels"), [(86, 99, 36), (90, 227, 48)])
+@pytest.mark.parametrize(("capability", "shared_kib", "kernels"), [(86, 99, 37), (90, 227, 48)])
 def test_every_kernel_compiles_and_fits_the_shared_memory(capability, shared_kib, kernels):
     command, env = [sys.executable, "-P", SCRIPT, str(capability)], os.environ | {"TRITON_INTERPRET": "0"}
     compiled = [line.split() for line in subprocess.check_output(command, env=env, text=True).splitlines()]
