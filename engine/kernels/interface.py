@@ -61,8 +61,9 @@ class ScaledMatrix(NamedTuple):
     group: int  # the number of input columns that share a scale; the last group may be shorter
     quantizes_inputs: bool  # whether activations are quantised to the type of `values` too (W8A8, not W8A16)
     input_scale: float | None  # the static activation scale; None gives each token a dynamic one
-    # Only for a row-parallel INT8 layer with dynamic activation scales. A token's scale comes from its
-    # largest input on any rank, so that every TP size rounds alike. FP8 achieves that without a collective.
+    # Only for INT8 with dynamic activation scales, if TP splits the inputs of a linear layer or of experts. A
+    # token's scale comes from its largest input on any rank, so that every TP size rounds alike. FP8 achieves
+    # that without a collective.
     all_reduce_max: AllReduceMax | None = None
 
 

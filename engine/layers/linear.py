@@ -38,9 +38,7 @@ class Linear(Layer):
         return parameters
 
     def finish(self) -> None:
-        columns = self.matrix.columns
-        splits_inputs = len(columns.kept) < columns.length
-        self.method.finish(self.bias, self.ctx.collectives.all_reduce_max if splits_inputs else None)
+        self.method.finish(self.bias, self.ctx.collectives.all_reduce_max)
         if self.method.kernel.is_repacked:  # the table's views would keep the original matrix alive
             self.parameters = None
 

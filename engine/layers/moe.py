@@ -87,7 +87,8 @@ class FusedMoe(Layer):
                 self.activation,
                 *for_each_expert,
                 zero_experts,
-            )
+            ),
+            self.ctx.collectives.all_reduce_max,
         )
         if self.method.kernel.is_repacked:  # the table's views would keep the original experts alive
             self.parameters = None

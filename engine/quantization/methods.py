@@ -100,11 +100,17 @@ class _FusedMatrix:
             parameters[name] = Parameter(self._input_scale, (), self._load_input_scale)
         return parameters
 
-    def loaded(self) -> Matrix:
-        """Returns the matrix with its static activation scale, if it has one."""
-        if isinstance(self.matrix, ScaledMatrix) and self._input_scale is not None:
-            return self.matrix._replace(input_scale=float(self._input_scale) or None)
-        return self.matrix
+    def loaded(self, all_reduce_max: AllReduceMax) -> Matrix:
+        """Returns the matrix with its static activation scale, or with the collective for dynamic ones."""
+        matrix, columns = self.matrix, self._shard.columns
+        if not isinstance(matrix, ScaledMatrix):
+            return matrix
+        if self._input_scale is not None:
+            matrix = matrix._replace(input_scale=float(self._input_scale) or None)
+        has_dynamic_scales = matrix.quantizes_inputs and matrix.input_scale is None
+        if has_dynamic_scales and matrix.values.dtype == torch.int8 and len(columns.kept) < columns.length:
+            return matrix._replace(all_reduce_max=all_reduce_max)
+        return matrix
 
     def _rows_of(self, expert: int) -> dict[str, ShardRange]:
         """Returns this rank's rows of each module of one expert, or of a linear layer."""
@@ -168,15 +174,12 @@ class LinearMethod:
     def create(self) -> Parameters:
         return {name: parameter for part in self._parts for name, parameter in part.create().items()}
 
-    def finish(self, bias: Tensor | None, all_reduce_max: AllReduceMax | None) -> None:
-        """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them.
-
-        A layer whose inputs are split among the ranks gives `all_reduce_max`, which `ScaledMatrix` describes.
-        """
+    def finish(self, bias: Tensor | None, all_reduce_max: AllReduceMax) -> None:
+        """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them."""
         heights = [part.num_rows for part in self._parts]
         biases = [None] * len(heights) if bias is None else torch.split(bias, heights)
         parts = zip(self._parts, biases, strict=True)
-        gemms = [self._bind(part.loaded(), own_bias, all_reduce_max) for part, own_bias in parts]
+        gemms = [self._bind(part.loaded(all_reduce_max), own_bias) for part, own_bias in parts]
         self.kernel = gemms[0] if len(gemms) == 1 else _ConcatenatedLinear(self._ctx.kernels, gemms)
         if self.kernel.is_repacked:
             for part in self._parts:
@@ -185,16 +188,13 @@ class LinearMethod:
     def apply(self, x: Tensor) -> Tensor:
         return self.kernel.forward(x)
 
-    def _bind(self, matrix: Matrix, bias: Tensor | None, all_reduce_max: AllReduceMax | None) -> LinearKernel:
+    def _bind(self, matrix: Matrix, bias: Tensor | None) -> LinearKernel:
         kernels, dtype = self._ctx.kernels, self._ctx.dtype
         if isinstance(matrix, Tensor):
             return kernels.linear(matrix, bias)
         if not isinstance(matrix, ScaledMatrix):
             return kernels.packed_linear(matrix, bias, dtype)
-        if matrix.values.dtype != FP8:
-            has_dynamic_scales = matrix.quantizes_inputs and matrix.input_scale is None
-            matrix = matrix._replace(all_reduce_max=all_reduce_max if has_dynamic_scales else None)
-        elif any(part.format == UNQUANTIZED_FORMAT for part in self._parts):
+        if matrix.values.dtype == FP8 and any(part.format == UNQUANTIZED_FORMAT for part in self._parts):
             # The checkpoint leaves this layer's input unquantised for one module, so all modules get it so.
             matrix = matrix._replace(quantizes_inputs=False, input_scale=None)
         return kernels.scaled_linear(matrix, bias, dtype)
@@ -236,10 +236,10 @@ class MoeMethod:
         parameters = self._gate_up.create() | self._down.create()
         return parameters | self._create_biases() if self._shard.is_interleaved else parameters
 
-    def finish(self, spec: MoeSpec) -> None:
+    def finish(self, spec: MoeSpec, all_reduce_max: AllReduceMax) -> None:
         """Sets `kernel`, and frees the loaded matrices if the kernel has repacked them."""
-        stacks, biases = (self._gate_up.loaded(), self._down.loaded()), (self._gate_up_bias, self._down_bias)
-        experts = ExpertWeights(self._shard.experts.kept.start, *stacks, *biases)
+        stacks = self._gate_up.loaded(all_reduce_max), self._down.loaded(all_reduce_max)
+        experts = ExpertWeights(self._shard.experts.kept.start, *stacks, self._gate_up_bias, self._down_bias)
         self.kernel = self._ctx.kernels.moe(spec, experts)
         if self.kernel.is_repacked:
             del self._gate_up.matrix, self._down.matrix

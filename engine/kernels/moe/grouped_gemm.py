@@ -4,6 +4,8 @@ A program multiplies a block of one expert's weights by a tile of its pairs. The
 so that Hopper's tensor cores can take as few as 16 pairs. An expert that has no tokens is never read.
 """
 
+from functools import partial
+
 import triton.language as tl
 from torch import Tensor
 
@@ -159,8 +161,9 @@ class TritonGroupedGemm(GroupedGemm):
 
     def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:
         out, x_scales = new_rows(x, lists.tokens * lists.top_k, self._width), None
-        if self._w8a8:
-            x, x_scales = quantise_rows(x, self._w8a8.input_scale, self._w8a8.values.dtype)
+        if matrix := self._w8a8:
+            by_row = partial(lists.max_across_ranks, matrix.all_reduce_max) if matrix.all_reduce_max else None
+            x, x_scales = quantise_rows(x, matrix.input_scale, matrix.values.dtype, by_row)
         tiling = tiling_for(lists.mean_count, self._item_bytes, self._tuned)
         block_m, block_n, block_k, warps, stages = tiling
         step = min(block_k, self._max_step)

@@ -8,10 +8,12 @@ number of tokens, so a CUDA graph can hold it.
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from ..activation import gelu_logit
+from ..interface import AllReduceMax
 from ..launch import kernel
 
 
@@ -29,6 +31,19 @@ class ExpertLists(NamedTuple):
         """Returns the most tiles that there can be, if each list is cut into tiles of `block_m` pairs."""
         pairs, experts = self.tokens * self.top_k, len(self.counts)
         return min(min(experts, pairs) + pairs // block_m, experts * -(-self.tokens // block_m))
+
+    def max_across_ranks(self, all_reduce_max: AllReduceMax, by_row: Tensor) -> Tensor:
+        """Maps a magnitude for each row of the sorted activations, [pairs, 1], to its maximum on any rank.
+
+        Every rank sorts its rows differently, so the ranks compare them in the order of the pairs' numbers.
+        """
+        count, ends = self.tokens * self.top_k, self.counts.cumsum(0)
+        rows = torch.arange(count, device=ends.device)
+        experts = torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)
+        positions = (rows - (ends - self.counts)[experts]).clamp_(max=self.tokens - 1)
+        # The rows past the last list are undefined, so they all go to one spare entry.
+        pairs = torch.where(rows < ends[-1], self.pairs[experts, positions].long(), count)
+        return all_reduce_max(by_row.new_zeros(count + 1, 1).index_copy_(0, pairs, by_row))[pairs]
 
 
 class GroupedGemm(ABC):

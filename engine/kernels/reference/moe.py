@@ -4,9 +4,10 @@ A quantised expert's GEMM is that of a linear layer with the same matrix. So wit
 is rounded to the model's dtype, and then each of its rows goes through `quantise_rows`. A static scale is one
 number for a whole stack. A dynamic FP8 scale is a power of two, which changes no mantissa. A kernel may
 therefore give each block of a row its own power of two, and only subnormal values will round differently.
-A dynamic INT8 scale comes from the row that the rank holds, so it depends on how TP splits the experts.
+If TP splits the experts, the down GEMM's dynamic INT8 scales take one all-reduce for the whole layer.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from ..interface import (
     TorchLinear,
     stack_shape,
 )
+from .scaled import quantise_rows
 
 
 def route(logits: Tensor, spec: MoeSpec) -> tuple[Tensor, Tensor]:
@@ -82,7 +84,11 @@ class ReferenceMoe(MoeKernel):
         super().__init__(kernels)
         self._spec, self._first = spec, experts.first
         self._gate_up = _bind_each(kernels, experts.gate_up, experts.gate_up_bias, spec.dtype)
-        self._down = _bind_each(kernels, experts.down, experts.down_bias, spec.dtype)
+        down, self._intermediate_size = experts.down, stack_shape(experts.down)[2]
+        self._all_reduce_max = down.all_reduce_max if isinstance(down, ScaledMatrix) else None
+        if isinstance(down, ScaledMatrix) and self._all_reduce_max:  # `_round_across_ranks` does the rounding
+            down = down._replace(quantizes_inputs=False, all_reduce_max=None)
+        self._down = _bind_each(kernels, down, experts.down_bias, spec.dtype)
         self.is_repacked = any(gemm.is_repacked for gemm in self._gate_up + self._down)
 
     def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
@@ -96,9 +102,29 @@ class ReferenceMoe(MoeKernel):
             total += x * (weights * is_zero).sum(-1, keepdim=True)
         counts = chosen.flatten().bincount(minlength=routing.num_experts).tolist()
         lists = torch.split(chosen.flatten().argsort(), counts)[self._first :]
-        for pairs, gate_up, down in zip(lists, self._gate_up, self._down, strict=False):
-            if len(pairs):
-                tokens = pairs // routing.top_k
-                results = down.forward(_activate(gate_up.forward(x[tokens]), spec.activation))
-                total.index_add_(0, tokens, results * weights.flatten()[pairs, None])
+        pairs_of = {expert: pairs for expert, pairs in enumerate(lists[: len(self._down)]) if len(pairs)}
+        activations: Iterable[Tensor] = (
+            _activate(self._gate_up[expert].forward(x[pairs // routing.top_k]), spec.activation)
+            for expert, pairs in pairs_of.items()
+        )
+        if self._all_reduce_max:
+            activations = self._round_across_ranks(activations, list(pairs_of.values()), chosen.numel())
+        for (expert, pairs), rows in zip(pairs_of.items(), activations, strict=True):
+            results = self._down[expert].forward(rows)
+            total.index_add_(0, pairs // routing.top_k, results * weights.flatten()[pairs, None])
         return total.to(x.dtype)
+
+    def _round_across_ranks(
+        self, activations: Iterable[Tensor], lists: list[Tensor], num_pairs: int
+    ) -> list[Tensor]:
+        """Rounds each expert's activations to INT8, with the scales that the unsplit rows would get.
+
+        `lists` numbers each row as `token * top_k + choice`. The rows of other ranks' experts stay zero.
+        """
+        by_pair = self._spec.router_weight.new_zeros(
+            num_pairs, self._intermediate_size, dtype=self._spec.dtype
+        )
+        for pairs, rows in zip(lists, activations, strict=True):
+            by_pair[pairs] = rows
+        values, scales = quantise_rows(by_pair, None, dtype=torch.int8, all_reduce_max=self._all_reduce_max)
+        return [(values[pairs] * scales[pairs]).to(by_pair.dtype) for pairs in lists]

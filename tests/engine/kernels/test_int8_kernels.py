@@ -1,11 +1,13 @@
-"""Tests INT8 W8A8: the rounding of activations, the general GEMM, and row-parallel layers."""
+"""Tests INT8 W8A8: the rounding of activations, the general GEMM, and layers and experts that TP splits."""
+
+from itertools import product
 
 import pytest
 import torch
 
 from support.gpu.kernel_cases import DEVICE, random, row_errors
 from twostroke.engine.kernels import activation_quant
-from twostroke.engine.kernels.interface import FP8, Norm, ScaledMatrix
+from twostroke.engine.kernels.interface import FP8, ExpertWeights, MoeSpec, Norm, Routing, ScaledMatrix
 from twostroke.engine.kernels.reference import scaled
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
@@ -86,3 +88,33 @@ def test_the_shards_of_a_row_parallel_layer_round_as_the_whole_layer_does(kernel
         shard = matrix._replace(values=matrix.values[:, columns], all_reduce_max=elsewhere.maximum)
         total += bound(kernels, shard)[0].forward(x[:, columns].contiguous())
     assert row_errors(total, whole.forward(x)).max() < 1e-6
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_the_shards_of_experts_round_as_the_whole_experts_do(kernels):
+    """Two pairs of ranks have two experts each. Every rank runs twice, first to find its largest inputs."""
+    device = "cpu" if isinstance(kernels, TorchKernels) else DEVICE
+    spec = MoeSpec(Routing(4, 2), torch.randn(4, 32).to(device), torch.float32)
+    gate_up, down, x = int8_matrix(4 * 128, 32, 32), int8_matrix(4 * 32, 64, 64), torch.randn(5, 32)
+
+    def run(experts, inputs, all_reduce_max):
+        def stack(matrix, rows, columns):
+            values = matrix.values.unflatten(0, (4, -1))[experts][:, rows][:, :, columns]
+            scales = matrix.scales.view(4, 1, -1)[experts][:, :, rows]
+            return ScaledMatrix(
+                values.contiguous().to(device), scales.to(device), values.shape[2], True, None
+            )
+
+        first = stack(gate_up, torch.cat((inputs, inputs + 64)), torch.arange(32))
+        second = stack(down, torch.arange(32), inputs)._replace(all_reduce_max=all_reduce_max)
+        return kernels.moe(spec, ExpertWeights(experts.start, first, second)).forward(x.to(device))
+
+    def record(part):
+        parts.append(part)
+        return part
+
+    parts, ranks = [], list(product((slice(0, 2), slice(2, 4)), torch.arange(64).chunk(2)))
+    for rank in ranks:
+        run(*rank, record)
+    total = sum(run(*rank, torch.stack(parts).amax(0).maximum) for rank in ranks)
+    assert row_errors(total, run(slice(0, 4), torch.arange(64), None)).max() < 1e-5

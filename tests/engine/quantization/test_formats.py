@@ -56,6 +56,17 @@ def assert_logits_match(logits, expected):
     torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
 
 
+def write_dynamic_int8(source, folder):
+    def quantize(module, weight):
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        values = (weight / scales).round().to(torch.int8)
+        return {"weight": values, "weight_scale": scales}, values * scales
+
+    group = {"weights": {"strategy": "channel"}, "input_activations": {"dynamic": True}}
+    stated = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"a": group}}
+    return write_quantized(source, folder, formats.Scheme(stated, quantize))
+
+
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     """A model with one MoE layer and one dense layer, whose sizes all formats can store."""
@@ -115,6 +126,14 @@ def test_a_whole_checkpoint_from_compressed_tensors_matches_that_librarys_logits
         expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(PROMPTS)).logits[:, -1]
     errors = row_errors(logits_on_ranks(tmp_path, 2), expected)
     assert errors.median() < 1e-5 and errors.max() < (0.05 if preset == "W8A8" else 1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "ep_size"), [(2, 1), (4, 2)])
+def test_dynamic_int8_experts_round_alike_at_every_tp_size(moe, tmp_path, ranks, ep_size):
+    """The median leaves room for a prompt in which float32 error tips a value to the next integer."""
+    quantized, _ = write_dynamic_int8(moe, tmp_path)
+    errors = row_errors(logits_on_ranks(quantized, ranks, ep_size=ep_size), logits_on_ranks(quantized, 1))
+    assert errors.median() < 1e-5 and errors.max() < 0.05
 
 
 def test_experts_that_differ_in_their_format_are_dequantised_with_a_warning(moe, tmp_path, caplog):
@@ -264,14 +283,7 @@ def test_fp8_experts_run_in_cuda_graphs(wide_moe, tmp_path, activation_scheme):
 
 @pytest.mark.gpu
 def test_int8_linear_layers_and_experts_with_int8_activations_run_in_cuda_graphs(wide_moe, tmp_path):
-    def quantize(module, weight):
-        scales = weight.abs().amax(1, keepdim=True) / 127
-        values = (weight / scales).round().to(torch.int8)
-        return {"weight": values, "weight_scale": scales}, values * scales
-
-    group = {"weights": {"strategy": "channel"}, "input_activations": {"dynamic": True}}
-    stated = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"a": group}}
-    assert_gpu_logits_match(write_quantized(wide_moe, tmp_path, formats.Scheme(stated, quantize)), limit=0.06)
+    assert_gpu_logits_match(write_dynamic_int8(wide_moe, tmp_path), limit=0.06)
 
 
 @pytest.mark.gpu
