@@ -68,6 +68,7 @@ def _acquire(ring: "tl.tuple", number: gl.tensor) -> gl.shared_memory_descriptor
     buffers, full, _ = ring
     stage = number % buffers.shape[0]
     mbarrier.wait(full.index(stage), number // buffers.shape[0] & 1)
+    hopper.fence_async_shared()  # WGMMA reads what `cp.async` wrote
     return buffers.index(stage)
 
 

@@ -146,6 +146,7 @@ def _hopper_delta_net_scan(
     for offset in range(0, count, CHUNK):
         stage = offset // CHUNK % _STAGES
         async_copy.wait_group(_STAGES - 2)
+        hopper.fence_async_shared()  # WGMMA reads what `cp.async` wrote
         recalled = _multiply(matrix, keys.index(stage).permute((1, 0)), zeros, False)
         attended = _multiply(matrix, queries.index(stage).permute((1, 0)), zeros, False)
         _store_outputs(outputs, out_ptr, offset - CHUNK, count, LAYOUT)
