@@ -58,16 +58,16 @@ def find_unsupported_pooling(model_folder: Path) -> str | None:
     if not (model_folder / name).exists():
         return None
     try:
-        for module in msgspec.json.decode((model_folder / name).read_bytes(), type=list[_Module]):
+        for module in msgspec.convert(json.loads((model_folder / name).read_bytes()), list[_Module]):
             kind = module.type.rpartition(".")[2]
             if kind not in ("Transformer", "Pooling", "Normalize"):
                 return f"its modules.json has a {kind} module"
             if kind == "Pooling":
                 name = f"{module.path}/config.json"
-                config = msgspec.json.decode((model_folder / name).read_bytes(), type=dict[str, Any])
+                config = msgspec.convert(json.loads((model_folder / name).read_bytes()), dict[str, Any])
                 if (modes := _pooling_modes(config)) != ["lasttoken"]:
                     return f"its {name} asks for {' and '.join(modes)} pooling"
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, msgspec.ValidationError):
         return f"its {name} cannot be read"
     return None
 

@@ -1,4 +1,7 @@
-"""The two kinds of `WeightSource`: safetensors files, and random weights."""
+"""The two kinds of `WeightSource`, from which the layers read their tensors: files, and random weights.
+
+`RankConfig.open_weights` chooses between them by `--load-format`.
+"""
 
 import json
 import re
@@ -14,7 +17,7 @@ from torch import Tensor
 
 from ...common.errors import SetupError
 from ..layers.parameter import DUMMY_WEIGHT_STD, UNQUANTIZED_DTYPES, WEIGHT_NAMES, ShardRange, WeightSource
-from .hub import read_weight_map, weight_files
+from .hub import explain_lfs_pointer, read_weight_map, weight_files
 from .weight_digest import digest_files
 
 # The pages read from a mapped file count as this process's memory until the file is closed. But every open
@@ -102,7 +105,14 @@ class Checkpoint(WeightSource):
 
 
 def _explain_damage(path: Path, listed: list[str], error: Exception) -> str:
-    """Says why a file cannot be opened, and names a tensor that is lost. The index has `listed` these."""
+    """Says why a file cannot be opened, and names a tensor that is lost.
+
+    `listed` names the tensors that the index places in this file. It is empty for a model without an index.
+    """
+    if not listed and not path.exists():
+        return _explain_missing_weights(path.parent)
+    if advice := explain_lfs_pointer(path):
+        return advice
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError), path.open("rb") as file:
         header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
@@ -113,6 +123,17 @@ def _explain_damage(path: Path, listed: list[str], error: Exception) -> str:
             return f"the file is {missing} bytes too short, and the first tensor that it cuts is {first!r}"
     reason = str(error) if path.exists() else "the file does not exist"
     return f"{reason}; the index says that it holds {listed[0]!r}" if listed else reason
+
+
+def _explain_missing_weights(folder: Path) -> str:
+    """Says what to do about a folder that has neither model.safetensors nor an index of shards."""
+    reason = "neither that file nor model.safetensors.index.json exists"
+    others = sorted(path.name for path in folder.glob("*.safetensors"))
+    if len(others) == 1 and "-of-" not in others[0]:
+        return f"{reason}; if {others[0]} holds the weights in transformers' layout, rename it"
+    if others:
+        return f"{reason}; shards such as {others[0]} need that index"
+    return f"{reason}; convert weights in another format, such as .bin, with transformers' save_pretrained"
 
 
 class DummyWeights(WeightSource):

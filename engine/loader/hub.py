@@ -21,9 +21,11 @@ _CONFIG_FILES += ["hf_quant_config.json", "quantize_config.json", "quant_config.
 _CONFIG_FILES += ["modules.json", "*Pooling/config.json"]  # how sentence-transformers pools an embedding
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PROGRESS_INTERVAL_S = 10.0
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def model_folder(name: str, with_weights: bool) -> Path:
+    """Returns the model's folder. For a name, it downloads the configuration, and the weights if asked."""
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists():
@@ -79,6 +81,7 @@ def tokenizer_folder(name: str, files: list[str]) -> Path:
 
 
 def adapter_folder(name: str, files: list[str]) -> Path:
+    """Returns a LoRA adapter's folder. For a name, it downloads `files`."""
     if (path := Path(os.path.expanduser(name))).is_dir():
         return path
     if path.exists() or _is_path(name):
@@ -89,12 +92,26 @@ def adapter_folder(name: str, files: list[str]) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a file that must hold a JSON object."""
     try:
-        content = json.loads(path.read_text("utf-8"))
+        stored = path.read_bytes()
+        content = json.loads(stored)
     except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from None
+        raise SetupError(f"cannot read {path}: {explain_lfs_pointer(path) or error}") from None
+    if path.name == "config.json" and json.detect_encoding(stored) != "utf-8":
+        raise SetupError(
+            f"{path} has a byte order mark or is UTF-16, which transformers cannot read; "
+            "save it as plain UTF-8"
+        )
     if not isinstance(content, dict):
         raise SetupError(f"cannot read {path}: it does not hold a JSON object")
     return content
+
+
+def explain_lfs_pointer(path: Path) -> str | None:
+    """Returns advice if the file is the stand-in that `git clone` leaves when Git LFS is not installed."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return "the file is a Git LFS pointer; run `git lfs pull` in its folder"
+    return None
 
 
 def _is_path(name: str) -> bool:

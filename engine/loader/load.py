@@ -67,6 +67,7 @@ class LoadedRank:
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
+    """Returns the CPU, or this rank's GPU as `--base-gpu-id` and `--gpu-id-step` number them."""
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index = settings.base_gpu_id + rank % settings.ranks_per_host * settings.gpu_id_step
@@ -99,7 +100,7 @@ def load_rank(
         model, draft = configure()
         collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
         plan, draft_plan = plan_memory(model, draft, ranks)
-        # That plan has shown that the model fits. If it had only config.json, the weights give an exact one.
+        # The model fits by that plan. If the plan saw only config.json, it is redone with the weights.
         absent = [each.settings.model_path for each in (model, draft) if each and each.lacks_weights]
         for name in absent:
             download_weights(name, progress)
@@ -155,6 +156,7 @@ def _load(
     draft: LoadedRank | None = None,
     pipeline: Pipeline | None = None,
 ) -> LoadedRank:
+    """Loads one model, the target or the draft, as `plan` has sized it. The log calls it `name`."""
     settings, source, layout = config.settings, config.source, config.layout
     pages, limits, threads = plan.pages, plan.limits, settings.cpu_threads or 1
     dump_folder = settings.debug_tensor_dump_output_folder

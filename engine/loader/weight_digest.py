@@ -16,6 +16,7 @@ _THREADS = 8
 
 
 def digest_files(files: list[Path], cache_folder: Path) -> str:
+    """Returns 16 hexadecimal digits that identify the tensors in these safetensors files."""
     with ThreadPoolExecutor(_THREADS) as threads:
         total = sum(threads.map(lambda path: _cached_sum(path, cache_folder), files))
     return sha256((total % 2**256).to_bytes(32)).hexdigest()[:16]

@@ -67,6 +67,7 @@ class _FusedMatrix:
         # Only stored tensors can tell experts apart. Without them, the first expert speaks for all.
         self._all_experts = range(experts.experts.length if experts else 1)
         compared = self._all_experts if source.has_stored_tensors and ctx.quant.name else range(1)
+        # The modules can share a GEMM if all have one format, and each expert's have one activation order.
         first, *others = {self._format_of(module) for expert in compared for module in self._rows_of(expert)}
         orders = ({first.column_order(source, module) for module in self._rows_of(each)} for each in compared)
         self._is_mixed = bool(others) or any(len(of_one_gemm) > 1 for of_one_gemm in orders)

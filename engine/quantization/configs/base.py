@@ -8,9 +8,10 @@ formats whose tensors look alike, and where there are no tensors: for dummy weig
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta
+import msgspec
+from msgspec import Meta, Struct
 
 from ....common.errors import SetupError
 from ...kernels.interface import FP8
@@ -24,10 +25,16 @@ Size = Annotated[int, Meta(ge=1, le=2**20)]
 Stored = StoredFormat[Any]
 Selector = Callable[[str], object]  # its result is true for the names of the modules that it selects
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scales")
+_Fields = TypeVar("_Fields", bound=Struct)
 
 
 class Unsupported(Exception):
     """Names the feature of a checkpoint's quantisation that the engine does not have."""
+
+
+def parse_fields(fields: object, kind: type[_Fields]) -> _Fields:
+    """Checks a JSON object against a struct. As in pydantic, "4" and 4.0 mean 4, and "true" is true."""
+    return msgspec.convert(fields, kind, strict=False)
 
 
 @dataclass(frozen=True)

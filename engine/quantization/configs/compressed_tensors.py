@@ -1,15 +1,25 @@
 """Reads the configuration of a compressed-tensors checkpoint, as LLM Compressor writes it."""
 
+import re
 from typing import Any
 
-import msgspec
 import torch
 from msgspec import Struct, field
 
 from ..formats.fp4 import Mxfp4Format, Nvfp4Format
 from ..formats.integer import IntQuantizedFormat, PackQuantizedFormat
 from ..formats.scaled import Activations, ScaledFormat, fp8_format
-from .base import CheckpointConfig, Rule, Selector, Size, Stored, Unsupported, every_module, modules_matching
+from .base import (
+    CheckpointConfig,
+    Rule,
+    Selector,
+    Size,
+    Stored,
+    Unsupported,
+    every_module,
+    modules_matching,
+    parse_fields,
+)
 
 
 class QuantArgs(Struct):
@@ -18,10 +28,10 @@ class QuantArgs(Struct):
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
-    dynamic: bool | str = False
+    dynamic: bool | str = False  # "local" means dynamic too
     strategy: str | None = None
     group_size: int | None = None
-    block_structure: tuple[Size, Size] | None = None
+    block_structure: tuple[Size, Size] | str | None = None
     actorder: str | bool | None = None
 
     @property
@@ -34,6 +44,15 @@ class QuantArgs(Struct):
         """The strategy, which older releases leave to be inferred from the group size."""
         inferred = "tensor" if self.group_size is None else "group" if self.group_size > 0 else "channel"
         return (self.strategy or inferred).lower()
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """The rows and columns of a block, which older releases write as "128x128"."""
+        if not isinstance(self.block_structure, str):
+            return self.block_structure
+        if not (sizes := re.fullmatch(r"([1-9]\d{0,5})x([1-9]\d{0,5})", self.block_structure.lower())):
+            raise Unsupported(f"the block_structure {self.block_structure!r}")
+        return int(sizes[1]), int(sizes[2])
 
 
 class _ConfigGroup(Struct):
@@ -55,7 +74,7 @@ class _CompressedTensors(Struct):
 
 
 def read_compressed_tensors(fields: dict[str, Any]) -> CheckpointConfig:
-    stated = msgspec.convert(fields, _CompressedTensors)
+    stated = parse_fields(fields, _CompressedTensors)
     if stated.transform_config or stated.moe_sparsity_config:
         raise Unsupported("a transform_config" if stated.transform_config else "a moe_sparsity_config")
     if (sparse := (stated.sparsity_config or {}).get("format", "dense")) != "dense":
@@ -71,7 +90,7 @@ def read_compressed_tensors(fields: dict[str, Any]) -> CheckpointConfig:
         if group.weights:
             if "Embedding" in group.targets or any("embed_tokens" in target for target in group.targets):
                 raise Unsupported("a quantised embedding")
-            stored = _format(group.weights, group.input_activations, group.format or stated.format)
+            stored = _format(group.weights, group.input_activations, (group.format or stated.format).lower())
             by_target |= dict.fromkeys(group.targets, stored)
             if group.input_activations and not isinstance(stored, ScaledFormat):
                 unquantized_inputs.add(group.input_activations.number_type)
@@ -121,14 +140,14 @@ def _activations(inputs: QuantArgs | None, number_type: str) -> Activations:
         return "unrounded"
     if inputs.number_type != number_type:
         raise Unsupported(f"{inputs.number_type} activations for {number_type} weights")
-    return "dynamic" if inputs.dynamic else "static"
+    return "static" if str(inputs.dynamic).lower() == "false" else "dynamic"
 
 
 def _fp8_format(weights: QuantArgs, inputs: QuantArgs | None) -> Stored:
     activations = _activations(inputs, "float8")
     if (strategy := weights.granularity) not in ("tensor", "channel", "block"):
         raise Unsupported(f"the weight strategy {strategy!r} for float8 weights")
-    return fp8_format(activations, weights.block_structure if strategy == "block" else None)
+    return fp8_format(activations, weights.block if strategy == "block" else None)
 
 
 def _fp4_format(weights: QuantArgs) -> tuple[Stored, tuple[str, ...]]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from ..formats.integer import AwqFormat, GptqFormat
@@ -14,6 +13,7 @@ from .base import (
     every_module,
     modules_matching,
     modules_under,
+    parse_fields,
 )
 
 _PER_CHANNEL = -1
@@ -56,14 +56,14 @@ def read_awq(fields: dict[str, Any]) -> CheckpointConfig:
 
 
 def _rules(fields: dict[str, Any], kind: type[_Gptq]) -> list[Rule]:
-    stated = msgspec.convert(fields, kind)
+    stated = parse_fields(fields, kind)
     rules = [Rule(modules_under(stated.modules_to_not_convert), None)]
     rules += [] if stated.lm_head else [UNQUANTIZED_LM_HEAD]
     for pattern, overrides in (stated.dynamic or {}).items():
         if pattern.startswith("-:"):
             rules.append(Rule(modules_matching(pattern[2:]), None))
         else:
-            overridden = _format(msgspec.convert(fields | (overrides or {}), kind))
+            overridden = _format(parse_fields(fields | (overrides or {}), kind))
             rules.append(Rule(modules_matching(pattern.removeprefix("+:")), overridden))
     if listed := stated.modules_in_block_to_quantize:
         names = [name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)]
@@ -75,7 +75,7 @@ def _format(stated: _Gptq) -> GptqFormat:
     method = "AWQ" if isinstance(stated, _Awq) else "GPTQ"
     if stated.bits not in ((4,) if isinstance(stated, _Awq) else (4, 8)):
         raise Unsupported(f"{stated.bits}-bit {method}")
-    if stated.pack_dtype.removeprefix("torch.") != "int32":
+    if _enum_value(stated.pack_dtype) != "int32":
         raise Unsupported(f"{method}'s pack_dtype {stated.pack_dtype!r}")
     if stated.adapter or stated.rotation:
         raise Unsupported(f"{method}'s {'adapter' if stated.adapter else 'rotation'}")
@@ -83,12 +83,19 @@ def _format(stated: _Gptq) -> GptqFormat:
     if group is not None and group < 1:
         raise Unsupported(f"the group_size {group}")
     if isinstance(stated, _Awq):
-        layout = stated.version or stated.checkpoint_format or stated.format
-        if (layout := stated.backend if stated.backend == "llm-awq" else layout.lower()) != "gemm":
+        layout = _enum_value(stated.version or stated.checkpoint_format or stated.format)
+        if _enum_value(stated.backend or "") in ("llm-awq", "llmawq"):
+            layout = "llm-awq"
+        if layout != "gemm":
             raise Unsupported(f"AWQ's {layout!r} layout")
         return AwqFormat(group, 4, is_symmetric=False)
-    layout = "marlin" if stated.is_marlin_format else (stated.checkpoint_format or stated.format).lower()
+    layout = "marlin" if stated.is_marlin_format else _enum_value(stated.checkpoint_format or stated.format)
     if layout not in ("gptq", "gptq_v2"):
         raise Unsupported(f"GPTQ's {layout!r} layout")
     has_act_order = bool(group) and stated.desc_act and not stated.static_groups
     return GptqFormat(group, stated.bits, stated.sym, has_act_order, is_v1=layout == "gptq")
+
+
+def _enum_value(text: str) -> str:
+    """Returns "gemm" for "GEMM", and for "AWQLinearVersion.GEMM", which is how Python prints an enum."""
+    return text.rpartition(".")[2].lower()

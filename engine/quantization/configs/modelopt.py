@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from ..formats.fp4 import ModelOptNvfp4Format
@@ -16,6 +15,7 @@ from .base import (
     Unsupported,
     every_module,
     modules_under,
+    parse_fields,
 )
 from .compressed_tensors import QuantArgs, require_fp8_kv_cache
 
@@ -44,7 +44,7 @@ class _ModelOpt(_Algorithm):
 
 
 def read_modelopt(fields: dict[str, Any]) -> CheckpointConfig:
-    stated = msgspec.convert(fields.get("quantization", fields), _ModelOpt)
+    stated = parse_fields(fields.get("quantization", fields), _ModelOpt)
     excluded = stated.exclude_modules if stated.ignore is None else stated.ignore
     rules = [UNQUANTIZED_LM_HEAD] if excluded is None else [Rule(modules_under(excluded), None)]
     used: list[_Algorithm] = [stated]

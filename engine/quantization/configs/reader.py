@@ -16,13 +16,23 @@ from ..base import UNQUANTIZED, QuantConfig
 from ..formats.fp4 import Mxfp4Format
 from ..formats.scaled import fp8_format
 from ..online import ONLINE_FP8
-from .base import UNQUANTIZED_LM_HEAD, CheckpointConfig, Rule, Size, Unsupported, every_module, modules_under
+from .base import (
+    UNQUANTIZED_LM_HEAD,
+    CheckpointConfig,
+    Rule,
+    Size,
+    Unsupported,
+    every_module,
+    modules_under,
+    parse_fields,
+)
 from .compressed_tensors import read_compressed_tensors
 from .gptq_awq import read_awq, read_gptq
 from .modelopt import read_modelopt
 
 # The files that describe a checkpoint whose config.json does not, and the method that each one implies.
 _SIDECARS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_FP8_WORDS = ("activation_scheme", "fmt", "expert_dtype")  # the fields of `_Fp8` whose case does not matter
 
 
 class _Fp8(Struct):
@@ -84,7 +94,9 @@ def _parse(stated: object, path: Path, implied_method: str) -> CheckpointConfig 
         if method == "gptq" and (sidecar := path.with_name("quantize_config.json")).exists():
             fields = read_json(sidecar) | fields
         if (reader := _READERS.get(method.replace("_", "-"))) is None:
-            raise Unsupported(repr(method) if method else "no quant_method")
+            raise Unsupported(
+                repr(method) if method else "an unnamed method (its configuration has no quant_method)"
+            )
         config = reader(fields)
     except msgspec.ValidationError as error:
         raise SetupError(f"cannot use the quantisation in {path}: {error}") from None
@@ -97,7 +109,8 @@ def _parse(stated: object, path: Path, implied_method: str) -> CheckpointConfig 
 
 
 def _read_fp8(fields: dict[str, Any]) -> CheckpointConfig:
-    stated = msgspec.convert(fields, _Fp8)
+    lowered = {name: fields[name].lower() for name in _FP8_WORDS if isinstance(fields.get(name), str)}
+    stated = parse_fields(fields | lowered, _Fp8)
     if stated.fmt not in ("e4m3", "float8_e4m3fn"):
         raise Unsupported(f"the FP8 format {stated.fmt!r}")
     if stated.expert_dtype not in (None, "fp8"):
@@ -110,7 +123,7 @@ def _read_fp8(fields: dict[str, Any]) -> CheckpointConfig:
 
 
 def _read_mxfp4(fields: dict[str, Any]) -> CheckpointConfig:
-    ignored = Rule(modules_under(msgspec.convert(fields, _Mxfp4).modules_to_not_convert), None)
+    ignored = Rule(modules_under(parse_fields(fields, _Mxfp4).modules_to_not_convert), None)
     return CheckpointConfig(["mxfp4"], [ignored, Rule(modules_under(["experts"]), Mxfp4Format())])
 
 

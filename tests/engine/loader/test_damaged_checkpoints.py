@@ -13,6 +13,8 @@ from support.harness.thread_ranks import logits_on_ranks, runners_on_ranks
 from support.models import quantized_models as formats
 from support.models.tiny_models import write_model
 from twostroke.common.errors import SetupError
+from twostroke.engine.loader.checkpoint import Checkpoint
+from twostroke.engine.loader.hub import read_json
 
 MODULE = "model.layers.0.mlp.experts.1.down_proj"
 GPTQ = {"bits": 4, "group_size": 16, "sym": False}
@@ -144,3 +146,33 @@ def test_the_index_decides_between_two_copies_of_a_tensor(model, sharded):
     stale = {name: torch.zeros_like(formats.tensors_of(model)[name]) for name in (others[0], others[-1])}
     save_file(load_file(Path(model, shard.name)) | stale, shard)
     assert torch.equal(logits_on_ranks(folder, 1), logits_on_ranks(model, 1))
+
+
+@pytest.mark.parametrize("name", ["the shard", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_is_named_as_one(sharded, name):
+    folder, _, shard = sharded
+    (shard if name == "the shard" else folder / name).write_text("version https://git-lfs.github.com/spec/v1")
+    assert "run `git lfs pull`" in refusal_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("pytorch_model.bin", "save_pretrained"),
+        ("gptq_model-4bit-128g.safetensors", "gptq_model-4bit-128g.safetensors holds .* rename it"),
+        ("model-00001-of-00002.safetensors", "need that index"),
+    ],
+)
+def test_weights_under_another_name_are_refused_with_advice(tmp_path, name, advice):
+    (tmp_path / name).touch()
+    with pytest.raises(SetupError, match=advice):
+        Checkpoint(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_was_saved_on_windows_is_read_unless_transformers_must_read_it_too(tmp_path, encoding):
+    for name in ("quantize_config.json", "config.json"):
+        (tmp_path / name).write_text('{\r\n"bits": 4\r\n}', encoding)
+    assert read_json(tmp_path / "quantize_config.json") == {"bits": 4}
+    with pytest.raises(SetupError, match=r"byte order mark.*save it as plain UTF-8"):
+        read_json(tmp_path / "config.json")

@@ -38,7 +38,7 @@ def read(tmp_path):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "with 'bitsandbytes'"),
         ({"quant_method": "gguf"}, "with 'gguf'"),
-        ({"load_in_4bit": True}, "with no quant_method"),
+        ({"load_in_4bit": True}, "has no quant_method"),
         ("fp8", "config.json: Expected `object`"),
         (FP8 | {"fmt": "e5m2"}, "format 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 0]}, "config.json.*weight_block_size"),
@@ -68,6 +68,8 @@ def read(tmp_path):
         (compressed(INT4 | {"num_bits": 3}, None, format="pack-quantized"), "int3 weights"),
         (compressed(INT, {"type": "int", "symmetric": False}), "asymmetric int8 activations"),
         (compressed(CHANNELS, {"type": "int", "symmetric": False}), "asymmetric int8 activations"),
+        (compressed({"strategy": "block", "block_structure": "0x8"}, None), "block_structure '0x8'"),
+        (GPTQ | {"bits": "four"}, "Expected `int`.*bits"),
         (compressed({"strategy": "group"}, None), "strategy 'group'"),
         (compressed({"num_bits": 4, "strategy": "group", "group_size": 64}, None), "group_size 64"),
         (compressed(CHANNELS, None, format="dense"), "format 'dense'"),
@@ -83,6 +85,22 @@ def read(tmp_path):
 def test_any_other_quantisation_is_refused_by_name(read, stated, message):
     with pytest.raises(SetupError, match=message):
         read(stated)
+
+
+@pytest.mark.parametrize(
+    ("spelled", "plain"),
+    [
+        ({"quant_method": "AWQ", "bits": "4", "group_size": 32.0, "version": "AWQLinearVersion.GEMM"}, AWQ),
+        (GPTQ | {"sym": "false", "desc_act": "True", "format": "FORMAT.GPTQ"}, GPTQ | {"desc_act": True}),
+        (FP8 | {"quant_method": "FP8", "activation_scheme": "DYNAMIC", "fmt": "E4M3"}, FP8),
+        (compressed(INT4 | {"type": "INT", "group_size": "32"}, None, format="PACK-QUANTIZED"), W4A16),
+        (compressed(CHANNELS, {"dynamic": "false"}), modelopt("FP8")),
+        (compressed({"strategy": "BLOCK", "block_structure": "32x32"}, {"dynamic": True}), FP8),
+        ({"quant_algo": "nvfp4", "group_size": "16"}, modelopt("NVFP4")),
+    ],
+)
+def test_the_case_and_the_json_type_of_a_value_do_not_change_its_meaning(read, spelled, plain):
+    assert read(spelled).formats == read(plain).formats
 
 
 @pytest.mark.parametrize(
