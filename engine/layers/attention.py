@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch, MhaHeadShape
-from ..quantization.fp8 import kv_scale_parameters
+from ..quantization.activation_scales import kv_scale_parameters
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm

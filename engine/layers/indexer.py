@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.mla.interface import IndexerRope, MlaHeadShape
-from ..quantization.fp8 import scale_for_bound
+from ..quantization.activation_scales import scale_for_bound
 from .base import Layer, LayerContext
 from .linear import Linear
 from .norm import RmsNorm

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.mla.interface import MlaHeadShape, MlaWeights
 from ..models.config import MlaConfig
-from ..quantization.fp8 import latent_scale_parameters, scale_for_bound
+from ..quantization.activation_scales import latent_scale_parameters, scale_for_bound
 from .base import Layer, LayerContext
 from .indexer import Indexer
 from .linear import Linear

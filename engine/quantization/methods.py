@@ -32,9 +32,9 @@ from ..layers.parameter import (
     TensorSource,
     WeightSource,
 )
+from .activation_scales import read_input_scale
 from .base import WeightContext
 from .formats.base import UNQUANTIZED_FORMAT, AnyFormat, ModuleShard
-from .fp8 import read_input_scale
 from .matrices import Matrix, select_rows, size_bytes, weights_of
 from .stacked_experts import expert_tensors
 

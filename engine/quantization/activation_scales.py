@@ -1,4 +1,7 @@
-"""Loads the static scales of quantised activations: those of an FP8 KV cache, and those of a GEMM's input."""
+"""Loads the static scales of quantised activations: those of an FP8 KV cache, and those of a GEMM's input.
+
+The attention layers call it for their KV scales, and the methods in `methods.py` for their input scales.
+"""
 
 import math
 from functools import partial
