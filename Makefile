@@ -70,7 +70,7 @@ clients: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# Installs what the system tests need besides pip's packages. CI does this in parallel with the linters.
+# Installs what the system tests need besides pip's packages. CI does this beside `make test`.
 tools: system-packages
 
 # With an NVIDIA GPU, pip takes the newest torch that pyproject.toml allows. Without one, the release is CPU_TORCH.
