@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ from support.servers.clusters import STRICT, kv_bytes
 from support.servers.processes import open_request, status_of, stream_events, wait_until
 
 PROMPT_STOP_S = 10
+
+start = partial(processes.start, command=processes.COMMAND)  # Each server does its own imports.
 
 
 def has_torch(pid):
@@ -25,7 +28,7 @@ def listening_port(pid):
 
 
 def test_a_worker_answers_while_it_loads_drains_on_sigterm_and_stops_on_a_second(long_model, endless_request):
-    with processes.start("serve", *long_model, "--shutdown-grace-period-secs", 120) as worker:
+    with start("serve", *long_model, "--shutdown-grace-period-secs", 120) as worker:
         os.kill(worker.engine_pid, signal.SIGSTOP)  # so that it cannot finish loading
         url = f"http://127.0.0.1:{wait_until(lambda: listening_port(worker.pid))}"
         assert [status_of(f"{url}/{route}") for route in ("health", "readiness")] == [503, 503]
@@ -53,11 +56,9 @@ def test_a_worker_answers_while_it_loads_drains_on_sigterm_and_stops_on_a_second
 @pytest.mark.slow
 def test_separately_started_ipv6_servers_serve_and_exit_cleanly_on_each_signal(long_model):
     with (
-        processes.start(
-            "prefill", *long_model, "--host", "[::1]", "--disaggregation-bootstrap-port", 0
-        ) as prefill,
-        processes.start("decode", *long_model, "--host", "::1") as decode,
-        processes.start(
+        start("prefill", *long_model, "--host", "[::1]", "--disaggregation-bootstrap-port", 0) as prefill,
+        start("decode", *long_model, "--host", "::1") as decode,
+        start(
             "router", "--host", "::1", "--prefill", prefill.url, "none", "--decode", decode.url, *STRICT
         ) as router,
     ):
@@ -98,7 +99,7 @@ def test_a_signal_just_before_the_loop_runs_is_not_lost():
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
 def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_model):
-    with processes.start("serve", *long_model) as worker:
+    with start("serve", *long_model) as worker:
         engine_pid = worker.engine_pid
         os.kill(engine_pid, signal.SIGSTOP)
         worker.process.send_signal(stop)
@@ -111,6 +112,6 @@ def test_a_worker_stops_while_it_loads_even_if_its_engine_is_stuck(stop, long_mo
 def test_a_cpu_engine_imports_neither_triton_nor_a_model_of_transformers(tiny_model):
     flags = ("--model", tiny_model("llama"), "--device", "cpu", "--max-total-tokens", 64)
     without_shortcuts = {"PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"}
-    with processes.start("serve", *flags, env=without_shortcuts) as worker:
+    with start("serve", *flags, env=without_shortcuts) as worker:
         imported = {line.rpartition("|")[2].strip() for line in worker.wait_ready().log.splitlines()}
     assert "torch" in imported and not imported & {"transformers.modeling_utils", "triton"}

@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from .fork_server import SUBCOMMANDS, ForkedServer
+
 COMMAND = (sys.executable, "-m", "twostroke")
 START_TIMEOUT_S = 240.0
 _SERVER_READY = re.compile(r"\] (?:ready|listening) at (https?://\S+)\n")
@@ -113,9 +115,17 @@ class Server:
     def __init__(self, args, log_path, command, env, cwd):
         self.args, self.log_path = args, log_path
         with log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *args], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=cwd
-            )
+            if args[0] in SUBCOMMANDS and not (command or env or cwd):
+                self.process = ForkedServer(args, log)
+            else:
+                self.process = subprocess.Popen(
+                    [*(command or COMMAND), *args],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | (env or {}),
+                    cwd=cwd,
+                )
         self.pid = self.process.pid
         self._seen = set()
         self._url = None
@@ -195,8 +205,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def start(*args, command=COMMAND, env=None, cwd=None):
+def start(*args, command=None, env=None, cwd=None):
     """Runs `twostroke ARGS`, on a free port unless ARGS name one. `env` adds to the environment.
+
+    A router or a worker is forked from a process that has done its imports, unless `command`, `env` or `cwd`
+    is given. A test of start-up itself passes `command=COMMAND`.
 
     The server's log is printed at the end, where pytest shows it beside a failure.
     """
@@ -204,7 +217,7 @@ def start(*args, command=COMMAND, env=None, cwd=None):
     if "--port" not in args:
         args += ["--port", "0"]
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(args, Path(folder) / "log", command, os.environ | (env or {}), cwd)
+        server = Server(args, Path(folder) / "log", command, env, cwd)
         try:
             yield server
         finally:

@@ -27,8 +27,13 @@ def _call(name, *arguments):
         raise OSError(code, f"{name}: {os.strerror(code)}; network namespaces need root with CAP_SYS_ADMIN")
 
 
+def current_paths():
+    """Returns the paths with which another process can `join` the calling thread's namespaces."""
+    return [f"/proc/{os.readlink('/proc/thread-self')}/ns/{kind}" for kind in _KINDS]
+
+
 def _open_current():
-    return [os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY) for kind in _KINDS]
+    return [os.open(path, os.O_RDONLY) for path in current_paths()]
 
 
 def _create():
