@@ -1,8 +1,11 @@
 """Starts routers and workers as forks of a process that has already imported their modules.
 
-Those imports take about 1.5 CPU-seconds in each of the hundreds of servers that the tests start. A fork runs
-the real command line, in the namespaces and with the environment of its caller. A worker then starts its
-engines as it always does. `processes.start` calls `ForkedServer`, which runs this module as the fork server.
+Those imports take 1.5 CPU-seconds in a router and 4 in a worker, and the tests start hundreds of both. A
+fork runs the real command line, in the namespaces and with the environment of its caller. `processes.start`
+creates a `ForkedServer`, which runs this module as the fork server.
+
+On a machine without a GPU, the workers' fork server has also imported the engine and torch, and a worker
+forks its engines. An engine's other ranks are still new processes, so each rank has its own seed for `hash`.
 """
 
 import contextlib
@@ -10,12 +13,14 @@ import functools
 import importlib
 import json
 import os
+import runpy
 import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 from twostroke.deploy.process.imports import importing
@@ -32,19 +37,24 @@ _PRELOADED = (
     "transformers.models.auto.tokenization_auto",
     "pydantic.v1",  # FastAPI imports it for the first route
 )
+_ENGINE = "twostroke.deploy.worker.main"
+_HAS_GPU = Path("/dev/nvidiactl").exists()
 _MAX_REQUEST_BYTES = 2**17
 
 
 @functools.cache
-def _fork_server(environment):
+def _fork_server(environment, with_engine):
     """Returns a fork server's process and its socket. The server exits when the socket closes.
 
     Each environment needs a server of its own, because libraries read variables when they are imported.
     """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    engine = (
+        [_ENGINE] if with_engine else []
+    )  # `import_shortcuts` and `Server.engine_pid` look for this word.
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", "support.servers.fork_server", str(theirs.fileno())],
+            [sys.executable, "-m", "support.servers.fork_server", str(theirs.fileno()), *engine],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
@@ -61,7 +71,7 @@ class ForkedServer:
         self.args, self.returncode = args, None
         self._lock = threading.Lock()
         environment = frozenset(each for each in os.environ.items() if each[0] != "PYTEST_CURRENT_TEST")
-        _, requests = _fork_server(environment)
+        _, requests = _fork_server(environment, with_engine=args[0] != "router" and not _HAS_GPU)
         request = json.dumps([args, os.getcwd(), namespaces.current_paths()]).encode()
         self._reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
@@ -127,8 +137,43 @@ def _fork_and_report(report_fd):
     os.close(report_fd)
 
 
+def _fork_engines():
+    """Makes `subprocess.Popen` run an engine in the child that it has forked, in place of calling `exec`."""
+    real_popen = subprocess.Popen
+
+    def run_engine(command, kept_fds):
+        try:
+            subprocess.Popen = real_popen
+            signal.set_wakeup_fd(-1)
+            for number in signal.valid_signals():
+                if callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_DFL)
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept_fds}:
+                with contextlib.suppress(OSError):  # The listing's own descriptor is already closed.
+                    os.close(descriptor)
+            sys.orig_argv, sys.argv = command, command[command.index(_ENGINE) :]
+            runpy.run_module(_ENGINE, run_name="__main__")
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    class Popen(real_popen):
+        def __init__(self, args, *others, **options):
+            if _ENGINE in args:
+                run = functools.partial(run_engine, args, options["pass_fds"])
+                options |= {"preexec_fn": run, "restore_signals": False}
+            super().__init__(args, *others, **options)
+
+    subprocess.Popen = Popen
+
+
 def main():
     with importing():
+        if _ENGINE in sys.argv:
+            os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as an engine does before its imports
+            importlib.import_module("twostroke.deploy.worker.start_rank")
+            _fork_engines()
         importlib.import_module("twostroke.common.api.text.tokenizer").keep_torch_out()
         for name in _PRELOADED:
             importlib.import_module(name)
