@@ -42,6 +42,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 def main():
     from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope, Sequences
     from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
+    from twostroke.engine.kernels.gemm.split_k import sum_splits
     from twostroke.engine.kernels.interface import (
         FP8,
         AdapterStack,
@@ -85,6 +86,7 @@ def main():
     kernels.add_norm(floats(3, 4096), floats(3, 4096), Norm(floats(4096), 1e-6))
     kernels.act_and_mul(floats(3, 4096))
     kernels.act_and_mul(floats(3, 4096), "gelu")
+    sum_splits(floats(2, 3, 4096), "silu")
     kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
