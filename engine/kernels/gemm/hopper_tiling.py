@@ -127,8 +127,20 @@ def _cheapest(rows: int, matrix: Matrix, output: Output, after_norm: bool, num_s
     tilings = (
         each for variant in variants for each in candidates(rows, matrix, variant, max_splits, num_sms)
     )
-    best = min(tilings, key=cost)
+    best = _with_wide_stages(matrix, min(tilings, key=cost))
     return _paced(rows, matrix, best) if after_norm else best
+
+
+def _with_wide_stages(matrix: Matrix, tiling: Tiling) -> Tiling:
+    """Gives a 16-bit GEMM stages of four lines, which suit DRAM better, if its jobs leave room for them."""
+    variant = tiling.variant
+    slots = _SHARED_BYTES // (4 * SWIZZLE_BYTES * (BLOCK_N + variant.block_m))
+    has_small_jobs = tiling.groups == matrix.tiles and variant.block_m <= 64
+    if not has_small_jobs or matrix.item_bytes != 2 or -(-matrix.lines // 4) // tiling.splits < slots:
+        return tiling
+    return tiling._replace(
+        variant=variant._replace(lines=4, tile_slots=slots, max_stages=slots), stages=slots
+    )
 
 
 def _blocks_for(rows: int, matrix: Matrix) -> list[int]:
