@@ -62,7 +62,7 @@ def paged_batch(kernels, spans, kv_heads, head, page_size, dtype, padding=0):
         )
     host = host_batch(kernels, spans)
     tables = {
-        backend: [(len(table) + padding, table.shape[1]) for table in tables]
+        backend: [(len(table) + padding, *table.shape[1:]) for table in tables]
         for backend, tables in host.tables.items()
     }
     return padded_batch(host, BatchShape(len(host.tokens), host.has_prefill, tables), table), pool
