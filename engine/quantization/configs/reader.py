@@ -63,10 +63,10 @@ def choose_quant_config(flag: str | None, stored: CheckpointConfig | None) -> Qu
             f"--quantization {flag} does not agree with this checkpoint, which is quantised with "
             f"{stored.flags[0]} as {stored.name}; leave the flag out"
         )
-    if not stored and flag not in (None, "fp8"):
+    if not stored and flag not in (None, "fp8", "modelopt_fp8"):
         raise SetupError(
             f"--quantization {flag} needs a checkpoint that is already in that format, and this one is not "
-            "quantised; only --quantization fp8 quantises weights while they load"
+            "quantised; use --quantization fp8 to quantise weights while they load"
         )
     return stored or (ONLINE_FP8 if flag else UNQUANTIZED)
 

@@ -106,7 +106,7 @@ def test_the_case_and_the_json_type_of_a_value_do_not_change_its_meaning(read, s
 @pytest.mark.parametrize(
     ("stated", "accepted"),
     [
-        (None, {"fp8"}),
+        (None, {"fp8", "modelopt_fp8"}),
         (FP8, {"fp8"}),
         (AWQ, {"awq", "moe_wna16"}),
         (GPTQ, {"gptq", "moe_wna16"}),
