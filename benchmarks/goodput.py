@@ -34,7 +34,7 @@ from .servers import STRICT, TWOSTROKE, serving
 from .shapes import ANY_SHAPE, ModelShape
 
 TARGET_ITL_MS = 25
-TARGET_RATES = {"H200": 10, "H100": 8}
+TARGET_RATES = {"H200": 14, "H100": 8}
 TARGET_PDMUX_GAIN = 1.1
 TWO_PROCESSES, PDMUX, COLOCATED = "two-processes", "pdmux", "serve-"
 # The most important servers run first. Each chunk size is about the largest that meets one of the ITL limits.

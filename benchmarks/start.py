@@ -2,8 +2,7 @@
 answer.
 
 The first start fills Triton's cache, and the later ones are warm. The weights are random, so reading a
-checkpoint is not included. With the 8B shape it takes about 3 minutes on a machine that has not compiled the
-kernels.
+checkpoint is not included. For a cold first start, set `TRITON_CACHE_DIR` to an empty folder.
 """
 
 import argparse
@@ -20,7 +19,7 @@ from twostroke.deploy.bench.settings import BenchSettings, Lengths
 from .servers import TWOSTROKE, serving
 from .shapes import ANY_SHAPE
 
-TARGET_S = 30
+COLD_TARGET_S, WARM_TARGET_S = 45, 30
 
 
 def start_s(*command: str) -> tuple[float, float]:
@@ -52,7 +51,10 @@ def main() -> None:
             ready_s, answer_s = start_s(options.command, *model, *flags)
             print(f"| {name} | {ready_s:.1f} s | {answer_s:.1f} s |", flush=True)
             answers_s.append(answer_s)
-    print(f"\nA warm start takes {statistics.median(answers_s[1:]):.1f} s, and should take under {TARGET_S}.")
+    print(f"\nThe first start took {answers_s[0]:.1f} s, and a cold one should take under {COLD_TARGET_S}.")
+    print(
+        f"A warm start takes {statistics.median(answers_s[1:]):.1f} s, and should take under {WARM_TARGET_S}."
+    )
 
 
 if __name__ == "__main__":
