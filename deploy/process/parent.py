@@ -4,7 +4,6 @@ The child reads its settings from stdin, and writes each report to a pipe as one
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -71,17 +70,6 @@ class Fatal(msgspec.Struct, tag=True):
 
 
 Report = Progress | EngineReady | Following | Serving | GpusFound | Simulated | Fatal
-
-
-_PR_SET_PDEATHSIG = 1
-
-
-def signal_when_orphaned(number: int) -> None:
-    """Asks the kernel to send this signal when the parent dies.
-
-    That works even if this process is suspended.
-    """
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 class Parent:

@@ -26,13 +26,14 @@ from ...common.config.router import RouterSettings
 from ...common.config.server import WorkerSettings
 from ...common.net.address import PortRange
 from ...common.net.http_client import Origin
+from ...common.orphans import signal_when_orphaned
 from ...common.protocol.registration import stay_registered
 from ...common.protocol.worker_info import WorkerInfo
 from ..process.child import unless_one_exits
 from ..process.environment import read_cluster_keys
 from ..process.imports import importing
 from ..process.logs import configure_logging
-from ..process.parent import Fatal, Parent, Progress, Report, Serving, signal_when_orphaned
+from ..process.parent import Fatal, Parent, Progress, Report, Serving
 from ..process.signals import Signals, in_thread, run_and_exit
 from ..up.probes import wait_until_ready
 from .drain import serve_then_drain

@@ -16,11 +16,12 @@ import msgspec
 
 from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
+from ...common.orphans import signal_when_orphaned
 from ...common.protocol.engine import GRAMMAR_STACK_BYTES
 from ..process.environment import read_cluster_keys
 from ..process.imports import importing
 from ..process.logs import configure_logging
-from ..process.parent import EngineReady, Fatal, Following, Parent, Progress, signal_when_orphaned
+from ..process.parent import EngineReady, Fatal, Following, Parent, Progress
 from ..process.signals import allow_many_connections
 from .ranks import first_rank, meet_ranks
 

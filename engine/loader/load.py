@@ -181,7 +181,7 @@ def _load(
     if kv.is_cuda:
         progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
         graphs = not (settings.disable_cuda_graph or dump)
-        partitions = warm_up_gpu(runner, config, plan, graphs)
+        partitions = warm_up_gpu(runner, config, plan, ranks, graphs)
     model.dump = dump  # set only now, so that the warm-up steps are not saved
     digest = ranks.gather(digest, str)[0]
     fingerprint = Fingerprint(source.config.digest(), digest, config.kv_specs[0].layout, quantization)

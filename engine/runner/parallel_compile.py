@@ -29,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 from triton.backends.nvidia.compiler import CUDABackend
 
 from ...common.cgroups import host_memory
+from ...common.orphans import signal_when_orphaned
 from ..kernels.selection import triton_is_tested
 
 log = logging.getLogger(__name__)
@@ -145,6 +146,8 @@ def _compile_from_queue(
     """Runs in a fork, and exits when the queue is empty or the parent has died."""
     try:
         gc.disable()  # A collection could free one of the parent's CUDA objects.
+        # A fork holds the worker's open files, and with them its GPU memory, which a restarted worker needs.
+        signal_when_orphaned(signal.SIGKILL)
         # The alarm ends a process that waits for a lock which another of the parent's threads held.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         driver = triton.runtime.driver.active

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from ...common.distributed.ranks import Ranks
 from ..loader.memory_plan import MemoryPlan
 from ..loader.rank_config import RankConfig
 from ..pdmux.engine import SmPartition
@@ -17,11 +18,12 @@ log = logging.getLogger(__name__)
 
 
 def warm_up_gpu(
-    runner: ModelRunner, model: RankConfig, memory: MemoryPlan, graphs: bool
+    runner: ModelRunner, model: RankConfig, memory: MemoryPlan, ranks: Ranks, graphs: bool
 ) -> list[SmPartition]:
     """Compiles the runner's kernels, and captures its CUDA graphs if `graphs` is set.
 
-    With pdmux it returns the SM partitions, whose executors own the graphs instead of `runner`.
+    All ranks call it together. With pdmux it returns the SM partitions, whose executors own the graphs
+    instead of `runner`.
     """
     # A CPU build of torch comes without Triton.
     from ..kernels.triton_backend import TritonKernels
@@ -34,7 +36,10 @@ def warm_up_gpu(
     torch.cuda.set_stream(torch.cuda.Stream(runner.device))  # type: ignore[no-untyped-call]
     rows, context_length = memory.rows, memory.limits.context_length
     max_prefill = min(memory.step_tokens, context_length)
-    spans = kernels.warmup_spans(max_prefill, context_length)
+    # The ranks exchange hidden states in every step, so each of them runs the steps that any of them needs.
+    # Their needs differ: only the last pipeline stage has the LM head, and a stage may have no MoE layer.
+    needed = ranks.gather(kernels.warmup_spans(max_prefill, context_length), list[tuple[int, int]])
+    spans = sorted({span for of_rank in needed for span in of_rank})
     pairs = stream_pairs(runner.device) if settings.enable_pdmux else []
     max_tokens = max(
         max_graph_tokens(model.source.config, settings.tp_size), PDMUX_PREFILL_TOKENS if pairs else 0

@@ -1,11 +1,13 @@
 """`python compile_in_forks.py` makes the warm-up's dry run twice without a GPU, on three tiny kernels.
 
 It prints what each run saw, as JSON. A launch would fail, because the driver here cannot load a kernel.
+Finally it kills itself while two forks are stuck in their work.
 """
 
 import contextlib
 import json
 import os
+import signal
 from types import SimpleNamespace
 
 import torch
@@ -24,7 +26,7 @@ triton.runtime.driver.set_active(
         launcher_cls=lambda *_: None,
     )
 )
-runs, forks = [], []
+runs, forks, parent_pid = [], [], os.getpid()
 os.register_at_fork(before=lambda: forks.append(None))
 
 
@@ -45,4 +47,14 @@ def dry_run():
 
 for _ in range(2):
     compile_in_parallel(dry_run, num_cores=2, ranks_on_host=1)
-print(json.dumps({"runs": runs, "forks": len(forks)}))
+print(json.dumps({"runs": runs, "forks": len(forks)}), flush=True)
+
+
+def have_the_parent_killed_and_hang(*_):
+    if os.getppid() == parent_pid:
+        os.kill(parent_pid, signal.SIGKILL)
+    signal.pause()
+
+
+triton.runtime.driver.active.launcher_cls = have_the_parent_killed_and_hang
+compile_in_parallel(lambda: [_fill[(1,)](torch.empty(1), value) for value in (3, 4)], 2, 1)
