@@ -38,9 +38,9 @@ from .structured_output.sandbox import MAX_SLOW_CHECKS
 
 _COUNT_TOKENS_PATH = "/v1/messages/count_tokens"
 _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, so a thread handles it
-# Token ids need no tokenising, and so a body of up to this size is parsed on the event loop, and stays there
-# if it holds little else. The two hand-overs to a thread would take longer than the work.
-_MAX_INLINE_ID_BYTES = 32_768
+# A body of up to this size is parsed on the event loop, because a thread would take longer than the work. A
+# prompt of token ids needs no tokenising, so it does not count towards `_MAX_INLINE_BYTES`.
+_MAX_INLINE_PARSE_BYTES = 32_768
 _BYTES_PER_TOKEN_ID = 8  # six digits, a comma and a space
 
 # These bodies are the examples in the OpenAPI document.
@@ -180,7 +180,7 @@ async def _prepare(
 async def _parse_body(request: Request, schema: type[Schema]) -> tuple[Any, bool]:
     """Returns the parsed body, and whether it is too large to process on the event loop."""
     raw = await read_body(request)
-    if len(raw) > _MAX_INLINE_ID_BYTES:
+    if len(raw) > _MAX_INLINE_PARSE_BYTES:
         return await asyncio.to_thread(parse, raw, schema), True
     body = parse(raw, schema)
     return body, len(raw) - _BYTES_PER_TOKEN_ID * body.num_plain_token_ids > _MAX_INLINE_BYTES

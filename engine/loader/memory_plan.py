@@ -18,7 +18,7 @@ from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
 from ..kernels.mla.interface import WORKSPACE_VALUES as MLA_WORKSPACE_VALUES
 from ..kernels.packed.scratch import SCRATCH_WEIGHTS
 from ..pdmux.green_contexts import SPLITS
-from ..runner.cuda_graphs import MAX_MIXED_TOKENS, max_graph_tokens
+from ..runner.cuda_graphs import BASE_GRAPH_TOKENS, max_graph_tokens
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MAX_SPEC_SPANS
@@ -146,7 +146,7 @@ def _large_graph_bytes(model: RankConfig, plan: MemoryPlan) -> int:
         return 0
     config = model.source.config
     tokens = min(max_graph_tokens(config, model.settings.tp_size), plan.step_tokens + plan.rows)
-    return max(0, tokens - MAX_MIXED_TOKENS) * config.activations * model.dtype.itemsize
+    return max(0, tokens - BASE_GRAPH_TOKENS) * config.activations * model.dtype.itemsize
 
 
 def _budget_of(model: RankConfig, draft: RankConfig | None, memory: tuple[int, int]) -> _Budget:

@@ -30,7 +30,7 @@ class CausalLM(Layer, ABC):
         linears = (layer for layer in self.walk() if isinstance(layer, Linear))
         return [layer for layer in linears if layer.takes_adapters and not layer.is_lm_head]
 
-    def only_sample_layers(self) -> AbstractContextManager[None]:
+    def only_representative_layers(self) -> AbstractContextManager[None]:
         """Returns a context in which `forward` may skip layers that launch the same kernels as others do.
 
         Its results then have no meaning. The warm-up uses it to reach a step's kernels in less time.

@@ -71,7 +71,7 @@ class Decoder(CausalLM):
         return self.lm_head, None if is_tied else self.embedding, *self.layers.values(), self.final_norm
 
     @contextmanager
-    def only_sample_layers(self) -> Iterator[None]:
+    def only_representative_layers(self) -> Iterator[None]:
         """Keeps the first layer of each structure, the last layer, and the middle one.
 
         The middle one counts because a checkpoint may leave its first and last layers unquantised. All ranks

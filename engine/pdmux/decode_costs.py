@@ -24,6 +24,7 @@ class DecodeLoad(NamedTuple):
 
     @property
     def bucket(self) -> int:
+        """The class of the batch size: 0 for up to 32 requests, 1 for up to 64, and so on."""
         return (self.num_requests - 1) // _BUCKET_REQUESTS
 
 
@@ -56,6 +57,7 @@ class DecodeCosts:
         return cost * load.tokens_read / self._num_sms[partition]
 
     def _cautious_cost(self, partition: int, bucket: int) -> float:
+        """Returns the lower of the two estimates. An unmeasured bucket is extrapolated from the one below."""
         own = _second_highest(self._own[partition, bucket])
         if own == math.inf and bucket > 0:
             own = _NEXT_BUCKET_FACTOR * self._cautious_cost(partition, bucket - 1)

@@ -52,13 +52,12 @@ class SmPartitioner:
         self._costs = DecodeCosts(num_sms)
 
     def for_prefill(self, batch: SchedulerOutput) -> int:
+        """Returns the partition for a prefill step, which the decode steps during it then follow."""
         partition, rows = self._whole, {span.row for span in batch.spans}
         decodes = [request for request in self._running if request.will_decode_next]
         if any(request.row not in rows for request in decodes):
-            load, last = (
-                self._load([request.num_scheduled_tokens for request in decodes]),
-                max(0, self._whole - 1),
-            )
+            load = self._load([request.num_scheduled_tokens for request in decodes])
+            last = max(0, self._whole - 1)  # the largest share that leaves SMs for prefill
             fitting = (each for each in range(last) if self._costs.longest_s(each, load) <= self._target_s)
             partition = next(fitting, last)
         self._prefill_partitions.append(partition)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..runner.cuda_graphs import MAX_MIXED_TOKENS
+from ..runner.cuda_graphs import BASE_GRAPH_TOKENS
 from ..runner.executor import OwnStreamExecutor, ThreadExecutor
 from ..runner.input_batch import BatchShape
 from ..runner.model_runner import ModelRunner
@@ -67,7 +67,7 @@ def _runners_of(
         (runner.for_another_executor(pair.prefill_sms), [shape for shape in usable if shape.has_prefill]),
     ]
     if (draft := runner.draft) and draft.graph_shapes:
-        draft_shapes = [shape for shape in draft.graph_shapes if shape.num_tokens <= MAX_MIXED_TOKENS]
+        draft_shapes = [shape for shape in draft.graph_shapes if shape.num_tokens <= BASE_GRAPH_TOKENS]
         runners.append((draft.for_another_executor(pair.decode_sms), draft_shapes))
     return runners
 

@@ -18,6 +18,7 @@ from ..models.config import ModelConfig
 from .captured_step import CapturedStep, ForwardPass, GraphOutput
 from .input_batch import BatchShape, HostBatch
 
+# The buckets' token counts, for decode steps and for steps with prefill.
 _DECODE_TOKENS = (1, 2, 4, *range(8, 129, 8), *range(144, 513, 16))
 _MIXED_TOKENS = (
     16,
@@ -26,12 +27,13 @@ _MIXED_TOKENS = (
     *range(1152, 2561, 128),
     *range(2816, 4097, 256),
 )
-MAX_MIXED_TOKENS = 1024  # Every model has graphs up to this size, and `max_graph_tokens` may allow more.
-_MAX_PREFILL_ONLY_TOKENS = 256  # up to here prefill alone has its own graphs, which omit two kernels a layer
-_PREFILL_SPANS = 16  # a graph has room for at least this many
-# A graph of more than `MAX_MIXED_TOKENS` returns the hidden states of this many tokens. It skips the last
-# layer's MLP for the others, as an eager step does.
-_WANTED_TOKENS = 128
+BASE_GRAPH_TOKENS = 1024  # Every model has graphs up to this size, and `max_graph_tokens` may allow more.
+# Up to this size, steps without decode tokens have graphs of their own, which omit decode attention.
+_MAX_PREFILL_ONLY_TOKENS = 256
+_PREFILL_SPANS = 16  # a graph has room for the prefill chunks of at least this many requests
+# A graph of more than `BASE_GRAPH_TOKENS` returns the hidden states of at most this many tokens. It skips the
+# last layer's MLP for the others, as an eager step does.
+_MAX_OUTPUT_TOKENS = 128
 # The host needs about 1 ms to launch a layer's kernels, and Hopper does this much arithmetic in that time.
 _LAYER_LAUNCH_FLOPS = 8e11
 
@@ -63,7 +65,7 @@ def max_graph_tokens(config: ModelConfig, tp_size: int) -> int:
     """
     moe, mla = config.arch.moe, config.arch.mla
     if mla and mla.indexer:  # In a graph, the indexer's scores take room for the longest possible context.
-        return MAX_MIXED_TOKENS
+        return BASE_GRAPH_TOKENS
     attention_width, mlp_width = (config.heads + config.kv_heads) * config.head_size, config.mlp_size
     if mla:
         attention_width = config.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
@@ -71,7 +73,7 @@ def max_graph_tokens(config: ModelConfig, tp_size: int) -> int:
         mlp_width = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size
     token_flops = 2 * config.hidden_size * (2 * attention_width + 3 * mlp_width) / tp_size
     return max(
-        size for size in _MIXED_TOKENS if size <= max(MAX_MIXED_TOKENS, _LAYER_LAUNCH_FLOPS / token_flops)
+        size for size in _MIXED_TOKENS if size <= max(BASE_GRAPH_TOKENS, _LAYER_LAUNCH_FLOPS / token_flops)
     )
 
 
@@ -86,12 +88,12 @@ class CudaGraphs:
     ) -> None:
         """Without `has_logits` the runner is an earlier pipeline stage, whose graphs return every token."""
         buffer = page_table.new_zeros(max(shape.buffer_size for shape in shapes))
-        indices = page_table.new_zeros(_WANTED_TOKENS) if has_logits else None
+        indices = page_table.new_zeros(_MAX_OUTPUT_TOKENS) if has_logits else None
         self._steps = [
             CapturedStep(
                 shape,
                 buffer[: shape.buffer_size],
-                indices if shape.num_tokens > MAX_MIXED_TOKENS else None,
+                indices if shape.num_tokens > BASE_GRAPH_TOKENS else None,
                 page_table,
                 scratch_row,
             )
@@ -114,7 +116,8 @@ class CudaGraphs:
     def replay(self, host: HostBatch, wanted: Ints, after_layer: Callable[[int], None]) -> GraphOutput | None:
         """Runs the batch in a graph, or returns None if no graph fits it.
 
-        The hidden states of the tokens at `wanted` are needed. `after_layer` is called at each cut.
+        `wanted` holds the indices of the tokens whose hidden states the caller needs. `after_layer` is called
+        after each layer slice but the last.
         """
         steps = self._mixed if host.has_prefill else self._decode
         index = bisect_left(steps, len(host.tokens), key=lambda step: step.shape.num_tokens)

@@ -227,7 +227,7 @@ class ModelRunner:
         self._graphs, self.graph_shapes = self._new_graphs(shapes), shapes
         torch.cuda.synchronize()
         with torch.cuda.stream(stream), self._tiled_for_partition():
-            with self._model.only_sample_layers():
+            with self._model.only_representative_layers():
                 self._graphs.run_uncaptured(self._run_in_graph)
             self._graphs.capture(self._run_in_graph, self._slice_ends)
         torch.cuda.synchronize()
@@ -235,12 +235,12 @@ class ModelRunner:
     @torch.inference_mode()
     def run_graph_shapes(self, shapes: list[BatchShape]) -> None:
         """Launches the kernels that `capture_graphs` would capture, so that they are compiled."""
-        with self._tiled_for_partition(), self._model.only_sample_layers():
+        with self._tiled_for_partition(), self._model.only_representative_layers():
             self._new_graphs(shapes).run_uncaptured(self._run_in_graph)
 
-    def only_sample_layers(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context in which steps reach their kernels quickly, but compute nothing of use."""
-        return self._model.only_sample_layers()
+    def only_representative_layers(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which a step runs only one layer of each kind, and so has no useful result."""
+        return self._model.only_representative_layers()
 
     @property
     def can_be_captured(self) -> bool:
@@ -251,14 +251,14 @@ class ModelRunner:
         """Returns a runner that shares the weights, KV pool and rows, but has its own step and graphs.
 
         If it will run on a partition of `num_sms` SMs, its graphs and its LM head are tiled for that many.
-        Its eager steps keep the whole GPU's tilings.
+        Its eager steps keep the whole GPU's tilings, which the warm-up has compiled for every size.
         """
         other = copy.copy(self)
         other._graphs, other._partition_sms = None, num_sms
         return other
 
     def _new_graphs(self, shapes: list[BatchShape]) -> CudaGraphs:
-        """Allocates the inputs of graphs that are not captured yet, with that from the previous stage."""
+        """Allocates the graphs' input tensors, the previous stage's hidden states among them."""
         if self._pipeline and not self._pipeline.is_first:
             self._graph_hidden = self._empty_hidden(max(shape.num_tokens for shape in shapes)).zero_()
         return CudaGraphs(shapes, self._page_table, self.max_running, self._has_logits)

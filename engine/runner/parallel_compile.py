@@ -64,7 +64,7 @@ def compile_in_parallel(dry_run: Callable[[], None], num_cores: int, ranks_on_ho
     """Calls `dry_run` without launching its Triton kernels, and then compiles them on at most `num_cores`.
 
     Torch's operations and the collectives do run, on meaningless values, so all ranks must call this
-    together. Nothing that `dry_run` computes may be kept.
+    together. Nothing that `dry_run` computes may be kept. The `ranks_on_host` share the host's free memory.
     """
     if not triton_is_tested():  # The dry run depends on a private method of Triton's.
         return

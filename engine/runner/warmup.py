@@ -47,7 +47,7 @@ def warm_up_gpu(
     shapes = graph_shapes(kernels, rows, min(max_tokens, memory.step_tokens + rows)) if graphs else []
 
     def dry_run() -> None:
-        with runner.only_sample_layers():
+        with runner.only_representative_layers():
             runner.warm_up(spans, context_length - 1)
         if pairs:
             run_graph_shapes_of_partitions(runner, pairs, shapes)

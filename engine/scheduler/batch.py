@@ -113,8 +113,8 @@ class ScheduledBatch:
         The prefix cache needs the hashes when the step ends, where computing them would add to the TTFT.
         """
         for span, request in islice(self.spans(), self.num_decodes, None):
-            if num_pages := self._allocator.pages_for(span.start + len(span.tokens) + 1) - 1:
-                self._allocator.prefix_lookup.hash_pages(request, num_pages)
+            if num_full_pages := self._allocator.pages_for(span.start + len(span.tokens) + 1) - 1:
+                self._allocator.prefix_lookup.hash_pages(request, num_full_pages)
 
     @property
     def awaits_masks(self) -> bool:

@@ -58,7 +58,7 @@ class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def num_plain_token_ids(self) -> int:
-        """The length of the prompt if it is one list of token ids, which cost little to check, or else 0."""
+        """The prompt's length if it is a single list of token ids, which needs no tokenising, or else 0."""
         return 0
 
 

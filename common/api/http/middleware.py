@@ -74,7 +74,11 @@ class BudgetedRoute(APIRoute):
             await super().handle(scope, receive, send)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        """Calls an endpoint directly if it maps the request to a response, to save FastAPI's injection."""
+        """Returns the route's handler.
+
+        An endpoint that takes only the `Request` and returns a `Response` is called directly, which saves the
+        time of FastAPI's dependency injection.
+        """
         is_plain = inspect.get_annotations(self.endpoint) == {"request": Request, "return": Response}
         is_plain = is_plain and inspect.iscoroutinefunction(self.endpoint)
         handle = self.endpoint if is_plain else super().get_route_handler()

@@ -5,8 +5,10 @@
 
 - `splits` has a row for each KV split of a decode token: the token, its first split, its number of splits,
   its page-table row, its position, and the number of its request's tokens that earlier steps have cached.
-- `previous` has an entry for each token. A draft token's entry is the token before it in its request.
-- `arrivals` is zeros, [splits, KV heads]. The decode kernel counts a context's finished splits there.
+- `previous` has an entry for each token. With speculation, a request has several decode tokens in one step,
+  and a draft token's entry is the index of the token before it.
+- `arrivals` is zeros, [splits, KV heads]. The decode kernel counts a context's finished splits there, so that
+  the last one to finish can merge them.
 - `prefill_tiles` is described in `metadata.py`.
 """
 
@@ -27,8 +29,8 @@ from .rope import rope_and_store
 from .shape import LayerShape, layer_shape
 
 _SPLIT_COLUMNS = 6  # the decode kernel's source repeats this number
-_TILE_ROWS = 128  # of the prefill kernel
-_BLOCK_KEYS = 64  # that a decode program with four warps reads at once
+_TILE_ROWS = 128  # a prefill tile's tokens times the query heads that share a KV head
+_BLOCK_KEYS = 64  # the keys that a decode program with four warps reads in one iteration
 _NO_DECODES = np.zeros((0, _SPLIT_COLUMNS), np.int32), np.zeros(0, np.int32), np.zeros((0, 1), np.int32)
 
 
@@ -38,11 +40,15 @@ class _DecodeConfig(NamedTuple):
     warps: int
     stages: int
     max_registers: int | None
-    merges: bool = True  # otherwise a second kernel merges the splits
+    merges_splits: bool = True  # otherwise a second kernel merges_splits the splits
 
 
 def supports(spec: MhaHeadShape) -> bool:
-    """Whether a head fills a row of WGMMA's swizzle, and a KV head's results fit one warp's registers."""
+    """Whether these kernels take the head shape. Other shapes go to `backend.py`.
+
+    A head must fill a 128-byte row of WGMMA's swizzled layout, and the results of all the query heads that
+    share a KV head must fit one warp's registers.
+    """
     size, group = power_of_two(spec.head_size), power_of_two(spec.num_heads // spec.num_kv_heads)
     return spec.head_size % 16 == 0 and 64 <= size <= 256 and size * group <= 4096
 
@@ -53,24 +59,28 @@ class HopperMhaBackend(MhaBackend):
     def __init__(self, kernels: Kernels, spec: MhaHeadShape) -> None:
         self._kernels, self._spec = kernels, spec
         group = spec.num_heads // spec.num_kv_heads
-        self._columns, self._tile_tokens = max(8, power_of_two(group)), _TILE_ROWS // group
-        # An SM's shared memory holds three stages for this many programs of four warps. At most four fit
-        # its registers, and then only with 128 a thread, which 16 query heads would exceed.
+        self._padded_group, self._tile_tokens = max(8, power_of_two(group)), _TILE_ROWS // group
+        # `per_sm` programs of four warps and three stages fit an SM's shared memory. Its registers hold four
+        # programs at 128 registers a thread, or two if a KV head has over 8 query heads and so needs more.
         key_bytes = power_of_two(spec.head_size) * (1 if spec.has_fp8_cache else 2)
-        per_sm = min(512 // key_bytes, 4 if self._columns == 8 else 2)
-        self._max_splits = max(1, per_sm * kernels.num_sms // spec.num_kv_heads)  # that run at once
-        self._many = _DecodeConfig(4, 3, 128 if per_sm == 4 else None)
-        # Merging costs about 2 us. So if programs of twice the size all run at once, they are the better way
-        # to fill the SMs.
-        self._few, self._max_few = self._many._replace(warps=8), self._max_splits // 2 if per_sm > 1 else 0
+        per_sm = min(512 // key_bytes, 4 if self._padded_group == 8 else 2)
+        self._max_splits = max(1, per_sm * kernels.num_sms // spec.num_kv_heads)  # these all run at once
+        self._large_batch = _DecodeConfig(4, 3, 128 if per_sm == 4 else None)
+        # Merging splits costs about 2 us. So a small batch fills the SMs with programs of eight warps, which
+        # need half as many splits. A batch is small if all of those programs run at once.
+        self._small_batch, self._max_small_batch = (
+            self._large_batch._replace(warps=8),
+            self._max_splits // 2 if per_sm > 1 else 0,
+        )
         # A single token runs between GEMVs, which slow down by a tenth if a kernel's shared memory has left
         # little L1. Its many splits also merge faster on many SMs than in one program.
-        self._single = _DecodeConfig(4, 1, None, merges=False)
-        # On a pdmux partition the SMs are the limit, and each holds three times as many of these programs.
-        # That shortens the whole step by a tenth. It is measured only for 16-bit keys of 256 bytes.
+        self._one_token = _DecodeConfig(4, 1, None, merges_splits=False)
+        # On a pdmux partition the SMs are the limit, not the memory. An SM holds three times as many programs
+        # of two warps and two stages, which shortens the whole step by a tenth. That was measured only for
+        # 16-bit heads of 128, so other shapes keep the usual parameters.
         self._total_sms = kernels.num_sms
-        is_measured = key_bytes == 256 and self._columns == 8 and not spec.has_fp8_cache
-        self._on_partition = _DecodeConfig(2, 2, None) if is_measured else self._many
+        is_measured = key_bytes == 256 and self._padded_group == 8 and not spec.has_fp8_cache
+        self._on_partition = _DecodeConfig(2, 2, None) if is_measured else self._large_batch
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints, Ints]:
         decodes, tiles = metadata.separate_prefills(sequences, self._tile_tokens)
@@ -79,7 +89,7 @@ class HopperMhaBackend(MhaBackend):
         previous, num_cached = _link_draft_tokens(decodes)
         order = np.argsort(-decodes.context_lens)
         tokens, rows, positions, num_cached = np.array((*decodes[:3], num_cached), np.int32)[:, order]
-        target = self._max_few if 1 < len(order) <= self._max_few else self._max_splits
+        target = self._max_small_batch if 1 < len(order) <= self._max_small_batch else self._max_splits
         counts = metadata.count_splits(positions // _BLOCK_KEYS + 1, target)
         columns = tokens, counts.cumsum() - counts, counts, rows, positions, num_cached
         splits = np.array(columns, np.int32).T.repeat(counts, 0)
@@ -125,9 +135,10 @@ class HopperMhaBackend(MhaBackend):
             self.rope_and_store(qkv, kv, batch, rope, kv_scales)
             rope = None
         if decode_tables[0].shape[0]:
-            # The warm-up reaches the variants for few tokens only by capturing CUDA graphs.
-            may_vary = rope is not None and not len(batch.sequences.rows)
-            config = self._decode_config(qkv.shape[0], shape) if may_vary else self._many
+            # Only a decode graph, whose `sequences` are empty, gets launch parameters for its batch size. The
+            # warm-up compiles those variants when it captures the graphs, and would miss them in eager steps.
+            is_decode_graph = rope is not None and not len(batch.sequences.rows)
+            config = self._decode_config(qkv.shape[0], shape) if is_decode_graph else self._large_batch
             self._decode(arguments, out, decode_tables, rope, shape, config)
         if tiles.shape[0]:
             self._prefill(arguments, tiles, shape)
@@ -135,10 +146,10 @@ class HopperMhaBackend(MhaBackend):
 
     def _decode_config(self, num_tokens: int, shape: LayerShape) -> _DecodeConfig:
         if num_tokens == 1:  # the kernel does not split a narrow window, which leaves nothing to merge
-            return self._single._replace(merges=shape.has_narrow_window)
-        if num_tokens <= self._max_few:
-            return self._few
-        return self._on_partition if self._kernels.num_sms < self._total_sms else self._many
+            return self._one_token._replace(merges_splits=shape.has_narrow_window)
+        if num_tokens <= self._max_small_batch:
+            return self._small_batch
+        return self._on_partition if self._kernels.num_sms < self._total_sms else self._large_batch
 
     def _decode(
         self,
@@ -158,23 +169,26 @@ class HopperMhaBackend(MhaBackend):
         lse = partials.new_empty(num_splits, heads)
         _hopper_decode_attention[(num_splits * shape.kv_heads,)](
             *(*arguments, *tables, partials, lse, *rotation),
-            *(shape, self._columns, config.stages, config.merges),
+            *(shape, self._padded_group, config.stages, config.merges_splits),
             num_warps=config.warps,
             maxnreg=config.max_registers,
             launch_pdl=True,
         )
-        if not config.merges:  # a single token's first row begins as one of `split_reductions` does
+        if not config.merges_splits:
+            # The step has one token, and its first row of `splits` has the columns of `split_reductions`.
             reduce_splits(out, tables[0][:1], partials, lse)
 
     def _prefill(self, arguments: tuple[object, ...], tiles: Tensor, shape: LayerShape) -> None:
         jobs, size = tiles.shape[0] * shape.kv_heads, shape.padded_size
         # Blocks of 128 keys are the fastest, but with heads of 256 they do not fit, and a narrow window would
-        # hide most of them. The keys and values get 128 KiB of shared memory, and the queries 64. Taking
-        # turns gains 3% with heads of 128, where a block's softmax and its GEMMs take about as long.
+        # hide most of them.
         keys = 64 if size > 128 or shape.has_narrow_window else 128
+        # The keys and values get 128 KiB of shared memory, and the queries 64 KiB.
+        kv_stages, query_stages = min(4, 2**15 // (keys * size)), 2 if size <= 128 else 1
+        # Ping-pong gains 3% with heads of 128, where a block's softmax and its GEMMs take about as long.
+        pingpong = size == 128
         _hopper_prefill_attention[(min(jobs, self._kernels.num_sms),)](
-            *(*arguments, tiles, jobs, shape, keys, min(4, 2**15 // (keys * size))),
-            *(2 if size <= 128 else 1, size == 128),
+            *(*arguments, tiles, jobs, shape, keys, kv_stages, query_stages, pingpong),
             maxnreg=168,  # a third of the SM's registers for each warpgroup, which they then share out
             launch_pdl=True,
         )

@@ -256,6 +256,8 @@ def _hopper_decode_attention(
     `partial`, float32 [splits, heads, head size], and `lse`, [splits, heads], and with `MERGE` the last one
     to finish merges them.
 
+    `COLUMNS` is the number of query heads that share a KV head, rounded up to a power of two from 8.
+
     With `cos_sin`, the kernel applies RoPE itself. It then reads only earlier steps' keys from the cache, and
     so starts before the QKV projection has ended. The context's last split takes this step's keys from `qkv`,
     and stores the token's own. Without `cos_sin`, `rope.py` has done all that.
@@ -314,6 +316,7 @@ def _hopper_decode_attention(
         query_pairs = load_pairs(queries_ptr, features, SHAPE, ROTARY)
         key_pairs, value = _load_key_and_value(keys_ptr + token * SHAPE.token_stride, features, SHAPE, ROTARY)
         queries = rotate(query_pairs, query_factors, SHAPE, EPS)
+        # The last split walks back from its own token through the request's other tokens of this step.
         for back in range(
             gl.where(index == num_splits - 1, position + 1 - gl.maximum(num_cached, oldest), 0)
         ):

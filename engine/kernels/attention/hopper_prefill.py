@@ -3,10 +3,10 @@
 `hopper_backend.py` launches it. A job is one of the `prefill_tiles` of `metadata.py` and one KV head. Its 128
 rows are consecutive tokens times the query heads that share the KV head. Scores are in base 2.
 
-One warpgroup, the producer, copies queries, keys and values into three rings of buffers in shared memory, and
+One warpgroup, the producer, copies queries, keys and values into three ring buffers in shared memory, and
 converts an FP8 cache to float16 on the way. Two consumer warpgroups compute 64 rows each. As in
 FlashAttention 3, a consumer computes one block's softmax while the tensor cores multiply the previous block's
-values. A ring is a tuple of its buffers, a `full` barrier for each, and an `empty` barrier for each.
+values. A `ring` is a tuple of the stages' buffers, their `full` barriers and their `empty` barriers.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,7 @@ def _new_ring(
     WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> "tl.tuple":
+    """Allocates a ring buffer. `WRITERS` arrivals mark a stage as full, and `READERS` mark it as empty."""
     buffers = gl.allocate_shared_memory(TYPE, [STAGES, ROWS, SIZE], gl.NVMMASharedLayout(128, 16, 2))
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -74,6 +75,7 @@ def _acquire(ring: "tl.tuple", number: gl.tensor) -> gl.shared_memory_descriptor
 
 @function
 def _release(ring: "tl.tuple", number: gl.tensor) -> None:
+    """Tells the producer that this consumer has read the ring's item `number`."""
     buffers, _, empty = ring
     mbarrier.arrive(empty.index(number % buffers.shape[0]))
 
@@ -299,9 +301,8 @@ def _hopper_prefill_attention(
     FP8: gl.constexpr = kv_ptr.dtype.element_ty.is_fp8()
     TYPE: gl.constexpr = gl.float16 if FP8 else kv_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if FP8 else 128  # with asynchronous copies, each thread arrives for its own
-    REGISTERS: gl.constexpr = (
-        208 if FP8 else 224
-    )  # of a consumer; a converting producer needs more of the 504
+    # The three warpgroups share 504 registers a thread. A producer that converts FP8 needs more of them.
+    REGISTERS: gl.constexpr = 208 if FP8 else 224  # of each consumer
     tl.extra.cuda.gdc_launch_dependents()
     rings = (
         _new_ring(TYPE, QUERY_STAGES * _CONSUMERS, _ROWS, SHAPE.padded_size, WRITERS, 1),

@@ -60,7 +60,7 @@ class ForwardBatch:
 class MhaHeadShape:
     """The head shape of multi-head or grouped-query attention on one rank.
 
-    Layers with and without a sliding window share a spec, so that a step builds their metadata only once.
+    Layers with and without a sliding window share a back end, so a step builds their metadata only once.
     """
 
     num_heads: int

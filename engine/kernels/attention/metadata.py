@@ -1,10 +1,11 @@
 """Builds the tables that divide a step's attention among Triton programs. It runs on the host.
 
-Decode uses split-KV: a token's context is cut into as many splits as it takes to fill the GPU, and a second
-kernel reduces their partial results. A prefill span is cut into tiles of consecutive query tokens. Every
+Decode uses split-KV: a token's context is cut into as many splits as it takes to fill the GPU, and their
+partial results are then reduced to one. A prefill span is cut into tiles of consecutive query tokens. Every
 table lists the longest work first, so that no long program starts late and finishes last.
 
-The three tables are int32, and a row of zeros is padding. Their columns are:
+`backend.py` uses all three tables, and `hopper_backend.py` has its own for decode. The tables are int32, and
+a row of zeros is padding. Their columns are:
 
 - `kv_splits`: token, page-table row, first position, end position, whether the split needs a reduction.
 - `split_reductions`: token, first split, number of splits.
@@ -60,7 +61,7 @@ def max_tiles(num_tokens: int, num_prefills: int, tile_tokens: int) -> TableShap
 
 
 def count_splits(blocks: Ints, target_splits: int) -> Ints:
-    """Returns into how many splits to cut contexts with these numbers of blocks, so that all are alike."""
+    """Returns how many splits each context gets, so that all splits have about as many `blocks` of keys."""
     blocks_per_split = -(-int(blocks.sum()) // target_splits)
     counts: Ints = np.clip((blocks + blocks_per_split // 2) // blocks_per_split, 1, MAX_KV_SPLITS)
     return counts

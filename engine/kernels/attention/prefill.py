@@ -56,9 +56,8 @@ def _accumulate(
     if head_ptr.dtype.element_ty.primitive_bitwidth == 8 and queries.dtype == tl.bfloat16:
         queries = queries.to(tl.float16)  # one instruction converts FP8 to float16, but not to bfloat16
     within = tl.arange(0, KEYS)
-    features = (
-        tl.arange(0, SHAPE.padded_size)[None, :] % SHAPE.head_size
-    )  # padding meets zeros in the queries
+    # The padding features repeat real ones, which is harmless because the queries are zero there.
+    features = tl.arange(0, SHAPE.padded_size)[None, :] % SHAPE.head_size
     # Page numbers are read one block ahead. Otherwise that read takes a stage of the loop's pipeline.
     next_pages = tl.load(
         pages_ptr + tl.maximum(tl.minimum(start + within, end - 1), oldest) // SHAPE.page_size

@@ -5,7 +5,8 @@ The four tables are int32, and a row of zeros is padding. Their columns are:
 - `decodes` and `prefills`: a span's first token, page-table row, first position and number of tokens.
 - `chunks`: a chunk's first token, its span's row and first position, its number of tokens, its offset within
   the span, and the span's number of tokens.
-- `arrivals` is zeros, [decodes, state heads]. Hopper's decode kernel counts there.
+- `arrivals` is zeros, [decodes, state heads]. In it, `hopper_decode.py` counts the value heads that have read
+  their state head's convolution inputs.
 """
 
 import numpy as np
@@ -80,16 +81,15 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         if len(decodes):
             tensors = *inputs, *weights[:-1], out
             sizes = *paging, weights.eps, *(each.stride(0) for each in inputs), layout
-            # Only a CUDA graph, which has no `sequences`, may use a second kernel: the warm-up compiles that.
+            # Only a CUDA graph, whose `sequences` are empty, may use the Gluon kernel. The warm-up compiles
+            # it when it captures the graphs, and would miss it in eager steps.
             if len(decodes) <= self._max_hopper_decodes and not len(batch.sequences.rows):
                 hopper_decode._hopper_delta_net_decode[(len(decodes) * shape.value_heads,)](
                     *tensors, arrivals, decodes, *sizes, num_warps=8, maxnreg=128, launch_pdl=True
                 )
             else:
-                staging, rows = (
-                    weights.rate.new_empty(len(decodes), 2 * out.shape[1]),
-                    min(shape.value_size, 64),
-                )
+                staging = weights.rate.new_empty(len(decodes), 2 * out.shape[1])
+                rows = min(shape.value_size, 64)
                 _delta_net_decode[(len(decodes) * shape.num_heads,)](
                     *(*tensors, staging, decodes, *sizes, power_of_two(shape.group_size), rows),
                     num_warps=rows // 8,

@@ -59,7 +59,10 @@ def matrix_pointers(
 def ring_pointers(
     state_ptr: tl.tensor, pages_ptr: tl.tensor, position: tl.tensor, channels: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    """Returns pointers to these channels of the convolution's input at a position, from 1 - width on."""
+    """Returns pointers to these channels of the convolution's input at `position`.
+
+    The state keeps the last width - 1 inputs in a ring buffer. `position` may be as low as 1 - width.
+    """
     row = (position + (LAYOUT.conv_width - 1)) % (LAYOUT.conv_width - 1)
     offsets = LAYOUT.group * LAYOUT.value_size * LAYOUT.key_size + row * LAYOUT.channels + channels
     return state_pointers(state_ptr, pages_ptr, offsets, LAYOUT)

@@ -3,8 +3,9 @@
 A token takes one of two paths, and a step may use both. Both are driven by tables on the device, so both run
 in CUDA graphs.
 
-- Decode tokens, and short chunks on a longer context, attend on the latent (`latent.py`).
-- Other prefill spans expand their context into keys and values for each head (`expanded.py`).
+- Decode tokens, and short chunks on a longer context, attend on the latent (`latent.py`). This is the
+  absorbed form, which is MQA with one large KV head.
+- Other prefill spans expand their context into keys and values for each head (`expanded.py`), which is MHA.
 """
 
 import math
@@ -44,23 +45,26 @@ class TritonMlaBackend(MlaBackend):
         self._kernels, self._shape, heads = kernels, shape, shape.num_heads
         has_gluon = is_tuned and triton_is_tested()
         self._can_expand = shape.nope_size in range(16, 257, 16) and shape.value_size in _POWERS_OF_TWO[:-1]
-        self._expands_in_gluon = has_gluon and expanded_hopper.supports(shape)
-        self._attends_in_gluon = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
-        self._width = heads * (shape.nope_size + shape.value_size) + shape.rope_size
-        self._blocks_per_pass = max(1, WORKSPACE_VALUES // (self._width * metadata.BLOCK_TOKENS))
-        # Each group of heads has this many programs. A program of the Gluon kernels fills an SM.
-        per_sm, group = (1, latent_hopper_wide.GROUP) if self._attends_in_gluon else (2, latent.GROUP)
-        self._programs = max(1, per_sm * kernels.num_sms // -(-heads // group))
+        self._has_gluon_expanded = has_gluon and expanded_hopper.supports(shape)
+        self._has_gluon_latent = has_gluon and (shape.kv_lora_rank, shape.rope_size) == (512, 64)
+        self._workspace_width = heads * (shape.nope_size + shape.value_size) + shape.rope_size
+        self._blocks_per_pass = max(1, WORKSPACE_VALUES // (self._workspace_width * metadata.BLOCK_TOKENS))
+        # A program of the latent path takes a group of heads, and the groups share the GPU's programs evenly.
+        # An SM holds one program of the Gluon kernels, or two of the plain one.
+        per_sm, group = (1, latent_hopper_wide.GROUP) if self._has_gluon_latent else (2, latent.GROUP)
+        self._programs_per_group = max(1, per_sm * kernels.num_sms // -(-heads // group))
         if is_tuned:
             # A program of the value projection fills an SM. Wider tiles keep 128 tokens within one wave.
             value_tile = 64 if 2 * heads * shape.value_size // 64 <= kernels.num_sms else 128
-            # The absorption's weights stay within 32 KB, as the programs that store tokens reserve as much.
+            # The absorption's tile stays within 32 KB of shared memory, because the programs that only store
+            # tokens are in the same launch and so reserve as much.
             key_tile = 128 if shape.nope_size <= 128 else 64
-            self._absorb, self._values = Tiling(32, key_tile, 0, 4, 1), Tiling(64, value_tile, 0, 8, 1)
-            self._expand = Tiling(128, 128, 64, 4, 3)
+            self._absorb_tiling = Tiling(32, key_tile, 0, 4, 1)
+            self._value_tiling = Tiling(64, value_tile, 0, 8, 1)
+            self._expand_tiling = Tiling(128, 128, 64, 4, 3)
         else:
-            self._absorb, self._values = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)
-            self._expand = Tiling(128, 64, 32, 4, 2)
+            self._absorb_tiling, self._value_tiling = Tiling(16, 32, 0, 4, 1), Tiling(16, 16, 0, 4, 1)
+            self._expand_tiling = Tiling(128, 64, 32, 4, 2)
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
         """Returns the three tables of the latent path, and the two of the expanded path."""
@@ -77,21 +81,21 @@ class TritonMlaBackend(MlaBackend):
             tokens = np.flatnonzero(is_latent).astype(np.int32)
             owners = firsts.searchsorted(tokens, "right") - 1
             rows, positions = rows[owners], tokens + (starts - firsts)[owners]
-        on_latent, on_heads = metadata.NO_LATENT_TOKENS, metadata.NO_EXPANDED_SPANS
+        latent_tables, expanded_tables = metadata.NO_LATENT_TOKENS, metadata.NO_EXPANDED_SPANS
         if len(tokens):
             contexts = self._latent_contexts(tokens, rows, positions)
-            on_latent = metadata.build_latent_tables(tokens, *contexts, self._programs)
+            latent_tables = metadata.build_latent_tables(tokens, *contexts, self._programs_per_group)
         if spans:
-            on_heads = metadata.build_expanded_tables(spans, self._blocks_per_pass)
-        return *on_latent, *on_heads
+            expanded_tables = metadata.build_expanded_tables(spans, self._blocks_per_pass)
+        return *latent_tables, *expanded_tables
 
     def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
         """Returns shapes for one pass. A graph without decode tokens has no room for the latent path."""
         tables = *metadata.NO_LATENT_TOKENS, *metadata.NO_EXPANDED_SPANS
         shapes: list[TableShape] = [table.shape for table in tables]
         if num_decodes:
-            splits = num_tokens + self._programs, metadata.SPLIT_COLUMNS
-            shapes[:3] = (num_tokens, metadata.TOKEN_COLUMNS), splits, (self._programs + 2,)
+            splits = num_tokens + self._programs_per_group, metadata.SPLIT_COLUMNS
+            shapes[:3] = (num_tokens, metadata.TOKEN_COLUMNS), splits, (self._programs_per_group + 2,)
         if num_prefills and self._can_expand:
             tiles = 1, num_tokens // metadata.BLOCK_TOKENS + num_prefills, metadata.TILE_COLUMNS
             shapes[3:] = (self._blocks_per_pass, metadata.BLOCK_COLUMNS), tiles
@@ -109,13 +113,13 @@ class TritonMlaBackend(MlaBackend):
         shape, cache, num_sms = self._shape, kernel_view(cache), self._kernels.num_sms
         *tables, key_blocks, tiles = batch.attention_metadata[self]
         absorbed = store.store_and_absorb(
-            shape, queries, latent, cache, batch, rope, weights, tables, self._absorb, num_sms
+            shape, queries, latent, cache, batch, rope, weights, tables, self._absorb_tiling, num_sms
         )
         out = new_rows(queries, len(queries), shape.num_heads * shape.value_size)
         if len(absorbed):
             self._attend_on_latent(absorbed, queries, *self._latent_pages(cache, batch), weights, out, tables)
         if len(key_blocks):
-            self._attend_on_heads(queries, cache, batch.page_table, weights, out, key_blocks, tiles)
+            self._attend_on_expanded_heads(queries, cache, batch.page_table, weights, out, key_blocks, tiles)
         return out
 
     def _num_expanded_tokens(self, start: int, count: int) -> int:
@@ -148,17 +152,17 @@ class TritonMlaBackend(MlaBackend):
             *(len(splits), weights.kv_scale, shape.scale * math.log2(math.e), heads, shape.nope_size),
             *(queries.stride(0), cache.shape[1], *cache.stride()[:2]),
         )
-        if not self._attends_in_gluon:
-            latent.attend(arguments, shape, self._programs, cache.device)
+        if not self._has_gluon_latent:
+            latent.attend(arguments, shape, self._programs_per_group, cache.device)
         elif heads <= latent_hopper.MAX_HEADS:
-            latent_hopper.attend(arguments, heads, self._programs)
+            latent_hopper.attend(arguments, heads, self._programs_per_group)
         else:
-            latent_hopper_wide.attend(arguments, heads, self._programs)
+            latent_hopper_wide.attend(arguments, heads, self._programs_per_group)
         merge.merge_and_project(
-            shape, partials, lse, weights, out, tables, self._values, self._kernels.num_sms
+            shape, partials, lse, weights, out, tables, self._value_tiling, self._kernels.num_sms
         )
 
-    def _attend_on_heads(
+    def _attend_on_expanded_heads(
         self,
         queries: Tensor,
         cache: Tensor,
@@ -170,12 +174,14 @@ class TritonMlaBackend(MlaBackend):
     ) -> None:
         shape, per_pass, num_sms = self._shape, self._blocks_per_pass, self._kernels.num_sms
         num_keys = min(len(key_blocks), per_pass) * metadata.BLOCK_TOKENS
-        workspace = queries.new_empty(num_keys, self._width)
+        workspace = queries.new_empty(num_keys, self._workspace_width)
         lse = queries.new_empty(len(queries), shape.num_heads, dtype=torch.float32)
         for index in range(len(tiles)):
             blocks = key_blocks[index * per_pass : (index + 1) * per_pass]
-            expanded.expand(shape, cache, weights, workspace, blocks, page_table, self._expand, num_sms)
-            if self._expands_in_gluon:
+            expanded.expand(
+                shape, cache, weights, workspace, blocks, page_table, self._expand_tiling, num_sms
+            )
+            if self._has_gluon_expanded:
                 expanded_hopper.attend(shape, queries, workspace, out, lse, tiles[index])
             else:
                 expanded.attend(shape, queries, workspace, out, lse, tiles[index])

@@ -3,7 +3,8 @@
 The kernel follows the method of FlashAttention-3. One warp loads keys and values with TMA, and two warpgroups
 attend 64 queries each. A warpgroup computes one block's softmax while the tensor cores multiply the previous
 block's probabilities by its values. Queries and keys are multiplied in pieces of 64 features, of which the
-last is the RoPE part.
+last is the RoPE part. A `ring` is a ring buffer in shared memory: a tuple of the stages' buffers, their
+`full` barriers and their `empty` barriers.
 """
 
 import math
@@ -19,7 +20,7 @@ from ..gluon_names import barrier, function, tma_load
 from .interface import MlaHeadShape
 
 _ROWS, _PIECE, _STAGES = gl.constexpr(64), gl.constexpr(64), gl.constexpr(2)
-_HEADS_PER_WAVE = 8  # all tiles of these heads run before the next heads, so that their keys stay in L2
+_HEADS_PER_GROUP = 8  # all tiles of these heads run before the next heads, so that their keys stay in L2
 _SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
 
 
@@ -27,15 +28,15 @@ _SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
 def _load_blocks(
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
-    key_pipe: "tl.tuple",
-    value_pipe: "tl.tuple",
+    key_ring: "tl.tuple",
+    value_ring: "tl.tuple",
     columns: "tl.tuple",
     first_row: gl.tensor,
     num_blocks: gl.tensor,
 ) -> None:
     """Loads each block of keys and of values as soon as both warpgroups have released its buffer."""
-    key_buffers, keys_full, keys_empty = key_pipe
-    value_buffers, values_full, values_empty = value_pipe
+    key_buffers, keys_full, keys_empty = key_ring
+    value_buffers, values_full, values_empty = value_ring
     key_column, rope_column, value_column = columns
     PIECES: gl.constexpr = key_buffers.shape[0] // _STAGES
     for block in range(num_blocks):
@@ -55,9 +56,9 @@ def _load_blocks(
 
 
 @function
-def _start_scores(queries: gl.shared_memory_descriptor, pipe: "tl.tuple", block: gl.tensor) -> gl.tensor:
+def _start_scores(queries: gl.shared_memory_descriptor, ring: "tl.tuple", block: gl.tensor) -> gl.tensor:
     """Waits for a block of keys, and starts the GEMM of the queries with it."""
-    buffers, full, _ = pipe
+    buffers, full, _ = ring
     PIECES: gl.constexpr = queries.shape[0]
     KEYS: gl.constexpr = buffers.shape[1]
     mbarrier.wait(full.index(block % _STAGES), block // _STAGES & 1)
@@ -70,10 +71,10 @@ def _start_scores(queries: gl.shared_memory_descriptor, pipe: "tl.tuple", block:
 
 @function
 def _start_values(
-    probs: gl.tensor, acc: gl.tensor, alpha: gl.tensor, pipe: "tl.tuple", block: gl.tensor
+    probs: gl.tensor, acc: gl.tensor, alpha: gl.tensor, ring: "tl.tuple", block: gl.tensor
 ) -> gl.tensor:
     """Waits for a block of values, and starts to add their weighted sum to `alpha` times `acc`."""
-    buffers, full, _ = pipe
+    buffers, full, _ = ring
     acc *= gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout))[:, None]
     mbarrier.wait(full.index(block % _STAGES), block // _STAGES & 1)
     return hopper.warpgroup_mma(probs, buffers.index(block % _STAGES), acc, is_async=True)
@@ -105,28 +106,28 @@ def _attend_rows(
     queries_ptr: gl.tensor,
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
-    key_pipe: "tl.tuple",
-    value_pipe: "tl.tuple",
+    key_ring: "tl.tuple",
+    value_ring: "tl.tuple",
     tile: "tl.tuple",
     SCALE: gl.constexpr,
     HEADS: gl.constexpr,
     QUERY_STRIDE: gl.constexpr,
     queries: gl.shared_memory_descriptor,
-    SKIPPED: gl.constexpr,
+    FIRST_QUERY: gl.constexpr,
 ) -> None:
-    """The work of one warpgroup, which attends the 64 queries that follow the tile's first `SKIPPED`."""
+    """The work of one warpgroup, which attends the tile's 64 queries from `FIRST_QUERY` on."""
     head, first, count, position, num_blocks, resumes = tile
-    first, count, position = (first + SKIPPED).to(gl.int64), count - SKIPPED, position + SKIPPED
+    first, count, position = (first + FIRST_QUERY).to(gl.int64), count - FIRST_QUERY, position + FIRST_QUERY
     PIECES: gl.constexpr = queries.shape[0]
-    KEYS: gl.constexpr = value_pipe[0].shape[1]
-    VALUE: gl.constexpr = value_pipe[0].shape[2]
-    copied: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    KEYS: gl.constexpr = value_ring[0].shape[1]
+    VALUE: gl.constexpr = value_ring[0].shape[2]
+    coalesced: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, VALUE, 16])
     of_rows: gl.constexpr = gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16]))
     of_probs: gl.constexpr = gl.DotOperandLayout(0, of_result, 2)
-    offsets = gl.arange(0, _ROWS, gl.SliceLayout(1, copied))[:, None]
+    offsets = gl.arange(0, _ROWS, gl.SliceLayout(1, coalesced))[:, None]
     own = queries_ptr + (first + offsets) * QUERY_STRIDE + head * PIECES * _PIECE
-    own += gl.arange(0, _PIECE, gl.SliceLayout(0, copied))[None, :]
+    own += gl.arange(0, _PIECE, gl.SliceLayout(0, coalesced))[None, :]
     pieces: tl.tuple = ()
     for piece in gl.static_range(PIECES):
         pieces += (gl.load(own + piece * _PIECE, offsets < count, 0.0),)
@@ -135,7 +136,7 @@ def _attend_rows(
     hopper.fence_async_shared()
     barrier()
 
-    rows, features = gl.arange(0, _ROWS, of_rows), gl.arange(0, VALUE, gl.SliceLayout(0, copied))[None, :]
+    rows, features = gl.arange(0, _ROWS, of_rows), gl.arange(0, VALUE, gl.SliceLayout(0, coalesced))[None, :]
     lses = lse_ptr + (first + rows) * HEADS + head
     targets = out_ptr + ((first + offsets) * HEADS + head) * VALUE + features
     acc = gl.zeros([_ROWS, VALUE], gl.float32, of_result)
@@ -143,30 +144,30 @@ def _attend_rows(
     if resumes != 0:
         acc = gl.convert_layout(gl.load(targets, offsets < count, 0.0), of_result).to(gl.float32)
         row_max, row_sum = gl.load(lses, rows < count, 0.0), row_sum + 1.0
-    scores = hopper.warpgroup_mma_wait(0, (_start_scores(queries, key_pipe, 0),))
-    mbarrier.arrive(key_pipe[2].index(0))
+    scores = hopper.warpgroup_mma_wait(0, (_start_scores(queries, key_ring, 0),))
+    mbarrier.arrive(key_ring[2].index(0))
     weights, alpha, row_max, row_sum = _softmax(scores, row_max, row_sum, position, SCALE)
     for block in range(1, num_blocks):
         probs = gl.convert_layout(weights.to(queries.dtype), of_probs)
-        next_scores = _start_scores(queries, key_pipe, block)
-        next_acc = _start_values(probs, acc, alpha, value_pipe, block - 1)
+        next_scores = _start_scores(queries, key_ring, block)
+        next_acc = _start_values(probs, acc, alpha, value_ring, block - 1)
         scores = hopper.warpgroup_mma_wait(1, (next_scores,))
-        mbarrier.arrive(key_pipe[2].index(block % _STAGES))
+        mbarrier.arrive(key_ring[2].index(block % _STAGES))
         weights, alpha, row_max, row_sum = _softmax(scores, row_max, row_sum, position - block * KEYS, SCALE)
         # This wait ends at once. Its loop keeps ptxas from moving the next line above the softmax.
-        mbarrier.wait(value_pipe[1].index((block - 1) % _STAGES), (block - 1) // _STAGES & 1)
+        mbarrier.wait(value_ring[1].index((block - 1) % _STAGES), (block - 1) // _STAGES & 1)
         acc, probs = hopper.warpgroup_mma_wait(0, (next_acc, probs))
-        mbarrier.arrive(value_pipe[2].index((block - 1) % _STAGES))
+        mbarrier.arrive(value_ring[2].index((block - 1) % _STAGES))
     probs = gl.convert_layout(weights.to(queries.dtype), of_probs)
-    last_acc = _start_values(probs, acc, alpha, value_pipe, num_blocks - 1)
+    last_acc = _start_values(probs, acc, alpha, value_ring, num_blocks - 1)
     acc, probs = hopper.warpgroup_mma_wait(0, (last_acc, probs))
     acc *= gl.convert_layout(1.0 / row_sum, gl.SliceLayout(1, of_result))[:, None]
-    gl.store(targets, gl.convert_layout(acc.to(queries.dtype), copied), offsets < count)
+    gl.store(targets, gl.convert_layout(acc.to(queries.dtype), coalesced), offsets < count)
     gl.store(lses, row_max + gl.log2(row_sum), rows < count)
 
 
 @function
-def _new_pipe(source: tma.tensor_descriptor, PIECES: gl.constexpr) -> "tl.tuple":
+def _new_ring(source: tma.tensor_descriptor, PIECES: gl.constexpr) -> "tl.tuple":
     """Allocates the buffers for blocks of `source`, and the barriers that mark a stage as full or empty."""
     shape: gl.constexpr = source.block_type.shape
     buffers = gl.allocate_shared_memory(source.dtype, [_STAGES * PIECES, shape[0], shape[1]], source.layout)
@@ -203,7 +204,7 @@ def _mla_expanded_attention_hopper(
     if (count > 0) & (head < HEADS):
         upper = gl.allocate_shared_memory(keys.dtype, [PIECES, _ROWS, _PIECE], keys.layout)
         lower = gl.allocate_shared_memory(keys.dtype, [PIECES, _ROWS, _PIECE], keys.layout)
-        key_pipe, value_pipe = _new_pipe(keys, PIECES), _new_pipe(values, 1)
+        key_ring, value_ring = _new_ring(keys, PIECES), _new_ring(values, 1)
         hopper.fence_async_shared()
         tile = head, first, count, position, num_blocks, resumes
         columns = head * NOPE, gl.to_tensor(HEADS * (NOPE + VALUE)), HEADS * NOPE + head * VALUE
@@ -216,8 +217,8 @@ def _mla_expanded_attention_hopper(
                         queries_ptr,
                         out_ptr,
                         lse_ptr,
-                        key_pipe,
-                        value_pipe,
+                        key_ring,
+                        value_ring,
                         tile,
                         SCALE,
                         HEADS,
@@ -232,8 +233,8 @@ def _mla_expanded_attention_hopper(
                         queries_ptr,
                         out_ptr,
                         lse_ptr,
-                        key_pipe,
-                        value_pipe,
+                        key_ring,
+                        value_ring,
                         tile,
                         SCALE,
                         HEADS,
@@ -242,15 +243,15 @@ def _mla_expanded_attention_hopper(
                         _ROWS,
                     ),
                 ),
-                (_load_blocks, (keys, values, key_pipe, value_pipe, columns, first_row, num_blocks)),
+                (_load_blocks, (keys, values, key_ring, value_ring, columns, first_row, num_blocks)),
             ],
             [4, 1],
             [240, 24],
         )
         for stage in gl.static_range(_STAGES):
             for index in gl.static_range(1, 3):
-                mbarrier.invalidate(key_pipe[index].index(stage))
-                mbarrier.invalidate(value_pipe[index].index(stage))
+                mbarrier.invalidate(key_ring[index].index(stage))
+                mbarrier.invalidate(value_ring[index].index(stage))
 
 
 def supports(shape: MlaHeadShape) -> bool:
@@ -268,8 +269,8 @@ def attend(
     heads, block_keys = shape.num_heads, 128 if max(shape.nope_size, shape.value_size) <= 128 else 64
     keys = TensorDescriptor.from_tensor(workspace, [block_keys, _PIECE.value], _SWIZZLED)
     values = TensorDescriptor.from_tensor(workspace, [block_keys, shape.value_size], _SWIZZLED)
-    waves = -(-heads // _HEADS_PER_WAVE)
-    _mla_expanded_attention_hopper[(-(-heads // waves), len(tiles), waves)](
+    groups = -(-heads // _HEADS_PER_GROUP)
+    _mla_expanded_attention_hopper[(-(-heads // groups), len(tiles), groups)](
         *(queries, keys, values, out, lse, tiles, shape.scale * math.log2(math.e)),
         *(heads, shape.nope_size, queries.stride(0)),
         launch_pdl=True,

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..attention.interface import AttentionBackend, ForwardBatch
 
-WORKSPACE_VALUES = (
-    80 * 2**20
-)  # on a GPU, prefill expands at most this many keys' and values' features at once
+# The elements of the workspace into which a GPU's prefill expands keys and values: 160 MiB in 16 bits.
+WORKSPACE_VALUES = 80 * 2**20
 
 
 class IndexerShape(NamedTuple):
@@ -37,7 +36,10 @@ class MlaHeadShape:
     indexer: IndexerShape | None = None  # set if the attention is sparse
 
     def entry_size(self, size_ratio: int) -> int:
-        """Returns the items in a token's cache entry, if the model's dtype is `size_ratio` times as wide."""
+        """Returns the length of a token's cache entry, in elements of the cache's dtype.
+
+        `size_ratio` is the size of the model's dtype over that of the cache's: 2 for bf16 with an FP8 cache.
+        """
         return self.kv_lora_rank + self.rope_size * size_ratio
 
 

@@ -2,8 +2,8 @@
 
 Decode tokens and short chunks take this path. Their queries have absorbed the key up-projection, so all heads
 read the same cached latent as both key and value. `merge.py` applies the value up-projection. On Hopper,
-`latent_hopper.py` replaces this kernel. `metadata.py` describes the tables. Scores and log-sum-exps
-(`lse`) are in base 2.
+`latent_hopper.py` and `latent_hopper_wide.py` replace this kernel. `metadata.py` describes the tables. Scores
+and log-sum-exps (`lse`) are in base 2.
 """
 
 import torch
@@ -48,6 +48,7 @@ def _mla_latent_attention(
 
     `absorbed` is [tokens, HEADS, RANK], and `queries`, [tokens, HEADS, NOPE + ROPE], supplies the RoPE
     part. The results go to `partial`, [HEADS, rows, RANK], and `lse`, [HEADS, rows], in the split's row.
+    `rows` is the length of `kv_splits`, with its padding.
     """
     heads, own = tl.program_id(0) * GROUP + tl.arange(0, GROUP), schedule_ptr + 1 + tl.program_id(1)
     features, rotary, is_head = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :], heads < HEADS

@@ -16,7 +16,7 @@ from .paged_cache import find_entries, rope_keys
 
 MAX_HEADS = 32  # with more, the accumulator would not fit the registers
 KEYS, RANK, ROPE = gl.constexpr(SPLIT_KEYS), gl.constexpr(512), gl.constexpr(64)
-COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a thread copies 16 bytes at a time
+COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a thread copies 16 bytes at once
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 
 
@@ -97,13 +97,16 @@ def _mla_latent_attention_hopper(
     ENTRY_SIZE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """Attends all heads, padded to `GROUP`, to each of a program's KV splits. The grid is (1, program)."""
+    """Attends all heads, padded to `GROUP`, to each of a program's KV splits. The grid is (1, program).
+
+    The tensors' shapes are those of the kernel in `latent.py`.
+    """
     dtype: gl.constexpr = queries_ptr.dtype.element_ty
-    wide: gl.constexpr = absorbed_ptr.dtype.element_ty
+    operand: gl.constexpr = absorbed_ptr.dtype.element_ty  # an FP8 cache is converted to this type
     stored: gl.constexpr = cache_ptr.dtype.element_ty
     of_entries: gl.constexpr = gl.BlockedLayout([1, 128 // stored.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
     of_gemms: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, GROUP, 16])
-    heads = gl.arange(0, GROUP, gl.SliceLayout(1, COPIED))[:, None]
+    heads = gl.arange(0, GROUP, gl.SliceLayout(1, COALESCED))[:, None]
     within = gl.arange(0, KEYS, gl.SliceLayout(1, of_entries))
     tl.extra.cuda.gdc_launch_dependents()
     first, last = gl.load(schedule_ptr + 1 + gl.program_id(1)), gl.load(schedule_ptr + 2 + gl.program_id(1))
@@ -127,15 +130,15 @@ def _mla_latent_attention_hopper(
                 prefetch_block(cache_ptr, pages_ptr, begin + start, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
         tl.extra.cuda.gdc_wait()
 
-        absorbed = gl.allocate_shared_memory(wide, [1, GROUP, RANK], SWIZZLED)
+        absorbed = gl.allocate_shared_memory(operand, [1, GROUP, RANK], SWIZZLED)
         rotated = gl.allocate_shared_memory(dtype, [1, GROUP, ROPE], SWIZZLED)
         latents = gl.allocate_shared_memory(
             stored, [2, KEYS, RANK], gl.NVMMASharedLayout(128, stored.primitive_bitwidth, 2)
         )
         keys = gl.allocate_shared_memory(dtype, [2, KEYS, ROPE], SWIZZLED)
-        probs = gl.allocate_shared_memory(wide, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
-        if stored != wide:
-            widened = gl.allocate_shared_memory(wide, [1, KEYS, RANK], SWIZZLED)
+        probs = gl.allocate_shared_memory(operand, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
+        if stored != operand:
+            widened = gl.allocate_shared_memory(operand, [1, KEYS, RANK], SWIZZLED)
         read = gl.minimum(heads, HEADS - 1)
         copy_rows(absorbed_ptr + (token * HEADS + read) * RANK, absorbed.index(0))
         copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
@@ -143,7 +146,7 @@ def _mla_latent_attention_hopper(
             _load_block(leading[index], (latents, keys), gl.to_tensor(index), begin + index * KEYS < end)
         zeros = gl.zeros([KEYS, GROUP], gl.float32, of_gemms)
         acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_gemms), zeros
-        top = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_gemms))
+        row_max = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_gemms))
         for block in range(begin, end, KEYS):
             # The compiler cannot tell that `zero` is 0. With constant buffers it would compute all of WGMMA's
             # descriptors before the loop, and spill them.
@@ -152,24 +155,24 @@ def _mla_latent_attention_hopper(
                 cache_ptr, pages_ptr, refill, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE
             )
             async_copy.wait_group(1)
-            if stored == wide:
+            if stored == operand:
                 own = latents.index(stage)
             else:
                 barrier()
                 own = widened.index(zero)
-                own.store(latents.index(stage).load(of_entries).to(wide))
+                own.store(latents.index(stage).load(of_entries).to(operand))
             hopper.fence_async_shared()
             barrier()
             queries, rope_queries = absorbed.index(zero).permute((1, 0)), rotated.index(zero).permute((1, 0))
-            plain = hopper.warpgroup_mma(own, queries, zeros, use_acc=False, is_async=True)
+            nope = hopper.warpgroup_mma(own, queries, zeros, use_acc=False, is_async=True)
             rope = hopper.warpgroup_mma(keys.index(stage), rope_queries, zeros, use_acc=False, is_async=True)
-            plain, rope = hopper.warpgroup_mma_wait(0, (plain, rope))
+            nope, rope = hopper.warpgroup_mma_wait(0, (nope, rope))
             is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_gemms))[:, None] < end - block
-            scores = gl.where(is_key, (plain * kv_scale + rope) * SCALE, float("-inf"))
-            new_top = gl.maximum(top, gl.max(scores, 0))
-            weights, alpha = gl.exp2(scores - new_top[None, :]), gl.exp2(top - new_top)[None, :]
-            probs.index(0).store(weights.to(wide))
-            acc, sums, top = acc * alpha, sums * alpha + weights, new_top
+            scores = gl.where(is_key, (nope * kv_scale + rope) * SCALE, float("-inf"))
+            new_max = gl.maximum(row_max, gl.max(scores, 0))
+            weights, alpha = gl.exp2(scores - new_max[None, :]), gl.exp2(row_max - new_max)[None, :]
+            probs.index(0).store(weights.to(operand))
+            acc, sums, row_max = acc * alpha, sums * alpha + weights, new_max
             hopper.fence_async_shared()
             barrier()
             next_acc = hopper.warpgroup_mma(own.permute((1, 0)), probs.index(zero), acc, is_async=True)
@@ -181,10 +184,10 @@ def _mla_latent_attention_hopper(
         result = gl.permute((acc * (kv_scale / total)[None, :]).to(dtype), (1, 0))
         transposed = gl.allocate_shared_memory(dtype, [GROUP, RANK], SWIZZLED, result)
         targets = partial_ptr + (heads * rows + split).to(gl.int64) * RANK
-        features = gl.arange(0, RANK, gl.SliceLayout(0, COPIED))[None, :]
-        gl.store(targets + features, transposed.load(COPIED), heads < HEADS)
+        features = gl.arange(0, RANK, gl.SliceLayout(0, COALESCED))[None, :]
+        gl.store(targets + features, transposed.load(COALESCED), heads < HEADS)
         columns = gl.arange(0, GROUP, gl.SliceLayout(0, of_gemms))
-        gl.store(lse_ptr + columns * rows + split, top + gl.log2(total), columns < HEADS)
+        gl.store(lse_ptr + columns * rows + split, row_max + gl.log2(total), columns < HEADS)
         barrier()  # the next split's copies may reuse the memory of `transposed`
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ..gluon_names import barrier, function, function_for_any_rows
-from .latent_hopper import COPIED, KEYS, ROPE, SWIZZLED, copy_rows, find_block, prefetch_block
+from .latent_hopper import COALESCED, KEYS, ROPE, SWIZZLED, copy_rows, find_block, prefetch_block
 from .paged_cache import rope_keys
 
 GROUP = 64  # the heads of one program
@@ -31,7 +31,7 @@ _STORED = gl.constexpr(
 @function
 def _load_blocks(
     work: "tl.tuple",
-    pipe: "tl.tuple",
+    ring: "tl.tuple",
     pages: "tl.tuple",
     PAGE_SIZE: gl.constexpr,
     PAGE_STRIDE: gl.constexpr,
@@ -39,10 +39,10 @@ def _load_blocks(
 ) -> None:
     """Copies each block to a buffer once it is `empty`, and marks it `full`. The next block goes to L2."""
     splits_ptr, first, last, _ = work
-    latents, keys, full, empty = pipe
+    latents, keys, full, empty = ring
     cache_ptr, table_ptr, table_stride = pages
-    within = gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))
-    features, count = gl.arange(0, _HALF, gl.SliceLayout(0, COPIED))[None, :], 0
+    within = gl.arange(0, KEYS, gl.SliceLayout(1, COALESCED))
+    features, count = gl.arange(0, _HALF, gl.SliceLayout(0, COALESCED))[None, :], 0
     for split in range(first, last):
         entry = splits_ptr + split * 4
         pages_ptr, end = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride, gl.load(entry + 3)
@@ -69,7 +69,7 @@ def _load_blocks(
 @function
 def _score_blocks(
     work: "tl.tuple",
-    pipe: "tl.tuple",
+    ring: "tl.tuple",
     softmax: "tl.tuple",
     pointers: "tl.tuple",
     kv_scale: gl.tensor,
@@ -83,17 +83,17 @@ def _score_blocks(
     The two rows of `factors` rescale the earlier blocks' sum, and normalise the sum after this block.
     """
     splits_ptr, first, last, rows = work
-    latents, keys, full, empty = pipe
+    latents, keys, full, empty = ring
     probs, factors, ready = softmax
     absorbed_ptr, queries_ptr, lse_ptr = pointers
     of_scores: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     absorbed = gl.allocate_shared_memory(latents.dtype, [2, _GROUP, _HALF], SWIZZLED)
     rotated = gl.allocate_shared_memory(keys.dtype, [1, _GROUP, ROPE], SWIZZLED)
-    top_head, count = gl.program_id(0) * _GROUP, 0
+    first_head, count = gl.program_id(0) * _GROUP, 0
     for split in range(first, last):
         entry = splits_ptr + split * 4
         token, end = gl.load(entry).to(gl.int64), gl.load(entry + 3)
-        read = gl.minimum(top_head + gl.arange(0, _GROUP, gl.SliceLayout(1, COPIED)), HEADS - 1)[:, None]
+        read = gl.minimum(first_head + gl.arange(0, _GROUP, gl.SliceLayout(1, COALESCED)), HEADS - 1)[:, None]
         for half in gl.static_range(2):
             copy_rows(absorbed_ptr + ((token * HEADS + read) * 2 + half) * _HALF, absorbed.index(half))
         copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
@@ -131,14 +131,14 @@ def _score_blocks(
             barrier()
             mbarrier.arrive(ready)
             count += 1
-        heads = top_head + gl.arange(0, _GROUP, gl.SliceLayout(1, of_scores))
+        heads = first_head + gl.arange(0, _GROUP, gl.SliceLayout(1, of_scores))
         gl.store(lse_ptr + heads * rows + split, row_max + gl.log2(row_sum), heads < HEADS)
 
 
 @function
 def _sum_values(
     work: "tl.tuple",
-    pipe: "tl.tuple",
+    ring: "tl.tuple",
     softmax: "tl.tuple",
     partial_ptr: gl.tensor,
     HEADS: gl.constexpr,
@@ -146,7 +146,7 @@ def _sum_values(
 ) -> None:
     """Sums one half of the latents by their probabilities, and writes that half of each split's result."""
     splits_ptr, first, last, rows = work
-    latents, _, _, empty = pipe
+    latents, _, _, empty = ring
     probs, factors, ready = softmax
     of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])  # ptxas refuses 256
     of_rows: gl.constexpr = gl.SliceLayout(1, of_result)
@@ -193,13 +193,13 @@ def _mla_latent_attention_wide(
     ENTRY_SIZE: gl.constexpr,
 ) -> None:
     """Attends 64 heads to each of a program's KV splits. The grid is (group of heads, program)."""
-    wide: gl.constexpr = absorbed_ptr.dtype.element_ty
+    operand: gl.constexpr = absorbed_ptr.dtype.element_ty
     tl.extra.cuda.gdc_launch_dependents()
     own = schedule_ptr + 1 + gl.program_id(1)
     work = splits_ptr, gl.load(own), gl.load(own + 1), rows
-    latents = gl.allocate_shared_memory(wide, [4, KEYS, _HALF], SWIZZLED)
+    latents = gl.allocate_shared_memory(operand, [4, KEYS, _HALF], SWIZZLED)
     keys = gl.allocate_shared_memory(queries_ptr.dtype.element_ty, [2, KEYS, ROPE], SWIZZLED)
-    probs = gl.allocate_shared_memory(wide, [_GROUP, KEYS], SWIZZLED)
+    probs = gl.allocate_shared_memory(operand, [_GROUP, KEYS], SWIZZLED)
     factors = gl.allocate_shared_memory(gl.float32, [2, _GROUP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
@@ -208,15 +208,15 @@ def _mla_latent_attention_wide(
     for stage in gl.static_range(2):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
-    pipe, softmax = (latents, keys, full, empty), (probs, factors, ready)
+    ring, softmax = (latents, keys, full, empty), (probs, factors, ready)
     pointers, pages = (absorbed_ptr, queries_ptr, lse_ptr), (cache_ptr, table_ptr, table_stride)
     tl.extra.cuda.gdc_wait()
     gl.warp_specialize(
         [
-            (_score_blocks, (work, pipe, softmax, pointers, kv_scale, SCALE, HEADS, NOPE, QUERY_STRIDE)),
-            (_sum_values, (work, pipe, softmax, partial_ptr, HEADS, gl.to_tensor(0))),
-            (_sum_values, (work, pipe, softmax, partial_ptr, HEADS, gl.to_tensor(1))),
-            (_load_blocks, (work, pipe, pages, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)),
+            (_score_blocks, (work, ring, softmax, pointers, kv_scale, SCALE, HEADS, NOPE, QUERY_STRIDE)),
+            (_sum_values, (work, ring, softmax, partial_ptr, HEADS, gl.to_tensor(0))),
+            (_sum_values, (work, ring, softmax, partial_ptr, HEADS, gl.to_tensor(1))),
+            (_load_blocks, (work, ring, pages, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)),
         ],
         [4, 4, 4],
         [168, 168, 88],

@@ -33,16 +33,16 @@ def _merged(
     """Returns the mean of `count` consecutive splits, [1, RANK], weighted by their shares of the softmax."""
     # The first split rescales `total` to 0. It starts at 1 so that a padding row does not divide by zero.
     acc, total = tl.zeros((1, RANK), tl.float32), tl.full((1, 1), 1.0, tl.float32)
-    top = tl.full((1, 1), float("-inf"), tl.float32)
+    row_max = tl.full((1, 1), float("-inf"), tl.float32)
     for start in range(0, count, SPLITS):
         splits = start + tl.arange(0, SPLITS)[:, None]
         sources = partial_ptr + splits * RANK + tl.arange(0, RANK)[None, :]
         partials = tl.load(sources, splits < count, 0.0, cache_modifier=".cg")
         lse = tl.load(lse_ptr + splits, splits < count, float("-inf"))
-        new_top = tl.maximum(top, tl.max(lse, 0, keep_dims=True))
-        weights, alpha = tl.exp2(lse - new_top), tl.exp2(top - new_top)
+        new_max = tl.maximum(row_max, tl.max(lse, 0, keep_dims=True))
+        weights, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
         acc = acc * alpha + tl.sum(partials * weights, 0, keep_dims=True)
-        total, top = total * alpha + tl.sum(weights, 0, keep_dims=True), new_top
+        total, row_max = total * alpha + tl.sum(weights, 0, keep_dims=True), new_max
     return acc / total
 
 

@@ -75,6 +75,8 @@ def _mla_store_and_absorb(
 ) -> None:
     """Stores one token in each of the first `rows` programs, and absorbs queries in the others.
 
+    `rows` is the number of tokens, and `rows_ptr` holds their rows of the page table.
+
     A token's `latent`, [RANK + ROPE], is normalised, rotated and written to its page, and the RoPE part of
     its `queries`, [HEADS, NOPE + ROPE], is rotated in place. `absorbed` is [tokens, HEADS, RANK].
     """

@@ -54,7 +54,7 @@ def test_the_dry_run_takes_one_layer_of_each_kind_and_changes_no_answer(tmp_path
     engine = LocalEngine(write_model(tmp_path, family, **fields), disable_radix_cache=True)
     runner, prompts = engine.loaded.runner, random_prompts(20)
     answers = engine.generate(prompts, 2)
-    with runner.only_sample_layers():
+    with runner.only_representative_layers():
         assert list(runner._model.layers) == expected
         runner.forward(SchedulerOutput([TokenSpan(runner.max_running, 0, [0] * 9, Sampling(1))]))
     assert engine.generate(prompts, 2) == answers
