@@ -8,11 +8,11 @@ from .launch import kernel, pdl_launch_and_wait, pdl_options
 
 _BLOCK = 1024
 # Each activation is x * sigmoid(a * x + b * x ** 3), with these a and b.
-LOGIT_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
+SIGMOID_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu": (1.5957691216057308, 1.5957691216057308 * 0.044715)}
 
 
 @kernel
-def gelu_logit(x: tl.tensor) -> tl.tensor:
+def gelu_sigmoid_input(x: tl.tensor) -> tl.tensor:
     """Returns the `y` for which GELU's tanh approximation is `x * sigmoid(y)`."""
     # (1 + tanh(x)) / 2 is sigmoid(2x), and the factor is 2 * sqrt(2 / pi).
     return 1.5957691216057308 * (x + 0.044715 * x * x * x)
@@ -21,7 +21,7 @@ def gelu_logit(x: tl.tensor) -> tl.tensor:
 @kernel
 def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Returns the `Activation` of the float32 `gate`, times `up`."""
-    return gate * tl.sigmoid(gelu_logit(gate) if ACTIVATION == "gelu" else gate) * up
+    return gate * tl.sigmoid(gelu_sigmoid_input(gate) if ACTIVATION == "gelu" else gate) * up
 
 
 @kernel

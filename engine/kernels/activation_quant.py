@@ -18,14 +18,14 @@ from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wa
 from .norm import MAX_SMALL_BLOCK, add_to_residual, count_splits, row_options
 from .reference.scaled import largest_magnitudes
 
-_PIECE = 4096  # the columns that `_quantise_row` loads at once from a row that it reads twice
+_CHUNK = 4096  # the columns that `_quantise_row` loads at once from a row that it reads twice
 
 
 @kernel
 def _magnitudes(row: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Returns the absolute values in float32. INT8 has no NaN, so for it a NaN counts as infinity."""
-    sizes = tl.abs(row.to(tl.float32))
-    return tl.where(sizes == sizes, sizes, float("inf")) if tl.int8 == STORED else sizes
+    magnitudes = tl.abs(row.to(tl.float32))
+    return tl.where(magnitudes == magnitudes, magnitudes, float("inf")) if tl.int8 == STORED else magnitudes
 
 
 @kernel
@@ -50,15 +50,15 @@ def _rounded(
 ) -> tl.tensor:
     """Divides by `scale`, and rounds to the type `STORED`."""
     wide = row.to(tl.float32)
-    steps = wide * tl.div_rn(1.0, scale)
+    quotients = wide * tl.div_rn(1.0, scale)
     if tl.int8 == STORED:
         if DYNAMIC:
-            steps = tl.where((wide == -largest) & (wide < 0), -128.0, steps)
+            quotients = tl.where((wide == -largest) & (wide < 0), -128.0, quotients)
         # Adding 1.5 * 2**23 rounds to the nearest integer, and leaves that integer in the lowest bits.
-        shifted = tl.minimum(tl.maximum(steps, -128.0), 127.0) + 12582912.0
+        shifted = tl.minimum(tl.maximum(quotients, -128.0), 127.0) + 12582912.0
         values = shifted.to(tl.int32, bitcast=True).to(tl.int8)
     else:
-        values = to_fp8(steps, STORED)
+        values = to_fp8(quotients, STORED)
     return values
 
 
@@ -104,19 +104,19 @@ def _quantise_row(
     else:
         row = tl.load(x_ptr + offsets, mask, other=0.0)
     stored: tl.constexpr = out_ptr.dtype.element_ty
-    sizes = _magnitudes(row, stored)
+    magnitudes = _magnitudes(row, stored)
     for start in tl.static_range(BLOCK, WIDTH, BLOCK):
-        piece = tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0)
-        sizes = tl.maximum(sizes, _magnitudes(piece, stored))
-    largest = tl.max(sizes) if largest_ptr is None else tl.load(largest_ptr + token)
+        chunk = tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0)
+        magnitudes = tl.maximum(magnitudes, _magnitudes(chunk, stored))
+    largest = tl.max(magnitudes) if largest_ptr is None else tl.load(largest_ptr + token)
     scale = _scale_for(largest, fixed_scale, residual_ptr is not None, stored)
     tl.store(scales_ptr + token, scale)
-    pieces: tl.tuple = (row,)
+    chunks: tl.tuple = (row,)
     for index in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
-        # The loads stay a few pieces ahead, because none may be moved before an earlier store.
-        for start in tl.static_range(len(pieces) * BLOCK, min(WIDTH, (index + 4) * BLOCK), BLOCK):
-            pieces += (tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0),)
-        values = _rounded(pieces[index], scale, largest, fixed_scale is None, stored)
+        # The loads stay a few chunks ahead, because none may be moved before an earlier store.
+        for start in tl.static_range(len(chunks) * BLOCK, min(WIDTH, (index + 4) * BLOCK), BLOCK):
+            chunks += (tl.load(x_ptr + offsets + start, columns < WIDTH - start, other=0.0),)
+        values = _rounded(chunks[index], scale, largest, fixed_scale is None, stored)
         tl.store(out_ptr + offsets + index * BLOCK, values, columns < WIDTH - index * BLOCK)
 
 
@@ -125,21 +125,23 @@ def quantise_rows(
 ) -> tuple[Tensor, Tensor]:
     """Maps contiguous [tokens, width] to `dtype` (FP8 or INT8), with float32 scales, [tokens, 1]."""
     largest = all_reduce_max(largest_magnitudes(x)) if all_reduce_max else None
-    return _launch(x, (x, None, None, largest), fixed_scale, dtype)
+    return _launch_quantise_row(x, (x, None, None, largest), fixed_scale, dtype)
 
 
 def norm_quantise(
     x: Tensor | None, residual: Tensor, norm: Norm, fixed_scale: float | None, dtype: torch.dtype = FP8
 ) -> tuple[Tensor, Tensor]:
     """Runs `add_norm` and `quantise_rows` in one kernel."""
-    return _launch(residual, (x, residual, norm.weight, None), fixed_scale, dtype, eps=norm.eps)
+    return _launch_quantise_row(residual, (x, residual, norm.weight, None), fixed_scale, dtype, eps=norm.eps)
 
 
 def act_quantise(
     gate_up: Tensor, fixed_scale: float | None, dtype: torch.dtype = FP8, activation: Activation = "silu"
 ) -> tuple[Tensor, Tensor]:
     """Runs `act_and_mul` and `quantise_rows` in one kernel."""
-    return _launch(gate_up, (gate_up, None, None, None), fixed_scale, dtype, activation=activation)
+    return _launch_quantise_row(
+        gate_up, (gate_up, None, None, None), fixed_scale, dtype, activation=activation
+    )
 
 
 class InputQuantiser(NamedTuple):
@@ -166,7 +168,7 @@ class InputQuantiser(NamedTuple):
         return self.plain(self.kernels.act_and_mul(gate_up, activation))
 
 
-def _launch(
+def _launch_quantise_row(
     like: Tensor,
     inputs: Sequence[Tensor | None],
     scale: float | None,
@@ -174,11 +176,12 @@ def _launch(
     eps: float = 0.0,
     activation: Activation | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """`inputs` are the kernel's first four arguments, and `like` gives the shape and the device."""
     tokens, width = len(like), like.shape[1] // 2 if activation else like.shape[1]
     stored = dtype if dtype == torch.int8 else storage_type(like.device)
     out, block = new_rows(like, tokens, width, stored), power_of_two(width)
     if block > MAX_SMALL_BLOCK and inputs[1] is None and not activation:
-        block = _PIECE
+        block = _CHUNK
     scales = like.new_empty(tokens, 1, dtype=torch.float32)
     arguments = *inputs, out, scales, scale, eps, activation, width, block, count_splits(inputs[0])
     _quantise_row[(tokens,)](*arguments, **row_options(block), **pdl_options(like.device))

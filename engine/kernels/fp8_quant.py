@@ -8,6 +8,7 @@ import functools
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from .interface import FP8
 from .launch import kernel
@@ -18,6 +19,11 @@ def storage_type(device: torch.device) -> torch.dtype:
     """Returns the dtype in which kernels on this device take FP8 tensors."""
     has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
     return FP8 if has_fp8 else torch.uint8
+
+
+def as_storage_type(tensor: Tensor) -> Tensor:
+    """Views an FP8 tensor in its device's `storage_type`. Any other tensor is returned as it is."""
+    return tensor.view(storage_type(tensor.device)) if tensor.dtype == FP8 else tensor
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The interface between the model's layers and a device's kernels, and the argument types that they share.
 
-`TritonKernels` implements it for GPUs, and `TorchKernels` in plain PyTorch for the CPU. Attention has an
-interface of its own, in `attention/interface.py`.
+`TritonKernels` implements it for GPUs, and `TorchKernels` in plain PyTorch for the CPU. Attention has
+interfaces of its own, in the `interface.py` of `attention/`, `mla/` and `delta_net/`.
 """
 
 from abc import ABC, abstractmethod
@@ -120,8 +120,8 @@ class MoeSpec(NamedTuple):
     logit_bias: Tensor | None = None  # the bias of the router's GEMM
     correction_bias: Tensor | None = None  # affects which experts are chosen, but not their routing weights
     expert_scales: Tensor | None = None  # multiplies each expert's routing weight
-    # This many of the router's last experts have no weights, and return their input. It is 0 on all ranks but
-    # one, because the ranks' outputs are summed.
+    # LongCat-Flash's zero-computation experts: this many of the router's last experts have no weights, and
+    # return their input. It is 0 on all ranks but one, because the ranks' outputs are summed.
     zero_experts: int = 0
 
 
@@ -153,6 +153,7 @@ class GemmWeights(NamedTuple):
 
     @property
     def has_blocks(self) -> bool:
+        """Whether an output has a scale for each block of inputs, and not just one."""
         return self.scales is not None and len(self.scales) > 1
 
 
@@ -166,8 +167,8 @@ class Norm(NamedTuple):
 class LinearKernel(ABC):
     """The GEMM of one linear layer, bound to that layer's weights.
 
-    The main subclasses are `TorchLinear`, `HopperLinear`, `ScaledLinear` and `LoraLinear`, and `gemm/cpu.py`
-    has those of the CPU.
+    The main subclasses are `TorchLinear`, `HopperLinear`, `ScaledLinear`, `PackedLinear` and `LoraLinear`.
+    `gemm/cpu.py` has those of the CPU.
 
     A subclass must implement `forward`. The other methods run the GEMM together with a neighbouring
     operation. By default they launch each separately, and a subclass overrides those that it can fuse.
@@ -230,9 +231,11 @@ class SharedExperts(NamedTuple):
     gate_up: LinearKernel
     down: LinearKernel
     gate_weight: Tensor | None  # [1, hidden]: the sigmoid of this projection scales the MLP's output
-    matrices: tuple[Tensor, Tensor] | None  # those of both GEMMs, if unquantised and without bias or LoRA
+    # The weights of both GEMMs, if they are unquantised and have no bias or LoRA. `moe/gemv.py` fuses them.
+    matrices: tuple[Tensor, Tensor] | None
 
     def forward(self, kernels: "Kernels", x: Tensor) -> Tensor:
+        """Maps the normalised [tokens, hidden] to the shared experts' output, of the same shape."""
         out = self.down.act_forward(self.gate_up.forward(x))
         if self.gate_weight is None:
             return out

@@ -28,7 +28,8 @@ os.environ["DISABLE_MMA_V3"] = "0"
 kernel: Callable[..., Any] = triton.jit
 # Triton would otherwise compile anew when the argument `rows` is 1, or a multiple of 16.
 kernel_for_any_rows: Callable[..., Any] = triton.jit(do_not_specialize=["rows"])
-MAX_SPARE_ROWS = 256
+MAX_SPARE_ROWS = 256  # see `new_rows`
+MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
 
 
 class Tiling(NamedTuple):
@@ -68,6 +69,7 @@ def pdl_wait_if_first(PDL: tl.constexpr) -> None:
 
 @kernel
 def pdl_launch_and_wait(PDL: tl.constexpr) -> None:
+    """Allows the next kernel to start, and then waits for the previous one."""
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
 
@@ -94,7 +96,11 @@ def without_wgmma() -> Iterator[None]:
 
 
 def new_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Allocates a GEMM's input, [rows, width], followed by spare rows. TMA is slow past a tensor's end."""
+    """Allocates a GEMM's input, [rows, width], with uninitialised spare rows after it.
+
+    A TMA load that passes the end of its tensor is slow, so the GEMM's last block of rows reads the spare
+    rows instead (see `with_spare_rows`). It stores no results for them.
+    """
     return like.new_empty(rows + min(rows + 16, MAX_SPARE_ROWS), width, dtype=dtype)[:rows]
 
 
@@ -105,4 +111,5 @@ def with_spare_rows(x: Tensor) -> Tensor:
 
 
 def power_of_two(at_least: int) -> int:
+    """Rounds up to a power of two."""
     return 1 << (at_least - 1).bit_length()

@@ -6,7 +6,7 @@ from torch import Tensor
 from .interface import Norm
 from .launch import kernel, new_rows, pdl_launch_dependents, pdl_options, pdl_wait, power_of_two
 
-MAX_SMALL_BLOCK = 8192
+MAX_SMALL_BLOCK = 8192  # the widest row that a program can hold under the register limit of `row_options`
 
 
 @kernel
@@ -17,9 +17,7 @@ def add_to_residual(
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Adds `update`, [SPLITS, tokens, WIDTH], to this program's row of `residual`, and returns the float32
-    sum.
-    """
+    """Adds `update`, [SPLITS, tokens, WIDTH], to this program's row of `residual`, and returns the sum."""
     mask = tl.arange(0, BLOCK) < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, BLOCK)
     total = tl.load(residual_ptr + offsets, mask, other=0.0).to(tl.float32)

@@ -4,22 +4,20 @@ from typing import NamedTuple
 
 import torch
 
-# Gluon's API changes between releases, so the Gluon GEMM is used only with those that it has run on.
+# Gluon's API changes between releases, so the Gluon kernels are used only with these.
 # pyproject.toml allows the same releases.
 TESTED_TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 _HOPPER = 9
 
 
 def has_tuned_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the tuned tile sizes and our Hopper kernels apply.
-
-    They do for 16-bit models on Hopper.
-    """
+    """Whether the tuned tile sizes and our Hopper kernels apply, as they do for 16-bit models on Hopper."""
     is_hopper = device.type == "cuda" and torch.cuda.get_device_properties(device).major == _HOPPER
     return is_hopper and dtype.itemsize == 2
 
 
 def triton_is_tested() -> bool:
+    """Whether the installed Triton is a release on which the Gluon kernels may be imported."""
     return _triton_version().startswith(tuple(f"{release}." for release in TESTED_TRITON_RELEASES))
 
 

@@ -11,7 +11,7 @@ from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends, MhaBackend, MhaHeadShape
 from .delta_net.backend import TritonDeltaNetBackend
 from .delta_net.interface import DeltaNetBackend, DeltaNetShape
-from .gemm.dispatch import HopperLinear, runs_on_hopper, warmup_rows
+from .gemm.dispatch import HopperLinear, hopper_supports, warmup_rows
 from .gemm.scaled import ScaledLinear
 from .interface import (
     ExpertWeights,
@@ -77,7 +77,7 @@ class TritonKernels:
 
     def scaled_linear(self, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         fallback = ScaledLinear(self, matrix, bias, dtype, self._tuned)
-        return self._hopper_linear(fallback, dtype) if self._tuned and runs_on_hopper(matrix) else fallback
+        return self._hopper_linear(fallback, dtype) if self._tuned and hopper_supports(matrix) else fallback
 
     def _hopper_linear(self, fallback: TorchLinear | ScaledLinear, dtype: torch.dtype) -> LinearKernel:
         linear = HopperLinear(self, fallback, dtype)

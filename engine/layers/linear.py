@@ -39,7 +39,7 @@ class Linear(Layer):
 
     def finish(self) -> None:
         self.method.finish(self.bias, self.ctx.collectives.all_reduce_max)
-        if self.method.kernel.is_repacked:  # the table's views would keep the original matrix alive
+        if self.method.kernel.is_repacked:  # `parameters` has views that keep the original matrix alive
             self.parameters = None
 
     def size_bytes(self) -> int:

@@ -54,8 +54,10 @@ class FusedMoe(Layer):
         unless the checkpoint has them in the model's dtype.
         """
         stored = self.ctx.checkpoint.dtype_of(f"{self.router_module}.weight")
-        is_narrow = stored is None or UNQUANTIZED_DTYPES.get(stored) == self.ctx.dtype
-        self.router_weight = self.ctx.empty(*self._router.shape, dtype=None if is_narrow else torch.float32)
+        has_model_dtype = stored is None or UNQUANTIZED_DTYPES.get(stored) == self.ctx.dtype
+        self.router_weight = self.ctx.empty(
+            *self._router.shape, dtype=None if has_model_dtype else torch.float32
+        )
         parameters = self._router.weight_parameters(self.router_weight, self.ctx.quant.load_dequantized)
 
         def for_each_expert(name: str | None) -> Tensor | None:
@@ -90,14 +92,14 @@ class FusedMoe(Layer):
             ),
             self.ctx.collectives.all_reduce_max,
         )
-        if self.method.kernel.is_repacked:  # the table's views would keep the original experts alive
+        if self.method.kernel.is_repacked:  # `parameters` has views that keep the original experts alive
             self.parameters = None
 
     def size_bytes(self) -> int:
         return self._router.numel * torch.float32.itemsize + self.method.size_bytes()
 
     def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor | None:
-        """Like `Mlp.forward`."""
+        """Adds `update` to `residual`, and returns this rank's part of the output, as `Mlp.forward` does."""
         if self.router_norm:
             return self.forward_unfused(update, residual)
         norm, shared = self.norm.kernel_args, self._bind_shared_experts()

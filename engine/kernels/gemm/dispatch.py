@@ -33,7 +33,7 @@ if HAS_GLUON_GEMM:
     from . import hopper
 
 
-def runs_on_hopper(matrix: ScaledMatrix) -> bool:
+def hopper_supports(matrix: ScaledMatrix) -> bool:
     """Whether the Gluon GEMM has this format. It takes blocks of 128 columns, but not with INT8 inputs."""
     is_int8_w8a8 = matrix.quantizes_inputs and matrix.values.dtype == torch.int8
     return len(matrix.scales) == 1 or (matrix.group == SWIZZLE_BYTES and not is_int8_w8a8)
@@ -54,8 +54,8 @@ class HopperLinear(LinearKernel):
             self._weights, self._inputs = GemmWeights(fallback.weight, fallback.bias), InputQuantiser(kernels)
         self.has_cublas = isinstance(fallback, TorchLinear) or fallback.fits_cublas
         values, is_scaled = self._weights.values, self._weights.scales is not None
-        (n, k), widens = values.shape, is_scaled and not self._inputs.dtype
-        self.matrix = Matrix(n, k, values.itemsize, widens, self._inputs.dtype == torch.int8)
+        (n, k), is_w8a16 = values.shape, is_scaled and not self._inputs.dtype
+        self.matrix = Matrix(n, k, values.itemsize, is_w8a16, self._inputs.dtype == torch.int8)
         has_gemv = not (self._inputs.dtype or self._weights.has_blocks)
         self._gemv_tiling = gemv.tiling_for(n, k, values.itemsize) if has_gemv else None
 

@@ -22,7 +22,7 @@ from ..interface import Activation, GemmWeights, Norm
 from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait
 
 _MAX_K = 32_768  # a longer input row does not fit the registers
-_SHORT_ROW_BYTES, _LONG_ROW_BYTES = 12_288, 32_768
+_SHORT_ROW_BYTES, _LONG_ROW_BYTES = 12_288, 32_768  # between these, a tile has two rows instead of four
 # With 16 inputs a thread, the compiler takes 64 to 72 registers. At 64, an SM holds 32 warps instead of 24.
 _MAX_REGISTERS = 64
 _constexpr_function: Callable[..., Any] = triton.constexpr_function
@@ -59,6 +59,7 @@ def _per_thread(remaining: int, threads: int, most: int) -> int:
 def _load_chunk(
     row_ptr: tl.tensor, start: tl.constexpr, K: tl.constexpr, THREADS: tl.constexpr, VEC: tl.constexpr
 ) -> tl.tensor:
+    """Loads one of `_load_row`'s chunks, from column `start` on."""
     at = start + tl.arange(0, THREADS)[:, None] * VEC + tl.arange(0, 8 if VEC == 16 else VEC)[None, :]
     chunk = tl.load(row_ptr + at, at < K, other=0.0)
     if VEC == 16:
@@ -126,11 +127,10 @@ def _gemv(
     ACCUMULATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Multiplies `x`, [K], by `TILES` tiles of weights, [BLOCK_N, K], and writes their part of `out`,
-    [WIDTH].
+    """Multiplies `x`, [K], by `TILES` tiles of weights, [BLOCK_N, K], into their part of `out`, [WIDTH].
 
     With a gated `ACTIVATION`, a tile alternates gate rows and up rows. If the outputs do not divide evenly,
-    the last program starts early, and stores only those that are its own.
+    the last program overlaps the one before it, and stores only its own outputs.
     """
     GATED: tl.constexpr = ACTIVATION is not None
     is_scaled: tl.constexpr = scales_ptr is not None

@@ -12,19 +12,21 @@ A program loops over jobs. A job is up to three tiles of 64 outputs, for one blo
 Each tile has a consumer warpgroup, which runs independently and so fills the others' stalls. A producer
 warpgroup refills the pipeline, except with blocks of 256 rows, where the first consumer does.
 
+A "line" is 128 bytes of a row of weights, and a "step" is the part of K that one stage holds: one, two or
+four lines. Gluon's shapes are powers of two, so a block of 96 rows comes in two "pieces" of 64 and 32.
+
 The matrix's shape, the division into jobs, the bias and the activation are run-time arguments. A model thus
 compiles one variant of the kernel for each size of row block.
 
 The functions pass two tuples around. `pipe` is the weights' buffers, the inputs' buffers, the `full` and
-`empty` barriers, and the tiles of a stage. `sizes` is `rows`, `tiles`, `groups`, `steps`, `splits`, `stages`,
-`width` and `gated`, as `_hopper_gemm` receives them.
+`empty` barriers, and the tiles of a stage. `sizes` is `rows`, `tiles`, `tile_groups`, `steps`, `splits`,
+`stages`, `width` and `gated`, as `_hopper_gemm` receives them.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -33,8 +35,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..activation import LOGIT_COEFFICIENTS
-from ..gluon_names import tma_load
+from ..activation import SIGMOID_COEFFICIENTS
+from ..gluon_names import constexpr_function, function, tma_load
 from ..interface import Activation, GemmWeights
 from ..launch import new_rows, with_spare_rows
 from .hopper_tiling import BLOCK_N, MAX_TILES, STORE_BLOCK, SWIZZLE_BYTES, Tiling
@@ -43,56 +45,54 @@ _BLOCK_N, _STORE_BLOCK = gl.constexpr(BLOCK_N), gl.constexpr(STORE_BLOCK)
 _LINE = gl.constexpr(SWIZZLE_BYTES)  # the columns in a line of 8-bit weights, and in a block of scales
 _MAX_TILES = gl.constexpr(MAX_TILES)
 _GROUP_M = gl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
-_SCALE_WINDOW = gl.constexpr(8)  # the blocks whose scales a warpgroup loads at once
+_SCALES_AHEAD = gl.constexpr(8)  # the blocks whose scales a warpgroup loads at once
 _LOG2_E = 1.4426950408889634
 
-_function: Callable[..., Any] = gluon.jit
-_constexpr_function: Callable[..., Any] = triton.constexpr_function
-_RUN_TIME = "rows tiles groups steps splits stages blocks gated has_bias after_norm pause"
-_kernel: Callable[..., Any] = gluon.jit(do_not_specialize=_RUN_TIME.split())
+_UNSPECIALISED = "rows tiles tile_groups steps splits stages scale_blocks gated has_bias after_norm pause"
+_kernel: Callable[..., Any] = gluon.jit(do_not_specialize=_UNSPECIALISED.split())
 
 
-@_function
+@function
 def _job(index: gl.tensor, sizes: "tl.tuple", BLOCK_M: gl.constexpr) -> "tl.tuple":
     """Returns a job's first and end step along K, first row, first tile, number of tiles, and K split.
 
-    The tiles are dealt out evenly among the `groups`, and the steps among the `splits`. Past the last job,
-    the number of tiles is 0.
+    The tiles are divided evenly among the `tile_groups`, and the steps among the `splits`. Past the last
+    job, the number of tiles is 0.
     """
-    rows, tiles, groups, steps, splits, _, _, _ = sizes
-    blocks = gl.cdiv(rows, BLOCK_M)
-    split, index = index // (blocks * groups), index % (blocks * groups)
-    band = index // (_GROUP_M * groups) * _GROUP_M
-    within, size = index - band * groups, gl.minimum(blocks - band, _GROUP_M)
-    group, each, spare = within // size, tiles // groups, tiles % groups
+    rows, tiles, tile_groups, steps, splits, _, _, _ = sizes
+    row_blocks = gl.cdiv(rows, BLOCK_M)
+    split, index = index // (row_blocks * tile_groups), index % (row_blocks * tile_groups)
+    band = index // (_GROUP_M * tile_groups) * _GROUP_M
+    within, size = index - band * tile_groups, gl.minimum(row_blocks - band, _GROUP_M)
+    group, each, spare = within // size, tiles // tile_groups, tiles % tile_groups
     first, count = group * each + gl.minimum(group, spare), each + (group < spare).to(gl.int32)
     row = (band + within % size) * BLOCK_M
     begin, end = split * steps // splits, (split + 1) * steps // splits
     return begin, end, row, first, gl.where(split < splits, count, 0), split
 
 
-@_function
+@function
 def _count_jobs(sizes: "tl.tuple", BLOCK_M: gl.constexpr) -> gl.tensor:
-    rows, _, groups, _, splits, _, _, _ = sizes
-    return gl.cdiv(rows, BLOCK_M) * groups * splits
+    rows, _, tile_groups, _, splits, _, _, _ = sizes
+    return gl.cdiv(rows, BLOCK_M) * tile_groups * splits
 
 
-@_function
+@function
 def _next_stage(stage: gl.tensor, phase: gl.tensor, sizes: "tl.tuple") -> "tl.tuple":
     _, _, _, _, _, stages, _, _ = sizes
     wraps = stage + 1 == stages
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
-@_function
+@function
 def _first_output(tile: gl.tensor, sizes: "tl.tuple") -> gl.tensor:
     """Returns the first output column of a tile. A ragged last tile overlaps the one before it."""
     _, _, _, _, _, _, width, gated = sizes
-    span = gl.where(gated != 0, _BLOCK_N // 2, _BLOCK_N)
-    return gl.minimum(tile * span, width - span)
+    tile_width = gl.where(gated != 0, _BLOCK_N // 2, _BLOCK_N)
+    return gl.minimum(tile * tile_width, width - tile_width)
 
 
-@_function
+@function
 def _load_weights(
     sources: "tl.tuple",
     pipe: "tl.tuple",
@@ -114,7 +114,7 @@ def _load_weights(
                 tma_load(weights, at, full.index(stage), buffers.index(stage * stage_tiles + tile))
 
 
-@_function
+@function
 def _load_inputs(xs: "tl.tuple", pipe: "tl.tuple", row: gl.tensor, stage: gl.tensor, step: gl.tensor) -> None:
     """Starts the TMA loads of a stage's inputs."""
     _, x_buffers, full, _, _ = pipe
@@ -123,7 +123,7 @@ def _load_inputs(xs: "tl.tuple", pipe: "tl.tuple", row: gl.tensor, stage: gl.ten
         tma_load(xs[piece], at, full.index(stage), x_buffers[piece].index(stage))
 
 
-@_function
+@function
 def _load_first_inputs(xs: "tl.tuple", pipe: "tl.tuple", sizes: "tl.tuple", job: "tl.tuple") -> None:
     """Waits for the previous kernel, and then loads the inputs for the weights that fill the pipeline."""
     begin, _, row, _, _, _ = job
@@ -134,7 +134,7 @@ def _load_first_inputs(xs: "tl.tuple", pipe: "tl.tuple", sizes: "tl.tuple", job:
         _load_inputs(xs, pipe, row, stage, begin + stage)
 
 
-@_function
+@function
 def _produce(sources: "tl.tuple", pipe: "tl.tuple", sizes: "tl.tuple", BLOCK_M: gl.constexpr) -> None:
     """The producer's loop, which refills each stage once all consumers have used it."""
     _, _, _, empty, _ = pipe
@@ -154,7 +154,7 @@ def _produce(sources: "tl.tuple", pipe: "tl.tuple", sizes: "tl.tuple", BLOCK_M: 
             stage, phase = _next_stage(stage, phase, sizes)
 
 
-@_function
+@function
 def _refill(
     loader: "tl.tuple", pipe: "tl.tuple", sizes: "tl.tuple", stage: gl.tensor, used: gl.tensor
 ) -> None:
@@ -173,7 +173,7 @@ def _refill(
         _load_inputs(sources[1], pipe, row, stage, step)
 
 
-@_function
+@function
 def _pause(cycles: gl.tensor) -> None:
     """Spins for this many clock cycles."""
     code: gl.constexpr = (
@@ -183,7 +183,7 @@ def _pause(cycles: gl.tensor) -> None:
     gl.inline_asm_elementwise(code, "=&r,r", [cycles], gl.int32, False, 1)
 
 
-@_function
+@function
 def _weight_rows(output: gl.tensor, sizes: "tl.tuple", layout: gl.constexpr) -> gl.tensor:
     """Returns the 64 rows of the weights that make up the tile which starts at `output`.
 
@@ -194,7 +194,7 @@ def _weight_rows(output: gl.tensor, sizes: "tl.tuple", layout: gl.constexpr) -> 
     return output + gl.where(gated != 0, own // 8 % 2 * width + own // 16 * 8 + own % 8, own)
 
 
-@_function
+@function
 def _act_and_mul(acc: gl.tensor, linear: gl.tensor, cubic: gl.tensor) -> gl.tensor:
     """Maps a gated tile, [64, rows], to gate * up / (1 + 2 ** (linear * gate + cubic * gate ** 3))."""
     BLOCK_M: gl.constexpr = acc.shape[1]
@@ -205,7 +205,7 @@ def _act_and_mul(acc: gl.tensor, linear: gl.tensor, cubic: gl.tensor) -> gl.tens
     return gl.reshape(gate * sigmoid * up, [_BLOCK_N // 2, BLOCK_M])
 
 
-@_function
+@function
 def _store(acc: gl.tensor, out_ptr: gl.tensor, rows: gl.tensor, width: gl.tensor) -> None:
     """Stores [outputs, rows] transposed. It halves a large block, so that it needs little shared memory."""
     written: gl.constexpr = acc.shape[0]
@@ -223,7 +223,7 @@ def _store(acc: gl.tensor, out_ptr: gl.tensor, rows: gl.tensor, width: gl.tensor
         gl.store(target, gl.convert_layout(acc, layout), tokens < rows)
 
 
-@_function
+@function
 def _zeros(inputs: gl.shared_memory_descriptor) -> gl.tensor:
     """Returns a zeroed accumulator for one piece of rows, in WGMMA's layout."""
     BLOCK_M: gl.constexpr = inputs.shape[1]
@@ -233,34 +233,34 @@ def _zeros(inputs: gl.shared_memory_descriptor) -> gl.tensor:
     return gl.zeros([_BLOCK_N, BLOCK_M], gl.int32 if inputs.dtype == gl.int8 else gl.float32, layout)
 
 
-@_function
+@function
 def _per_output(values: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """Shapes one value for each output, [64], so that it broadcasts over `acc`."""
     return gl.convert_layout(values, gl.SliceLayout(1, acc.type.layout))[:, None]
 
 
-@_function
-def _load_window(source: "tl.tuple", block: gl.tensor) -> gl.tensor:
+@function
+def _load_next_scales(source: "tl.tuple", block: gl.tensor) -> gl.tensor:
     """Loads a tile's scales for eight blocks from `block` on, as [64, 8]. Past the job's end they are 1."""
     scales_ptr, own, n, end = source
-    blocks = block + gl.arange(0, _SCALE_WINDOW, gl.SliceLayout(0, own.type.layout.parent))[None, :]
+    blocks = block + gl.arange(0, _SCALES_AHEAD, gl.SliceLayout(0, own.type.layout.parent))[None, :]
     return gl.load(scales_ptr + (blocks * n + own[:, None]), blocks < end, other=1.0)
 
 
-@_function
+@function
 def _nonzero(scales: gl.tensor) -> gl.tensor:
     """Makes scales safe to divide by. A block of zeros may have a scale of 0."""
     return gl.where(gl.abs(scales) < 2.0**-60, 2.0**-60, scales)
 
 
-@_function
-def _window_column(window: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """Returns one block's scales from a window, as [64] in the layout of `like`."""
-    picked = gl.gather(window, (gl.zeros_like(like).to(gl.int32) + column)[:, None], 1)
+@function
+def _scales_of_block(next_scales: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Returns one block's column of `_load_next_scales`, as [64] in the layout of `like`."""
+    picked = gl.gather(next_scales, (gl.zeros_like(like).to(gl.int32) + column)[:, None], 1)
     return _nonzero(gl.convert_layout(gl.reshape(picked, [_BLOCK_N]), like.type.layout, assert_trivial=True))
 
 
-@_constexpr_function
+@constexpr_function
 def _widening_code(narrow: gl.dtype, wide: gl.dtype) -> str:
     """Returns PTX that converts the four 8-bit values in $2 to two pairs, $0 and $1, exactly.
 
@@ -286,7 +286,7 @@ def _widening_code(narrow: gl.dtype, wide: gl.dtype) -> str:
     return f"{{.reg .b32 a, b, low; {low} {high} mov.b32 $0, low;}}"
 
 
-@_function
+@function
 def _start_mma(
     pipe: "tl.tuple",
     stage: gl.tensor,
@@ -316,7 +316,7 @@ def _start_mma(
     return running
 
 
-@_function
+@function
 def _wait_for_mma(running: "tl.tuple") -> "tl.tuple":
     accs: tl.tuple = ()
     for piece in gl.static_range(len(running)):
@@ -324,7 +324,7 @@ def _wait_for_mma(running: "tl.tuple") -> "tl.tuple":
     return accs
 
 
-@_function
+@function
 def _rescaled(accs: "tl.tuple", factors: gl.tensor) -> "tl.tuple":
     scaled: tl.tuple = ()
     for piece in gl.static_range(len(accs)):
@@ -332,7 +332,7 @@ def _rescaled(accs: "tl.tuple", factors: gl.tensor) -> "tl.tuple":
     return scaled
 
 
-@_function
+@function
 def _sum_steps(
     pipe: "tl.tuple",
     sizes: "tl.tuple",
@@ -340,30 +340,30 @@ def _sum_steps(
     tile: gl.tensor,
     begin: gl.tensor,
     end: gl.tensor,
-    window: gl.tensor | None,
+    next_scales: gl.tensor | None,
     loader: "tl.tuple | None",
 ) -> "tl.tuple":
     """Adds a range of steps to the accumulators. `state` is those, the scales, the stage and the phase.
 
     With block scales, an accumulator holds the sum so far divided by the current block's scale, so that WGMMA
-    can add the block to it directly. That needs half the registers of a second accumulator. `window` has the
-    scales of the blocks that follow. A consumer with a `loader` also refills the stages.
+    can add the block to it directly. That needs half the registers of a second accumulator. `next_scales` has
+    the scales of the blocks that follow. A consumer with a `loader` also refills the stages.
     """
     buffers, x_buffers, full, empty, _ = pipe
     accs, scales, stage, phase = state
     BLOCK_K: gl.constexpr = x_buffers[0].shape[2]
-    COLUMNS: gl.constexpr = BLOCK_K if window is None and buffers.dtype == x_buffers[0].dtype else _LINE
+    COLUMNS: gl.constexpr = BLOCK_K if next_scales is None and buffers.dtype == x_buffers[0].dtype else _LINE
     for step in range(begin, end):
         mbarrier.wait(full.index(stage), phase)
         running = accs
         for start in gl.static_range(0, BLOCK_K, COLUMNS):
             running = _start_mma(pipe, stage, tile, running, start, COLUMNS)
-            if window is not None:
+            if next_scales is not None:
                 column = (step - begin) * (BLOCK_K // _LINE) + start // _LINE
-                following = _window_column(window, column, scales)
+                following = _scales_of_block(next_scales, column, scales)
                 ratios, scales = scales / following, following
                 running = _rescaled(_wait_for_mma(running), ratios)
-        accs = _wait_for_mma(running) if window is None else running
+        accs = _wait_for_mma(running) if next_scales is None else running
         if loader is None:
             mbarrier.arrive(empty.index(stage))
         else:
@@ -373,7 +373,7 @@ def _sum_steps(
     return accs, scales, stage, phase
 
 
-@_function
+@function
 def _consume(
     pipe: "tl.tuple",
     sizes: "tl.tuple",
@@ -391,7 +391,7 @@ def _consume(
     """
     _, x_buffers, full, empty, _ = pipe
     rows, _, _, _, _, _, width, gated = sizes
-    bias_ptr, has_bias, out_ptr, blocks, linear, cubic = epilogue
+    bias_ptr, has_bias, out_ptr, scale_blocks, linear, cubic = epilogue
     zeros: tl.tuple = ()
     for piece in gl.static_range(len(x_buffers)):
         zeros += (_zeros(x_buffers[piece]),)
@@ -412,9 +412,9 @@ def _consume(
             bias = gl.load(bias_ptr + own, (has_bias != 0) & (split == 0), other=0.0)
             if BLOCK_SCALES:
                 LINES: gl.constexpr = x_buffers[0].shape[2] // _LINE
-                source = scales_ptr, own, width << gated, gl.minimum(end * LINES, blocks)
+                source = scales_ptr, own, width << gated, gl.minimum(end * LINES, scale_blocks)
                 scales = gl.load(scales_ptr + (begin * LINES * source[2] + own))
-                upcoming = _load_window(source, begin * LINES + 1)
+                upcoming = _load_next_scales(source, begin * LINES + 1)
             else:
                 scales = 1.0 if scales_ptr is None else gl.load(scales_ptr + own)
             if sources is not None:
@@ -433,12 +433,14 @@ def _consume(
                     x_scales += (gl.load(x_scales_ptr + tokens, tokens < rows, other=0.0),)
             state = zeros, _nonzero(scales) if BLOCK_SCALES else scales, stage, phase
             if BLOCK_SCALES:
-                for start in range(begin, end, _SCALE_WINDOW // LINES):
-                    window, upcoming = upcoming, _load_window(source, start * LINES + _SCALE_WINDOW + 1)
-                    stop = gl.minimum(start + _SCALE_WINDOW // LINES, end)
+                for start in range(begin, end, _SCALES_AHEAD // LINES):
+                    next_scales = upcoming
+                    upcoming = _load_next_scales(source, start * LINES + _SCALES_AHEAD + 1)
+                    stop = gl.minimum(start + _SCALES_AHEAD // LINES, end)
                     state = _sum_steps(
-                        pipe, sizes, state, tile, start, stop, window, None if sources is None else loader
-                    )
+                        pipe, sizes, state, tile, start, stop, next_scales,
+                        None if sources is None else loader,
+                    )  # fmt: skip
             else:
                 state = _sum_steps(
                     pipe, sizes, state, tile, begin, end, None, None if sources is None else loader
@@ -463,7 +465,7 @@ def _consume(
                     _store(acc.to(out_ptr.dtype.element_ty), target, rows - top, width)
 
 
-@_function
+@function
 def _start_warpgroups(
     consumer: "tl.tuple",
     sources: "tl.tuple",
@@ -508,11 +510,11 @@ def _hopper_gemm(
     width: int,
     rows: int,
     tiles: int,
-    groups: int,
+    tile_groups: int,
     steps: int,
     splits: int,
     stages: int,
-    blocks: int,
+    scale_blocks: int,
     has_bias: int,
     gated: int,
     linear: float,
@@ -528,12 +530,11 @@ def _hopper_gemm(
     """Multiplies `x`, [rows, k], by `weights`, [n, k], and writes `out`, [splits, rows, width].
 
     A block's rows come in one or two pieces, `x` and `x_rest`, each a power of two. `multiply` describes the
-    view of the weights. With `BLOCK_SCALES`, `scales` is [blocks, n] with one block for each line of K. K
-    takes `steps` stages. If `gated`, the activation is `_act_and_mul`.
+    view of the weights. With `BLOCK_SCALES`, `scales` is [scale_blocks, n], with a block for each line of K.
+    If `gated`, `_act_and_mul` applies the activation that `linear` and `cubic` define.
 
-    Loads beyond what the memory bus can carry delay all other loads. So if the GEMM comes `after_norm`, its
-    first loads are `pause` cycles apart to let the norm through, and the next kernel, which may be a GEMM
-    too, may not start early.
+    If the GEMM comes `after_norm`, its early loads would saturate the memory bus and delay the norm that it
+    waits for. So it spaces them `pause` cycles apart, and lets the next kernel start only after the norm.
     """
     BLOCK_M: gl.constexpr = x.block_type.shape[0] + (0 if x_rest is None else x_rest.block_type.shape[0])
     xs = (x,) if x_rest is None else (x, x_rest)
@@ -552,8 +553,8 @@ def _hopper_gemm(
         mbarrier.init(empty.index(stage), count=_MAX_TILES if HAS_PRODUCER else _MAX_TILES - 1)
     hopper.fence_async_shared()
 
-    sources, pipe = (weights, xs), (buffers, x_buffers, full, empty, gl.cdiv(tiles, groups))
-    sizes = rows, tiles, groups, steps, splits, stages, width, gated
+    sources, pipe = (weights, xs), (buffers, x_buffers, full, empty, gl.cdiv(tiles, tile_groups))
+    sizes = rows, tiles, tile_groups, steps, splits, stages, width, gated
     job = _job(gl.program_id(0), sizes, BLOCK_M)
     if after_norm == 0:
         tl.extra.cuda.gdc_launch_dependents()
@@ -561,7 +562,7 @@ def _hopper_gemm(
         if step > 0:
             _pause(pause)
         _load_weights(sources, pipe, sizes, job, step, job[0] + step)
-    epilogue = bias_ptr, has_bias, out_ptr, blocks, linear, cubic
+    epilogue = bias_ptr, has_bias, out_ptr, scale_blocks, linear, cubic
     # The tuple must be written inline: in a variable, Gluon would lose its None and constant members.
     _start_warpgroups(
         (pipe, sizes, epilogue, x_scales_ptr, scales_ptr, BLOCK_SCALES, BLOCK_M),
@@ -595,11 +596,11 @@ def multiply(
     """
     (rows, k), (values, bias, scales), variant = x.shape, weights, tiling.variant
     n, block_k = len(values), variant.lines * SWIZZLE_BYTES // values.itemsize
-    width, span = (n // 2, BLOCK_N // 2) if activation else (n, BLOCK_N)
+    width, tile_width = (n // 2, BLOCK_N // 2) if activation else (n, BLOCK_N)
     # A tile may start at any row. It is four runs of 16 rows, each of which is two runs of 8: consecutive
     # rows, or gate rows and their up rows.
-    strides = [k, span // 4 * k, (width if activation else 8) * k, k, 1]
-    matrix = _descriptor(values, [width - span + 1, 4, 2, 8, k], strides, [1, 4, 2, 8, block_k])
+    strides = [k, tile_width // 4 * k, (width if activation else 8) * k, k, 1]
+    matrix = _descriptor(values, [width - tile_width + 1, 4, 2, 8, k], strides, [1, 4, 2, 8, block_k])
     if activation:
         out = new_rows(x, rows, width, dtype)[None]
     else:
@@ -610,9 +611,9 @@ def multiply(
         for size in (largest_piece, variant.block_m - largest_piece)
     ]
     tensors = *pieces, matrix, x_scales, scales, out if bias is None else bias, out
-    jobs = -(-n // BLOCK_N), tiling.groups, -(-k // block_k), tiling.splits, tiling.stages
-    logit = (-_LOG2_E * each for each in LOGIT_COEFFICIENTS[activation or "silu"])
-    epilogue = -(-k // SWIZZLE_BYTES), int(bias is not None), int(activation is not None), *logit
+    jobs = -(-n // BLOCK_N), tiling.tile_groups, -(-k // block_k), tiling.splits, tiling.stages
+    coefficients = (-_LOG2_E * each for each in SIGMOID_COEFFICIENTS[activation or "silu"])
+    epilogue = -(-k // SWIZZLE_BYTES), int(bias is not None), int(activation is not None), *coefficients
     _hopper_gemm[(tiling.programs,)](
         *(*tensors, width, rows, *jobs, *epilogue, int(tiling.after_norm), tiling.pause),
         *(variant.has_producer, variant.tile_slots, variant.max_stages),

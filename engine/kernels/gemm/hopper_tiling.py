@@ -1,7 +1,7 @@
 """Chooses the tiling of the GEMM in `hopper.py`, by a cost model. `dispatch.py` calls it.
 
 The model estimates clock cycles, and was checked against CUDA graphs of whole layers on an H200. "Rows" are
-the GEMM's M, which is the number of tokens.
+the GEMM's M, which is the number of tokens. `hopper.py` defines jobs, lines, steps and pieces.
 """
 
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 BLOCK_N = 64  # the outputs of a tile, which is the height of one WGMMA instruction
-SWIZZLE_BYTES = 128  # a "line": the part of a row of weights in units of which shared memory is laid out
+SWIZZLE_BYTES = 128  # the bytes of a line, which is the width of shared memory's swizzle
 STORE_BLOCK = 4096  # the most results that a warpgroup transposes and stores at once
 MAX_TILES = 3  # of a job; each has a consumer warpgroup, and they share the job's inputs
 FEW_ROWS = 512  # up to here the GEMM takes every batch, and may split K
@@ -48,7 +48,7 @@ class Matrix(NamedTuple):
     n: int
     k: int
     item_bytes: int
-    widens: bool  # whether it is W8A16, so that the kernel converts the weights to 16 bits
+    is_w8a16: bool  # if so, the kernel converts the weights to 16 bits
     has_int8_inputs: bool = False
 
     @property
@@ -81,7 +81,7 @@ class Tiling(NamedTuple):
     """The launch parameters of the GEMM."""
 
     variant: Variant
-    groups: int  # the jobs among which the tiles are divided, for each block of rows and split
+    tile_groups: int  # the jobs among which the tiles are divided, for each row block and split
     splits: int  # the split-K factor; each split has its own jobs and its own result
     stages: int
     programs: int
@@ -101,13 +101,13 @@ def tiling_for(rows: int, matrix: Matrix, output: Output, after_norm: bool, num_
         return None
     tiling = _cheapest(padded_rows(rows), matrix, output, after_norm, num_sms)
     # Padding may have added a block of rows, and every program must have a job.
-    jobs = -(-rows // tiling.variant.block_m) * tiling.groups * tiling.splits
+    jobs = -(-rows // tiling.variant.block_m) * tiling.tile_groups * tiling.splits
     return tiling._replace(programs=jobs) if jobs < tiling.programs else tiling
 
 
 def matches_cublas(rows: int, matrix: Matrix, tiling: Tiling, num_sms: int) -> bool:
     """Whether a tiling for many rows has the fastest block, and wastes little on padding and idle SMs."""
-    _, tiles = _largest_share(rows, matrix, tiling)
+    _, tiles = _busiest_program(rows, matrix, tiling)
     utilisation = rows * matrix.tiles / (num_sms * tiling.variant.block_m * tiles)
     return tiling.variant.block_m == _LARGEST_BLOCK and utilisation >= _MIN_UTILISATION
 
@@ -123,19 +123,19 @@ def _cheapest(rows: int, matrix: Matrix, output: Output, after_norm: bool, num_s
     max_splits = min(matrix.lines // _MIN_SPLIT_LINES, _MAX_PARTIAL_ROWS // rows)
     if output == "activation" or rows > FEW_ROWS:
         max_splits = 1
-    variants = [variant_for(block_m, matrix.widens) for block_m in _blocks_for(rows, matrix)]
+    variants = [variant_for(block_m, matrix.is_w8a16) for block_m in _blocks_for(rows, matrix)]
     tilings = (
         each for variant in variants for each in candidates(rows, matrix, variant, max_splits, num_sms)
     )
     best = _with_wide_stages(matrix, min(tilings, key=cost))
-    return _paced(rows, matrix, best) if after_norm else best
+    return _with_pauses(rows, matrix, best) if after_norm else best
 
 
 def _with_wide_stages(matrix: Matrix, tiling: Tiling) -> Tiling:
     """Gives a 16-bit GEMM stages of four lines, which suit DRAM better, if its jobs leave room for them."""
     variant = tiling.variant
     slots = _SHARED_BYTES // (4 * SWIZZLE_BYTES * (BLOCK_N + variant.block_m))
-    has_small_jobs = tiling.groups == matrix.tiles and variant.block_m <= 64
+    has_small_jobs = tiling.tile_groups == matrix.tiles and variant.block_m <= 64
     if not has_small_jobs or matrix.item_bytes != 2 or -(-matrix.lines // 4) // tiling.splits < slots:
         return tiling
     return tiling._replace(
@@ -147,7 +147,7 @@ def _blocks_for(rows: int, matrix: Matrix) -> list[int]:
     """Returns the sizes of row block that are worth trying. Several blocks give a small matrix more jobs."""
     smallest = rows if rows <= 32 else min(rows // 4, 128)
     blocks = [each for each in _BLOCK_ROWS if smallest <= each <= rows]
-    if matrix.widens:  # the converted weights take registers, and have the layout of a single piece's WGMMA
+    if matrix.is_w8a16:  # the converted weights take registers, and have the layout of a single piece's WGMMA
         return [each for each in blocks if each <= 128 and each.bit_count() == 1]
     if matrix.has_int8_inputs:  # Triton 3.6 has no INT8 WGMMA for 256 rows
         return [each for each in blocks if each < _LARGEST_BLOCK]
@@ -155,9 +155,9 @@ def _blocks_for(rows: int, matrix: Matrix) -> list[int]:
 
 
 @functools.cache
-def variant_for(block_m: int, widens: bool) -> Variant:
+def variant_for(block_m: int, is_w8a16: bool) -> Variant:
     """Divides an SM's shared memory and registers for this block of rows."""
-    inputs = block_m * (2 if widens else 1)  # the lines of inputs for one line of weights
+    inputs = block_m * (2 if is_w8a16 else 1)  # the lines of inputs for one line of weights
     lines = 2 if inputs <= 64 else 1  # longer runs of a row suit DRAM, if three stages still fit
     free = _SHARED_BYTES // (lines * SWIZZLE_BYTES)
     # The weights get room for as many stages as fit with full jobs, or with jobs of one tile less.
@@ -166,7 +166,7 @@ def variant_for(block_m: int, widens: bool) -> Variant:
     # ptxas refuses a WGMMA for 256 rows in a kernel of four warpgroups, and two for 128 are a tenth slower.
     if block_m == _LARGEST_BLOCK:
         return Variant(block_m, False, lines, slots, max_stages, _MAX_REGISTERS)
-    registers = block_m // 2 + _OTHER_REGISTERS + (_WIDENED_REGISTERS * lines if widens else 0)
+    registers = block_m // 2 + _OTHER_REGISTERS + (_WIDENED_REGISTERS * lines if is_w8a16 else 0)
     return Variant(block_m, True, lines, slots, max_stages, registers)
 
 
@@ -183,23 +183,25 @@ def candidates(
             if splits == 1 or waves == 1:
                 choices |= {(fewest, waves), (min(matrix.tiles, waves * num_sms // jobs_per_group), waves)}
         shortest_job = -(-matrix.lines // variant.lines) // splits  # in steps; it must fill the pipeline
-        for groups, waves in sorted(choices):
-            stages = min(variant.max_stages, variant.tile_slots // -(-matrix.tiles // groups), shortest_job)
-            yield Tiling(variant, groups, splits, stages, -(-groups * jobs_per_group // waves))
+        for tile_groups, waves in sorted(choices):
+            stages = min(
+                variant.max_stages, variant.tile_slots // -(-matrix.tiles // tile_groups), shortest_job
+            )
+            yield Tiling(variant, tile_groups, splits, stages, -(-tile_groups * jobs_per_group // waves))
 
 
-def _largest_share(rows: int, matrix: Matrix, tiling: Tiling) -> tuple[int, int]:
+def _busiest_program(rows: int, matrix: Matrix, tiling: Tiling) -> tuple[int, int]:
     """Returns the number of jobs of the busiest program, and the number of tiles in them."""
-    waves = -(-tiling.groups * -(-rows // tiling.variant.block_m) * tiling.splits // tiling.programs)
-    return waves, -(-matrix.tiles * waves // tiling.groups)
+    waves = -(-tiling.tile_groups * -(-rows // tiling.variant.block_m) * tiling.splits // tiling.programs)
+    return waves, -(-matrix.tiles * waves // tiling.tile_groups)
 
 
 def _cycles(rows: int, matrix: Matrix, tiling: Tiling) -> float:
     """Estimates the time. Where two kinds of work overlap, the shorter one still costs a little."""
-    waves, most = _largest_share(rows, matrix, tiling)
+    waves, most = _busiest_program(rows, matrix, tiling)
     # An SM that ends early starts on the next GEMM, so the mean number of tiles counts too.
-    tiles = 0.8 * most + 0.2 * matrix.tiles * waves / tiling.groups
-    inputs = tiling.variant.block_m * (2 if matrix.widens else 1)
+    tiles = 0.8 * most + 0.2 * matrix.tiles * waves / tiling.tile_groups
+    inputs = tiling.variant.block_m * (2 if matrix.is_w8a16 else 1)
     loading = _LINE_CYCLES * (tiles * BLOCK_N + waves * inputs)
     multiplying = (2 * inputs + _PIECE_CYCLES * inputs.bit_count()) * tiles
     in_sm = matrix.lines / tiling.splits * (max(multiplying, loading) + 0.3 * loading) + _JOB_CYCLES * waves
@@ -207,9 +209,9 @@ def _cycles(rows: int, matrix: Matrix, tiling: Tiling) -> float:
     return max(in_sm, on_bus) + 0.2 * in_sm + tiling.splits * rows * matrix.n / _SUMS_PER_CYCLE
 
 
-def _paced(rows: int, matrix: Matrix, tiling: Tiling) -> Tiling:
+def _with_pauses(rows: int, matrix: Matrix, tiling: Tiling) -> Tiling:
     """Spaces out the first loads of a GEMM that follows a norm. `_hopper_gemm` gives the reason."""
     readers = tiling.programs / -(-rows // tiling.variant.block_m)
-    stage_bytes = readers * matrix.n / tiling.groups * tiling.variant.lines * SWIZZLE_BYTES
+    stage_bytes = readers * matrix.n / tiling.tile_groups * tiling.variant.lines * SWIZZLE_BYTES
     pause = int(_PAUSED_SHARE * stage_bytes / _BUS_BYTES) if rows <= 128 else 0
     return tiling._replace(after_norm=True, pause=pause)

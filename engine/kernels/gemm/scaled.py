@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..activation_quant import InputQuantiser
-from ..fp8_quant import fp8_to_fp16, storage_type
+from ..fp8_quant import as_storage_type, fp8_to_fp16
 from ..interface import FP8, Activation, GemmWeights, Kernels, LinearKernel, Norm, ScaledMatrix
-from ..launch import Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
+from ..launch import MIN_BLOCK_K, Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
 
-_FEW_ROWS = 64
-_MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
+_FEW_ROWS = 64  # larger batches get large tiles, or cuBLAS
 _GROUP_M = tl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
 
 
@@ -108,18 +107,17 @@ class ScaledLinear(LinearKernel):
         super().__init__(kernels)
         n, k = matrix.values.shape
         has_blocks = matrix.group < k
-        if has_blocks and matrix.group % _MIN_BLOCK_K:
+        if has_blocks and matrix.group % MIN_BLOCK_K:
             raise SetupError(
-                f"on a GPU, blocks of scales must be a multiple of {_MIN_BLOCK_K} columns wide, and the "
+                f"on a GPU, blocks of scales must be a multiple of {MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
         self._scales, self._group, self._dtype, self._tuned = matrix.scales, matrix.group, dtype, tuned
         values, input_dtype = matrix.values, matrix.values.dtype if matrix.quantizes_inputs else None
-        stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
-        self.weights = GemmWeights(stored, bias, matrix.scales)
+        self.weights = GemmWeights(as_storage_type(values), bias, matrix.scales)
         self.inputs = InputQuantiser(kernels, input_dtype, matrix.input_scale, matrix.all_reduce_max)
         largest_power = matrix.group & -matrix.group  # the largest power of two that divides `group`
-        self._max_block_k = largest_power if has_blocks else max(_MIN_BLOCK_K, power_of_two(k))
+        self._max_block_k = largest_power if has_blocks else max(MIN_BLOCK_K, power_of_two(k))
         has_cublas_types = dtype == torch.bfloat16 and input_dtype == FP8
         self.fits_cublas = tuned and has_cublas_types and not has_blocks and n % 16 == k % 16 == 0
 

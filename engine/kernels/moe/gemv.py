@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import fp8_to_fp16, round_to_fp8, storage_type
+from ..fp8_quant import as_storage_type, fp8_to_fp16, round_to_fp8
 from ..interface import (
     FP8,
     ExpertMatrix,
@@ -76,10 +76,11 @@ def _sum_threads(sums: "tl.tuple") -> tl.tensor:
 
 
 @kernel
-def _fp8_steps(x: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
-    """Rounds float32 as FP8 quantisation does. The caller multiplies by a static `SCALE` again.
+def _round_like_fp8(x: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """Rounds float32 as quantisation to FP8 would, so that a single token gets the result of W8A8.
 
-    A dynamic scale is a power of two, so it only rounds each value to three bits of mantissa.
+    With a static `SCALE`, the result is divided by it, and the caller must multiply by it again. A dynamic
+    scale is a power of two, so its only effect is to round each value to three bits of mantissa.
     """
     if SCALE is None:
         large = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * (1.5 * 2**20)
@@ -224,7 +225,7 @@ def _gate_up_gemv(
         at = _columns(chunk, _WARP)
         x, earlier, sums = _load_chunk(x_ptr, at, at < K, "").to(tl.float32), sums, ()
         if ROUNDS_INPUT:
-            x = _fp8_steps(x, INPUT_SCALE)
+            x = _round_like_fp8(x, INPUT_SCALE)
         for row in tl.static_range(ROWS):
             if chunk * ROWS + row < len(early):
                 part = _thread_dot(early[chunk * ROWS + row], x)
@@ -242,7 +243,7 @@ def _gate_up_gemv(
     gate, up = tl.split(tl.reshape(totals, (ROWS // 2, 2)))
     out = activate(gate, up, ACTIVATION, ALPHA, LIMIT).to(out_ptr.dtype.element_ty)
     if ROUNDS_OUTPUT:
-        out = _fp8_steps(out.to(tl.float32), OUTPUT_SCALE)
+        out = _round_like_fp8(out.to(tl.float32), OUTPUT_SCALE)
     tl.store(out_ptr + first + tl.arange(0, ROWS // 2), out)
 
 
@@ -275,7 +276,9 @@ def _down_gemv(
 
     It sums the `chosen` experts of the weights, [local, N, WIDTH], by their `routing` weights, and the
     `shared` matrix, [N, SHARED_WIDTH], by its `gate`. It adds `extra`, [N], and `x` weighted by `identity`.
-    The routing results are read before the wait, and therefore past the L1 cache.
+
+    The routing results are read before `pdl_wait`. That is safe, because `_gate_up_gemv` publishes them
+    before it lets this kernel start, and the loads bypass the L1 cache.
     """
     k: tl.constexpr = SHARED_WIDTH + TOP_K * WIDTH
     vector_bytes: tl.constexpr = _VECTOR * weight_ptr.dtype.element_ty.itemsize
@@ -349,11 +352,11 @@ class _Stack(NamedTuple):
             return _Stack(matrix)
         assert isinstance(matrix, ScaledMatrix)
         values, scales, group, quantizes_inputs, input_scale, _ = matrix
-        stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
+        stored = as_storage_type(values)
         return _Stack(stored, scales, group, quantizes_inputs, input_scale if quantizes_inputs else None)
 
 
-def _fits(matrix: ExpertMatrix, count: int) -> bool:
+def _gemv_supports(matrix: ExpertMatrix, count: int) -> bool:
     """Returns whether a GEMV can run a stack, if its input row spans `count` of the matrices."""
     _, _, k = stack_shape(matrix)
     if k % _VECTOR.value or k * count > _MAX_INPUTS:
@@ -398,7 +401,7 @@ class GemvMoe:
 
     @staticmethod
     def supports(spec: MoeSpec, experts: ExpertWeights) -> bool:
-        return _fits(experts.gate_up, 1) and _fits(experts.down, spec.routing.top_k)
+        return _gemv_supports(experts.gate_up, 1) and _gemv_supports(experts.down, spec.routing.top_k)
 
     def forward(self, x: Tensor, shared: Tensor | None, router_input: Tensor) -> Tensor:
         """Implements `MoeKernel.forward`."""

@@ -10,9 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..activation_quant import quantise_rows
-from ..fp8_quant import fp8_to_fp16, storage_type
-from ..interface import FP8, SILU, ExpertActivation, ScaledMatrix
+from ..fp8_quant import as_storage_type, fp8_to_fp16
+from ..interface import SILU, ExpertActivation, ScaledMatrix
 from ..launch import (
+    MIN_BLOCK_K,
     Tiling,
     kernel,
     kernel_for_any_rows,
@@ -22,8 +23,6 @@ from ..launch import (
     power_of_two,
 )
 from .interface import ExpertLists, GroupedGemm, activate, find_tile
-
-_MIN_BLOCK_K = 32  # the K of one 8-bit tensor-core instruction
 
 
 def tiling_for(mean_count: float, item_bytes: int, tuned: bool) -> Tiling:
@@ -88,8 +87,8 @@ def _grouped_gemm(
     """Multiplies `BLOCK_N` rows of the weights, [LOCAL, N, K], by one tile of one expert's pairs.
 
     `GroupedGemm.forward` gives the shapes of `x` and `out`. `x` has the weights' type if it has `x_scales`,
-    one for each row. The weights' scales are [LOCAL, groups, N], and `bias` is [LOCAL, N]. A
-    pipeline stage holds `STEPS` tiles of `STEP` inputs, each within one group and padded to `BLOCK_K`.
+    one for each row. The weights' scales are [LOCAL, groups, N], and `bias` is [LOCAL, N]. A pipeline stage
+    holds `STEPS` slices of `STEP` inputs. Each lies within one group of scales, and is padded to `BLOCK_K`.
     """
     width: tl.constexpr = N // 2 if GATED else N
     written: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
@@ -153,11 +152,10 @@ class TritonGroupedGemm(GroupedGemm):
         group = k if isinstance(matrix, Tensor) else min(matrix.group, k)
         self._w8a8 = matrix if isinstance(matrix, ScaledMatrix) and matrix.quantizes_inputs else None
         self._width, self._item_bytes = n // (1 + self._gated), values.itemsize
-        # A tile lies within one group of scales, so its size is a power of two that divides the group's.
-        self._max_step = group & -group if group < k else max(_MIN_BLOCK_K, power_of_two(k))
-        stored = values.view(storage_type(values.device)) if values.dtype == FP8 else values
+        # A slice of K lies within one group of scales, so it is a power of two that divides the group's size.
+        self._max_step = group & -group if group < k else max(MIN_BLOCK_K, power_of_two(k))
         sizes = local, power_of_two(local), n, k, group, self._gated
-        self._arguments = stored, scales, bias, *sizes, *(activation or SILU)
+        self._arguments = as_storage_type(values), scales, bias, *sizes, *(activation or SILU)
 
     def forward(self, x: Tensor, lists: ExpertLists) -> Tensor:
         out, x_scales = new_rows(x, lists.tokens * lists.top_k, self._width), None
@@ -170,7 +168,7 @@ class TritonGroupedGemm(GroupedGemm):
         blocks = -(-self._width * (1 + self._gated) // block_n)
         _grouped_gemm[(lists.max_tiles(block_m) * blocks,)](
             *(x, x_scales, out, lists.counts, lists.pairs, lists.tokens, lists.top_k),
-            *(block_m, block_n, max(step, _MIN_BLOCK_K), step, min(2, block_k // step), stages),
+            *(block_m, block_n, max(step, MIN_BLOCK_K), step, min(2, block_k // step), stages),
             *self._arguments,
             num_warps=warps,
             num_stages=stages,

@@ -10,19 +10,15 @@ A program has one producer warpgroup (`hopper_producer.py`) and two consumer war
 (`hopper_consumer.py`). They share a pipeline of stages, and a queue of jobs.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import triton.language as tl
 from torch import Tensor
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..activation_quant import quantise_rows
-from ..gluon_names import function
+from ..gluon_names import function, function_for_any_rows
 from ..interface import FP8, ExpertActivation, Kernels, ScaledMatrix
 from ..launch import new_rows
 from .hopper_consumer import consume
@@ -32,8 +28,6 @@ from .interface import ExpertLists, GroupedGemm
 
 _REGISTERS = gl.constexpr(168)  # a thread's share of the registers when three warpgroups fill an SM
 _PRODUCER_THREADS = gl.constexpr(128)
-
-_kernel: Callable[..., Any] = gluon.jit(do_not_specialize=["rows"])
 
 
 @function
@@ -58,7 +52,7 @@ def _allocate_barriers(LENGTH: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.share
     return barriers
 
 
-@_kernel
+@function_for_any_rows
 def _hopper_grouped_gemm(
     weights: tma.tensor_descriptor,
     x_ptr: gl.tensor,

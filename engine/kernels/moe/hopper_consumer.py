@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..gluon_names import barrier, function
-from .hopper_tiling import GRANULE, HALF, STAGES
+from .hopper_tiling import HALF, M_MULTIPLE, STAGES
 from .interface import activate
 
 _STORE_M = gl.constexpr(64)  # the pairs whose results fit in the shared memory that the stages leave free
@@ -24,13 +24,13 @@ def _piece(
 
     Gluon's shapes are powers of two, so 96 pairs come in pieces of 64 and 32, and 160 in 128 and 32.
     """
-    FIRST: gl.constexpr = M - GRANULE if M & (M - 1) else M
+    FIRST: gl.constexpr = M - M_MULTIPLE if M & (M - 1) else M
     if PIECE == 0:
         piece = buffers[0].index(index).slice(0, FIRST)
     elif buffers[0].shape[1] == FIRST:
         piece = buffers[1].index(index)
     else:
-        piece = buffers[0].index(index).slice(FIRST, GRANULE)
+        piece = buffers[0].index(index).slice(FIRST, M_MULTIPLE)
     return piece
 
 
@@ -170,7 +170,7 @@ def _store(
 def _run_job(
     pipe: "tl.tuple",
     queue: "tl.tuple",
-    posts: gl.tensor,
+    jobs_before: gl.tensor,
     header: "tl.tuple",
     scales_ptr: gl.tensor,
     bias_ptr: gl.tensor,
@@ -193,25 +193,25 @@ def _run_job(
     if bias_ptr is not None:
         biases = _load_per_output(bias_ptr, expert, column, accs, PROBLEM)
     if PROBLEM.has_blocks:
-        accs = _multiply_blocks(pipe, posts * PROBLEM.steps, accs, M, CONSUMER, PROBLEM)
+        accs = _multiply_blocks(pipe, jobs_before * PROBLEM.steps, accs, M, CONSUMER, PROBLEM)
     else:
         if scales_ptr is not None:
             scales = _load_per_output(scales_ptr, expert, column, accs, PROBLEM)
-        accs = _multiply(pipe, posts * PROBLEM.steps, accs, M, CONSUMER, PROBLEM)
+        accs = _multiply(pipe, jobs_before * PROBLEM.steps, accs, M, CONSUMER, PROBLEM)
     results: tl.tuple = ()
     for i in gl.static_range(2 * PIECES):
         acc, start = accs[i], i // 2 * accs[0].shape[1]
         if scales_ptr is not None:
-            acc *= _piece(x_scale_buffers, posts % 2, M, i // 2).load(gl.SliceLayout(0, acc.type.layout))[
-                None, :
-            ]
+            acc *= _piece(x_scale_buffers, jobs_before % 2, M, i // 2).load(
+                gl.SliceLayout(0, acc.type.layout)
+            )[None, :]
             if not PROBLEM.has_blocks:
                 acc *= scales[i]
         if bias_ptr is not None:
             acc += biases[i]
         results += (acc,)
         if not PROBLEM.is_gated:
-            pairs = _piece(pair_buffers, posts % 2, M, i // 2)
+            pairs = _piece(pair_buffers, jobs_before % 2, M, i // 2)
             _store(acc, pairs, out_ptr, row, size - start, column + i % 2 * HALF, PROBLEM.n)
         elif i % 2:
             acc = activate(results[i - 1], acc, KIND, ALPHA, LIMIT)
@@ -219,12 +219,12 @@ def _run_job(
 
 
 @function
-def _receive(queue: "tl.tuple", posts: gl.tensor) -> "tl.tuple":
-    """Waits for the job that follows `posts` earlier ones, and returns its header."""
+def _receive(queue: "tl.tuple", jobs_before: gl.tensor) -> "tl.tuple":
+    """Waits for this program's next job, and returns its header, which the producer's `_locate` defines."""
     headers, _, _, posted, _ = queue
     layout: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
-    mbarrier.wait(posted.index(posts % 2), posts // 2 & 1)
-    values = headers.index(posts % 2).load(layout)
+    mbarrier.wait(posted.index(jobs_before % 2), jobs_before // 2 & 1)
+    values = headers.index(jobs_before % 2).load(layout)
     header: tl.tuple = ()
     for field in gl.static_range(4):
         header += (gl.sum(gl.where(gl.arange(0, 4, layout) == field, values, 0), 0),)
@@ -242,13 +242,15 @@ def consume(
     PROBLEM: gl.constexpr,
 ) -> None:
     """Runs a consumer's loop, which computes each job with the code for its tile's size."""
-    finished, posts = queue[4], gl.to_tensor(0)
-    header = _receive(queue, posts)
+    finished, jobs_before = queue[4], gl.to_tensor(0)
+    header = _receive(queue, jobs_before)
     while header[0] > 0:
-        for M in gl.static_range(GRANULE, PROBLEM.max_m + GRANULE, GRANULE):
-            if gl.cdiv(header[0], GRANULE) == M // GRANULE:
-                _run_job(pipe, queue, posts, header, scales_ptr, bias_ptr, out_ptr, M, CONSUMER, PROBLEM)
+        for M in gl.static_range(M_MULTIPLE, PROBLEM.max_m + M_MULTIPLE, M_MULTIPLE):
+            if gl.cdiv(header[0], M_MULTIPLE) == M // M_MULTIPLE:
+                _run_job(
+                    pipe, queue, jobs_before, header, scales_ptr, bias_ptr, out_ptr, M, CONSUMER, PROBLEM
+                )
         barrier()
-        mbarrier.arrive(finished.index(posts % 2))
-        posts += 1
-        header = _receive(queue, posts)
+        mbarrier.arrive(finished.index(jobs_before % 2))
+        jobs_before += 1
+        header = _receive(queue, jobs_before)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ..gluon_names import async_load, function, tma_load
-from .hopper_tiling import GRANULE, HALF, STAGES
+from .hopper_tiling import HALF, M_MULTIPLE, STAGES
 
 
 @function
@@ -29,9 +29,9 @@ def _locate(job: gl.tensor, table: "tl.tuple", PROBLEM: gl.constexpr) -> "tl.tup
     expert = gl.sum(is_earlier.to(gl.int32), 0)
     count = gl.sum(gl.where(experts == expert, counts, 0), 0)
     within = job - gl.sum(gl.where(is_earlier, jobs, 0), 0)
-    tiles, granules = gl.cdiv(count, PROBLEM.max_m), gl.cdiv(count, GRANULE)
-    position = within % tiles * granules // tiles * GRANULE
-    end = gl.minimum((within % tiles + 1) * granules // tiles * GRANULE, count)
+    tiles, multiples = gl.cdiv(count, PROBLEM.max_m), gl.cdiv(count, M_MULTIPLE)
+    position = within % tiles * multiples // tiles * M_MULTIPLE
+    end = gl.minimum((within % tiles + 1) * multiples // tiles * M_MULTIPLE, count)
     row = gl.sum(gl.where(is_earlier, counts, 0), 0) + position
     return (end - position, expert, within // tiles * PROBLEM.block_n, row), position
 
@@ -56,16 +56,16 @@ def _input_rows(
 
 
 @function
-def _post(queue: "tl.tuple", posts: gl.tensor, header: "tl.tuple") -> None:
+def _post(queue: "tl.tuple", jobs_before: gl.tensor, header: "tl.tuple") -> None:
     """Hands a job to the consumers, once the `cp.async` copies that were started before it have arrived."""
     headers, _, _, posted, _ = queue
     fields = gl.arange(0, 4, gl.BlockedLayout([1], [32], [4], [0]))
     values = gl.zeros_like(fields)
     for field in gl.static_range(len(header)):
         values = gl.where(fields == field, header[field], values)
-    headers.index(posts % 2).store(values)
-    async_copy.mbarrier_arrive(posted.index(posts % 2), False)
-    mbarrier.arrive(posted.index(posts % 2))
+    headers.index(jobs_before % 2).store(values)
+    async_copy.mbarrier_arrive(posted.index(jobs_before % 2), False)
+    mbarrier.arrive(posted.index(jobs_before % 2))
 
 
 @function
@@ -119,7 +119,7 @@ def produce(
     scales_ptr: gl.tensor,
     PROBLEM: gl.constexpr,
 ) -> None:
-    """Runs the producer's loop. A program's first job has its number, and the counter gives the others."""
+    """Runs the producer's loop. A program's ID is its first job, and the counter gives the others."""
     x_buffers = pipe[1]
     _, pair_buffers, x_scale_buffers, _, finished = queue
     counts_ptr, lists_ptr, next_job_ptr, tokens = lists
@@ -131,29 +131,29 @@ def produce(
     counts = gl.load(counts_ptr + experts, experts < PROBLEM.experts, other=0)
     jobs = gl.cdiv(counts, PROBLEM.max_m) * ((PROBLEM.n + PROBLEM.block_n - 1) // PROBLEM.block_n)
     table, total = (experts, counts, jobs, gl.associative_scan(jobs, 0, _add)), gl.sum(jobs, 0)
-    job, posts = gl.program_id(0), 0
+    job, jobs_before = gl.program_id(0), 0
     while job < total:
         header, position = _locate(job, table, PROBLEM)
         pairs_ptr = lists_ptr + header[1] * tokens + position
         x_rows: tl.tuple = ()
         for index in gl.static_range(len(x_buffers)):
             x_rows += (_input_rows(pairs_ptr, header, _slots(x_buffers, index, by_row), PROBLEM),)
-        mbarrier.wait(finished.index(posts % 2), posts // 2 & 1 ^ 1)
+        mbarrier.wait(finished.index(jobs_before % 2), jobs_before // 2 & 1 ^ 1)
         for index in gl.static_range(len(x_buffers)):
             if not PROBLEM.is_gated:
                 slots = _slots(x_buffers, index, flat)
-                async_load(pair_buffers[index].index(posts % 2), pairs_ptr + slots, slots < header[0])
+                async_load(pair_buffers[index].index(jobs_before % 2), pairs_ptr + slots, slots < header[0])
             if x_scales_ptr is not None:
                 slots = _slots(x_buffers, index, flat)
                 x_scales = x_scales_ptr + _input_rows(pairs_ptr, header, slots, PROBLEM)
-                async_load(x_scale_buffers[index].index(posts % 2), x_scales, slots < header[0])
-        _post(queue, posts, header)
-        _load_stages(pipe, posts * PROBLEM.steps, header, x_rows, weights, x_ptr, scales_ptr, PROBLEM)
+                async_load(x_scale_buffers[index].index(jobs_before % 2), x_scales, slots < header[0])
+        _post(queue, jobs_before, header)
+        _load_stages(pipe, jobs_before * PROBLEM.steps, header, x_rows, weights, x_ptr, scales_ptr, PROBLEM)
         # Every job increments the counter once, so the last one can reset it for the next launch.
         earlier = gl.atomic_add(next_job_ptr, 1, sem="relaxed")
         gl.store(next_job_ptr, 0, earlier == total - 1)
-        job, posts = gl.num_programs(0) + earlier, posts + 1
-    mbarrier.wait(finished.index(posts % 2), posts // 2 & 1 ^ 1)
-    _post(queue, posts, ())  # a tile without pairs ends the consumers
+        job, jobs_before = gl.num_programs(0) + earlier, jobs_before + 1
+    mbarrier.wait(finished.index(jobs_before % 2), jobs_before // 2 & 1 ^ 1)
+    _post(queue, jobs_before, ())  # a tile without pairs ends the consumers
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -12,7 +12,7 @@ from ..launch import power_of_two
 FEW_PAIRS = 16
 ROW_BYTES = 128  # the bytes of each row in a stage, which is also the width of the swizzle
 HALF = tl.constexpr(128)  # a job's weights are two halves of this many rows: gate and up, or adjacent outputs
-GRANULE = tl.constexpr(32)  # a tile is padded to a multiple of this many pairs
+M_MULTIPLE = tl.constexpr(32)  # a tile is padded to a multiple of this many pairs
 STAGES = tl.constexpr(4)
 
 
@@ -37,7 +37,7 @@ class Problem:
     block_k: int
     second_half: int  # the distance in weight rows between a job's two halves
     steps: int  # the stages of a job
-    consumers: int  # the number of partitions that the two consumer warpgroups form
+    consumers: int  # 2 if the two consumer warpgroups run independently, or 1 if they run as eight warps
     producer_registers: int
 
 
@@ -46,7 +46,11 @@ def problem_for(values: Tensor, activation: ExpertActivation | None, has_blocks:
 
     Four stages of 160 pairs fill shared memory. Block scales need a second accumulator, for which the
     registers suffice up to 128 pairs. With block scales the consumers also run independently, so that one
-    applies its scales while the other multiplies. Otherwise one partition is as fast, and compiles faster.
+    applies its scales while the other multiplies. Otherwise running them as one is as fast, and compiles
+    faster.
+
+    The FP8 down GEMM leaves as little as 252 bytes of shared memory free, so the kernel has no room for
+    another buffer.
     """
     (experts, weight_rows, k), half, is_gated = values.shape, HALF.value, activation is not None
     n, block_k = weight_rows // 2 if is_gated else weight_rows, ROW_BYTES // values.itemsize

@@ -2,7 +2,8 @@
 
 A "pair" is a token with one of its top-k experts, and has the number `token * top_k + choice`. Routing adds
 each pair to its expert's list in any order, which changes no result. Every launch's size depends only on the
-number of tokens, so a CUDA graph can hold it.
+number of tokens, so a CUDA graph can hold it. In the kernels, `LOCAL` is the number of this rank's experts,
+and `rows` is the number of tokens, which is also the capacity of a list.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..activation import gelu_logit
+from ..activation import gelu_sigmoid_input
 from ..interface import AllReduceMax
 from ..launch import kernel
 
@@ -103,9 +104,9 @@ def activate(
     if KIND == "clamped_swiglu":
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
-        logit = ALPHA * gate
+        sigmoid_input = ALPHA * gate
     elif KIND == "gelu":
-        logit = gelu_logit(gate)
+        sigmoid_input = gelu_sigmoid_input(gate)
     else:
-        logit = gate
-    return gate * (tl.sigmoid(logit) * up)
+        sigmoid_input = gate
+    return gate * (tl.sigmoid(sigmoid_input) * up)

@@ -1,6 +1,6 @@
 """The MoE layer on a GPU: the router's GEMM, routing, two grouped GEMMs and the combination.
 
-`TritonKernels.moe` returns it. `grouped_gemm_for` picks each GEMM by the format of its weights.
+`TritonKernels.moe` returns it. `_grouped_gemm_for` picks each GEMM by the format of its weights.
 """
 
 from torch import Tensor
@@ -27,7 +27,7 @@ from .routing import route
 from .top_k import TopKConstants
 
 
-def grouped_gemm_for(
+def _grouped_gemm_for(
     kernels: Kernels,
     matrix: ExpertMatrix,
     bias: Tensor | None,
@@ -54,10 +54,10 @@ class TritonMoe(MoeKernel):
         super().__init__(kernels)
         self._spec = spec
         self._constants = TopKConstants.of(spec, experts.first, stack_shape(experts.down)[0])
-        self._gate_up = grouped_gemm_for(
+        self._gate_up = _grouped_gemm_for(
             kernels, experts.gate_up, experts.gate_up_bias, spec.activation, spec, tuned
         )
-        self._down = grouped_gemm_for(kernels, experts.down, experts.down_bias, None, spec, tuned)
+        self._down = _grouped_gemm_for(kernels, experts.down, experts.down_bias, None, spec, tuned)
         self.is_repacked = self._gate_up.is_repacked or self._down.is_repacked
         has_gemv = tuned and not self.is_repacked and GemvMoe.supports(spec, experts)
         self._gemv = GemvMoe(kernels, spec, experts, self._constants) if has_gemv else None

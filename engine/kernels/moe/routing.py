@@ -24,7 +24,7 @@ FEW_TOKENS = 512  # up to here both kernels are bound by their latency, so they 
 _MAX_SPLITS = 16
 
 
-def gemm_tiling(few_tokens: bool, experts: int, k: int, item_bytes: int) -> tuple[Tiling, int]:
+def _gemm_tiling(few_tokens: bool, experts: int, k: int, item_bytes: int) -> tuple[Tiling, int]:
     """Returns the tiling of the router's GEMM, and the inputs in each of its split-K parts."""
     if few_tokens:
         # A program loads all of its weights before the previous kernel has finished. With tiles this small,
@@ -35,7 +35,7 @@ def gemm_tiling(few_tokens: bool, experts: int, k: int, item_bytes: int) -> tupl
     return Tiling(64, min(128, max(16, power_of_two(experts))), 128 // item_bytes, 4, 4), 128 * -(-k // 256)
 
 
-def top_k_tiling(few_tokens: bool, block: int) -> tuple[int, int]:
+def _top_k_tiling(few_tokens: bool, block: int) -> tuple[int, int]:
     """Returns the tokens and the warps of a program of `_route`. More tokens need fewer atomics."""
     return (1, 1) if few_tokens else (max(1, min(16, 4096 // block)), 4)
 
@@ -138,7 +138,7 @@ def route(x: Tensor, spec: MoeSpec, constants: TopKConstants) -> tuple[ExpertLis
     """Runs the router on `x`, [tokens, hidden], and lists the pairs of this rank's experts."""
     (tokens, k), (experts, top_k), local = x.shape, spec.routing[:2], constants.local
     few_tokens, weight, pdl = tokens <= FEW_TOKENS, spec.router_weight, pdl_options(x.device)
-    (block_m, block_n, block_k, warps, stages), split = gemm_tiling(few_tokens, experts, k, weight.itemsize)
+    (block_m, block_n, block_k, warps, stages), split = _gemm_tiling(few_tokens, experts, k, weight.itemsize)
     splits, counts = -(-k // split), x.new_empty(local, dtype=torch.int32)
     next_job = counts.new_empty(1)
     logits = x.new_empty(splits, tokens, experts, dtype=torch.float32)
@@ -154,7 +154,7 @@ def route(x: Tensor, spec: MoeSpec, constants: TopKConstants) -> tuple[ExpertLis
     weights = RoutingWeights(
         logits.new_empty(tokens, top_k), logits.new_empty(tokens) if spec.zero_experts else None
     )
-    block_m, warps = top_k_tiling(few_tokens, constants.block)
+    block_m, warps = _top_k_tiling(few_tokens, constants.block)
     _route[(-(-tokens // block_m),)](
         *(logits, *weights, counts, lists.pairs, tokens, splits, block_m),
         *(spec.logit_bias, spec.correction_bias, spec.expert_scales, constants),

@@ -1,7 +1,7 @@
 """The Triton functions that pick a token's top-k experts from its logits, for `routing.py` and `gemv.py`.
 
 Their tensors are [tokens, experts], with the experts padded to a power of two. They are fastest if one warp
-holds a whole row.
+holds a whole row. The argument `C` is the layer's `TopKConstants`.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class RoutingWeights(NamedTuple):
     """The factors with which a token's expert outputs are summed."""
 
     pairs: Tensor  # float32 [tokens, top_k]; it is 0 for an expert on another rank
-    identity: Tensor | None  # float32 [tokens]: the total weight of the token's zero experts
+    identity: Tensor | None  # float32 [tokens]: the total weight of its `MoeSpec.zero_experts`
 
 
 @kernel

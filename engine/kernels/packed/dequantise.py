@@ -14,17 +14,12 @@ A weight is rounded once, as if it had been dequantised to the model's dtype. On
 second rounding, which `repack.py` keeps small. Eight weights take 9 instructions in int4, and 14 in FP4.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import triton.language as tl
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gluon_names import function
+from ..gluon_names import constexpr_function, function
 from . import repack
 
-constexpr_function: Callable[..., Any] = gluon.constexpr_function
 _fp4_bits = constexpr_function(repack.fp4_bits)
 _BOTH_HALVES = gl.constexpr(0x10001)  # multiplying 16 bits by it copies them to both halves of a word
 _SIGN_BITS = gl.constexpr(0x80008000 - (1 << 32))

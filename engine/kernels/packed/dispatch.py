@@ -122,7 +122,7 @@ class PackedLinear(LinearKernel):
     def _partial_sums(
         self, x: Tensor, tiling: Tiling | None, activation: ExpertActivation | None = None
     ) -> Tensor:
-        """Runs the GEMM, and returns its split-K partial sums, [splits, tokens, outputs]."""
+        """Returns the GEMM's split-K partial sums, [splits, tokens, outputs]. No `tiling` means cuBLAS."""
         gemm = self._gemm
         x = x.contiguous() if self._input_order is None else x.index_select(1, self._input_order)
         if tiling is None:

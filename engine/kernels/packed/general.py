@@ -92,7 +92,7 @@ def _packed_gemm(
     column_groups_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    span: int,
+    split_size: int,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     rows: int,
@@ -115,9 +115,9 @@ def _packed_gemm(
 ) -> None:
     """Multiplies `BLOCK_M` rows of `x`, [rows, K], by `BLOCK_N` rows of the weights, [N, K].
 
-    The grid's second axis splits K into ranges of `span` inputs.
-    With an `ACTIVATION`, a block alternates gate rows and up rows, and has half as many outputs. With
-    `counts_ptr`, the weights are a stack of experts, and the rows are those of `GroupedGemm.forward`.
+    The grid's second axis splits K into ranges of `split_size` inputs. With an `ACTIVATION`, a block
+    alternates gate rows and up rows, and has half as many outputs. With `counts_ptr`, the weights are a stack
+    of experts, and the rows are those of `GroupedGemm.forward`.
     """
     gated: tl.constexpr = ACTIVATION is not None
     width: tl.constexpr = N // 2 if gated else N
@@ -140,7 +140,7 @@ def _packed_gemm(
     own = own % 2 * width + (block * written + own // 2) % width if gated else (block * written + own) % width
     xs = x_ptr + x_rows.to(tl.int64)[:, None] * K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(split * span, tl.minimum(split * span + span, K), BLOCK_K):
+    for start in range(split * split_size, tl.minimum(split * split_size + split_size, K), BLOCK_K):
         weights = _load_weights(
             codes_ptr, scales_ptr, zero_points_ptr, column_groups_ptr, expert, own, start,
             N, K, KIND, GROUPS, GROUP, RUN, BLOCK_K,
@@ -235,7 +235,7 @@ def multiply(
     row_blocks, rows = row_arguments(x, lists, tiling.block_m)
     tensors, sizes = _matrix_arguments(matrix, k, tiling.block_k)
     _packed_gemm[(row_blocks * -(-n // tiling.block_n), tiling.splits)](
-        *(x, *tensors, bias, out, tiling.span(k), *rows, *sizes),
+        *(x, *tensors, bias, out, tiling.split_size(k), *rows, *sizes),
         *(*(activation or (None, None, None)), tiling.block_m, tiling.block_n, tiling.block_k),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -104,7 +104,10 @@ def _accumulate(
     KIND: gl.constexpr,
     WORDS: gl.constexpr,
 ) -> gl.tensor:
-    """The main loop over the inputs from `begin` to `end`. All stages but one already get their weights."""
+    """Runs the main loop over the inputs from `begin` to `end`, on the first `left` rows of `xs`.
+
+    The caller has already started to load the weights of all stages but one.
+    """
     BLOCK_M: gl.constexpr = xs.shape[0]
     BLOCK_K: gl.constexpr = xs.shape[1]
     AHEAD: gl.constexpr = buffers[0].shape[0] - 1
@@ -173,7 +176,7 @@ def _packed_hopper_gemm(
     k: int,
     group_shift: int,
     blocks: int,
-    span: int,
+    split_size: int,
     counts_ptr: gl.tensor,
     lists_ptr: gl.tensor,
     rows: int,
@@ -192,9 +195,9 @@ def _packed_hopper_gemm(
 ) -> None:
     """Multiplies `BLOCK_M` rows of `x`, [rows, k], by one of the `blocks` blocks of the weights, [n, k].
 
-    The grid's second axis splits k into ranges of `span` inputs, and `out` is [splits, rows, n]. With an
-    `ACTIVATION`, it is half as wide. With `counts_ptr`, the weights are a stack of experts, and the rows are
-    those of `GroupedGemm.forward`.
+    The grid's second axis splits k into ranges of `split_size` inputs, and `out` is [splits, rows, n]. With
+    an `ACTIVATION`, it is half as wide. With `counts_ptr`, the weights are a stack of experts, and the rows
+    are those of `GroupedGemm.forward`.
     """
     GATED: gl.constexpr = ACTIVATION is not None
     WARPS: gl.constexpr = gl.num_warps()
@@ -218,7 +221,8 @@ def _packed_hopper_gemm(
         x_ptr + x_rows.to(gl.int64)[:, None] * k + gl.arange(0, BLOCK_K, gl.SliceLayout(0, x_layout))[None, :]
     )
 
-    sizes, begin, end = (n, k, group_shift), split * span, gl.minimum(split * span + span, k)
+    sizes, begin = (n, k, group_shift), split * split_size
+    end = gl.minimum(split * split_size + split_size, k)
     buffers = allocate_buffers(matrix, STAGES, BLOCK_N, BLOCK_K, GROUP, WORDS)
     weights = weight_pointers(matrix, buffers, sizes, first_output, block, GATED, WORDS)
     for stage in range(STAGES - 1):
@@ -264,24 +268,9 @@ def multiply(
     n, k = matrix.scales.shape[-1], x.shape[1]
     blocks, (row_blocks, rows) = -(-n // tiling.block_n), row_arguments(x, lists, tiling.block_m)
     return _packed_hopper_gemm[(row_blocks * blocks, tiling.splits)](
-        *(
-            x,
-            matrix.tensors,
-            matrix.output_scales,
-            bias,
-            out,
-            n,
-            k,
-            matrix.group_shift,
-            blocks,
-            tiling.span(k),
-        ),
-        *(
-            *rows,
-            matrix.kind,
-            min(1 << matrix.group_shift, tiling.block_k),
-            *(activation or (None, None, None)),
-        ),
+        *(x, matrix.tensors, matrix.output_scales, bias, out),
+        *(n, k, matrix.group_shift, blocks, tiling.split_size(k), *rows),
+        *(matrix.kind, min(1 << matrix.group_shift, tiling.block_k), *(activation or (None, None, None))),
         *(tiling.block_m, tiling.block_n, tiling.block_k, tiling.stages),
         num_warps=tiling.warps,
         maxnreg=_MAX_REGISTERS if tiling.warps == 8 else None,

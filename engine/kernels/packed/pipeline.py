@@ -10,9 +10,9 @@ from typing import Any
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from ..gluon_names import async_load, function
+from ..gluon_names import async_load, constexpr_function, function
 from . import repack
-from .dequantise import constexpr_function, dequantise, group_constants
+from .dequantise import dequantise, group_constants
 
 _FRAGMENT_K = gl.constexpr(repack.FRAGMENT_K)
 

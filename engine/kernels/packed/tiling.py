@@ -27,10 +27,10 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    resident: int = 4  # the programs that share an SM
+    programs_per_sm: int = 4
     splits: int = 1
 
-    def span(self, k: int) -> int:
+    def split_size(self, k: int) -> int:
         """Returns the number of inputs in each K split but the last."""
         return -(-k // (self.splits * self.block_k)) * self.block_k
 
@@ -39,14 +39,16 @@ def _block_m(rows: float) -> int:
     return next((block_m for block_m in BLOCK_MS if block_m >= rows), BLOCK_MS[-1])
 
 
-def _pipelined(block_m: int, block_n: int, warps: int, resident: int, weight_bytes: float) -> Tiling:
-    """Returns the longest stages of which three or more fit, if `resident` programs share an SM equally.
+def _pipelined(block_m: int, block_n: int, warps: int, programs_per_sm: int, weight_bytes: float) -> Tiling:
+    """Returns the tiling with the largest `block_k` for which each program has room for three stages.
 
     `weight_bytes` is the size of one weight, with its share of the scales and zero points.
     """
-    budget, input_bytes = _SM_SHARED_BYTES // resident - _RESERVED_BYTES, 2 * block_m + weight_bytes * block_n
+    budget = _SM_SHARED_BYTES // programs_per_sm - _RESERVED_BYTES
+    input_bytes = 2 * block_m + weight_bytes * block_n
     block_k = next((block_k for block_k in (256, 128) if 3 * block_k * input_bytes <= budget), 64)
-    return Tiling(block_m, block_n, block_k, warps, max(3, int(budget / (block_k * input_bytes))), resident)
+    stages = max(3, int(budget / (block_k * input_bytes)))
+    return Tiling(block_m, block_n, block_k, warps, stages, programs_per_sm)
 
 
 def general_tiling(rows: float) -> Tiling:
@@ -62,8 +64,8 @@ def linear_tiling(rows: int, weight_bytes: float) -> Tiling:
     the shared memory, or those of the next GEMM, which start early, would crowd onto a few SMs.
     """
     block_m = _block_m(rows)
-    block_n, warps, resident = (64, 4, 4) if block_m <= 16 else (128, 8, 2)
-    return _pipelined(block_m, block_n, warps, resident, weight_bytes)
+    block_n, warps, programs_per_sm = (64, 4, 4) if block_m <= 16 else (128, 8, 2)
+    return _pipelined(block_m, block_n, warps, programs_per_sm, weight_bytes)
 
 
 def expert_tiling(tokens: int, mean_count: float, outputs: int, weight_bytes: float, num_sms: int) -> Tiling:
@@ -94,10 +96,10 @@ def with_splits(tiling: Tiling, row_blocks: int, n: int, k: int, num_sms: int) -
     def cost_ns(split: Tiling) -> float:
         programs = -(-tiles * split.splits // num_sms)
         sums_ns = 0 if split.splits == 1 else 1000 + split.splits * (100 + rows * n / 1000)
-        busy = programs + -programs % tiling.resident / 2
-        return busy * split.span(k) * ns_per_input + 800 * programs + sums_ns
+        busy = programs + -programs % tiling.programs_per_sm / 2
+        return busy * split.split_size(k) * ns_per_input + 800 * programs + sums_ns
 
     if rows > MANY_ROWS:
         return tiling
     options = (tiling._replace(splits=splits) for splits in range(1, MAX_SPLITS + 1))
-    return min((split for split in options if (split.splits - 1) * split.span(k) < k), key=cost_ns)
+    return min((split for split in options if (split.splits - 1) * split.split_size(k) < k), key=cost_ns)

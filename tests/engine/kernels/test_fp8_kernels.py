@@ -36,7 +36,7 @@ def storage(request, monkeypatch):
     if request.param == "as bytes":
         for module in (
             "activation_quant",
-            "gemm.scaled",
+            "fp8_quant",
             "attention.rope",
             "attention.prefill",
             "attention.decode",

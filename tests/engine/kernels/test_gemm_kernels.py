@@ -188,7 +188,7 @@ def test_block_scales_may_be_zero_or_far_apart():
 def test_programs_that_take_many_jobs_with_ragged_rows_tiles_and_splits(kind, rows, block, n):
     case, x = LinearCase(kind, n, 1616, True), random(rows, 1616, dtype=DTYPE)
     linear, expected = case.ours, case.expected(x)
-    variant = hopper_tiling.variant_for(block, linear.matrix.widens)
+    variant = hopper_tiling.variant_for(block, linear.matrix.is_w8a16)
     for tiling in hopper_tiling.candidates(rows, linear.matrix, variant, 3, num_sms=500):
         for activation in (None, "silu") if tiling.splits == 1 and n % 2 == 0 else (None,):
             inputs, few_programs = linear._inputs.plain(x), tiling._replace(programs=2)
@@ -206,12 +206,12 @@ def test_the_gemm_on_an_sm_partition(kind, rows):
     assert_near(case.ours.forward(x), case.expected(x))
 
 
-@pytest.mark.parametrize(("item_bytes", "widens"), [(2, False), (1, False), (1, True)])
+@pytest.mark.parametrize(("item_bytes", "is_w8a16"), [(2, False), (1, False), (1, True)])
 @pytest.mark.parametrize("num_sms", [24, 132])
-def test_every_tiling_gives_each_job_work_and_fits_an_sm(item_bytes, widens, num_sms):
+def test_every_tiling_gives_each_job_work_and_fits_an_sm(item_bytes, is_w8a16, num_sms):
     sizes = (1, 33, 65, 129, 257, 600, 8200), range(64, 65_536, 8999), (16, 384, 4880, 12_288)
     for rows, n, k, output in itertools.product(*sizes, ("activation", "partial sums")):
-        matrix = hopper_tiling.Matrix(n, k, item_bytes, widens)
+        matrix = hopper_tiling.Matrix(n, k, item_bytes, is_w8a16)
         variant, groups, splits, stages, programs, *_ = hopper_tiling.tiling_for(
             rows, matrix, output, True, num_sms
         )
@@ -223,7 +223,7 @@ def test_every_tiling_gives_each_job_work_and_fits_an_sm(item_bytes, widens, num
             1 <= stages <= min(variant.max_stages, steps // splits)
             and stages * job_tiles <= variant.tile_slots
         )
-        buffer_rows = 64 * variant.tile_slots + variant.max_stages * variant.block_m * (1 + widens)
+        buffer_rows = 64 * variant.tile_slots + variant.max_stages * variant.block_m * (1 + is_w8a16)
         assert buffer_rows * variant.lines * 128 <= 227 * 1024
         assert variant.launch_registers * 128 * (3 + variant.has_producer) <= 65_536
 

@@ -113,7 +113,7 @@ def test_tilings_fit_shared_memory_and_leave_no_split_empty(n, k, weight_bytes):
     for rows in (1, 16, 17, 64, 100, 700, 5000):
         linear = tiling.linear_tiling(rows, weight_bytes)
         split = tiling.with_splits(linear, -(-rows // linear.block_m), n, k, 132)
-        assert (split.splits - 1) * split.span(k) < k <= split.splits * split.span(k)
+        assert (split.splits - 1) * split.split_size(k) < k <= split.splits * split.split_size(k)
         for each in (linear, tiling.expert_tiling(rows, rows / 8, n, weight_bytes, 132)):
             assert each.stages * each.block_k * (2 * each.block_m + weight_bytes * each.block_n) <= 113 << 10
 
