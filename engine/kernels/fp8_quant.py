@@ -67,6 +67,15 @@ def fp8_to_fp16(stored: tl.tensor) -> tl.tensor:
 
 
 @kernel
+def load_widened(pointers: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Loads cached values as `TYPE`. It does not apply an FP8 cache's scale."""
+    stored = tl.load(pointers)
+    if stored.dtype.primitive_bitwidth == 8:
+        stored = fp8_to_fp16(stored).to(TYPE)
+    return stored
+
+
+@kernel
 def dynamic_scale(largest: tl.tensor, NORMED: tl.constexpr) -> tl.tensor:
     """Returns a row's scale from its largest magnitude. The reference `quantise_rows` explains the rule."""
     largest = tl.maximum(largest, 2.0**-100)

@@ -58,18 +58,15 @@ class TritonKernels:
             return hopper_backend.HopperMhaBackend(self, spec)
         return TritonMhaBackend(self.num_sms, self._tuned, spec)
 
-    def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
-        """Returns the start and length of prefill spans that together reach every kernel."""
-        # A warm-up step also has one decode token, so a span is one shorter than the GEMM.
+    def warmup_lengths(self, max_tokens: int) -> list[int]:
+        """Returns prompt lengths of up to `max_tokens` that together reach every kernel."""
+        # A warm-up step also has one decode token, so its prompt is one shorter than the GEMM.
         lengths = [rows - 1 for rows in warmup_rows(self._hopper_linears, max_tokens + 1)]
         if self._has_packed_linears:
             lengths += [rows - 1 for rows in packed_tiling.WARMUP_ROWS]
         if self._has_moe:  # each tiling of an MoE kernel covers at least a doubling of the tokens
             lengths += [2**power - 1 for power in range(2, max_tokens.bit_length() + 1)]
-        spans = [(0, n) for n in (2, *sorted({n for n in lengths if n < max_tokens}), max_tokens)]
-        for backend in self.attention.in_use.values():
-            spans += backend.warmup_spans(max_tokens, context_length)
-        return spans
+        return [2, *sorted({n for n in lengths if n < max_tokens}), max_tokens]
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         fallback = TorchLinear(self, weight, bias)

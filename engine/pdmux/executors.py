@@ -77,7 +77,7 @@ def _warm_up_on(
 ) -> None:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        runner.warm_up([(0, max_tokens)], 0)
+        runner.warm_up([max_tokens], 0)
     if shapes:
         runner.capture_graphs(shapes, stream)
 

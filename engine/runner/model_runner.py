@@ -191,16 +191,16 @@ class ModelRunner:
         self._model.collectives.all_reduce(self._last_sampled)
         return tokens, output
 
-    def warm_up(self, prompts: list[tuple[int, int]], decode_position: int) -> None:
+    def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
         """Runs dummy steps, so that the first requests do not wait for kernels to compile or for memory.
 
-        Each of `prompts` is the start and the length of a prefill chunk.
+        Each of `prompt_lengths` gets a step, which also has one decode token at `decode_position`.
         """
         row = self.max_running
-        for index, (start, length) in enumerate(prompts):
+        for index, length in enumerate(prompt_lengths):
             sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
             decode = TokenSpan(row, decode_position, [0], sampling)
-            step = SchedulerOutput([decode, TokenSpan(row, start, [0] * length, sampling)])
+            step = SchedulerOutput([decode, TokenSpan(row, 0, [0] * length, sampling)])
             self.forward(step)
             self.sample(step)
         # A batch of one token uses its own kernels, and so does a step with several page updates.

@@ -38,8 +38,8 @@ def warm_up_gpu(
     max_prefill = min(memory.step_tokens, context_length)
     # The ranks exchange hidden states in every step, so each of them runs the steps that any of them needs.
     # Their needs differ: only the last pipeline stage has the LM head, and a stage may have no MoE layer.
-    needed = ranks.gather(kernels.warmup_spans(max_prefill, context_length), list[tuple[int, int]])
-    spans = sorted({span for of_rank in needed for span in of_rank})
+    needed = ranks.gather(kernels.warmup_lengths(max_prefill), list[int])
+    lengths = sorted({length for of_rank in needed for length in of_rank})
     pairs = stream_pairs(runner.device) if settings.enable_pdmux else []
     max_tokens = max(
         max_graph_tokens(model.source.config, settings.tp_size), PDMUX_PREFILL_TOKENS if pairs else 0
@@ -48,14 +48,14 @@ def warm_up_gpu(
 
     def dry_run() -> None:
         with runner.only_representative_layers():
-            runner.warm_up(spans, context_length - 1)
+            runner.warm_up(lengths, context_length - 1)
         if pairs:
             run_graph_shapes_of_partitions(runner, pairs, shapes)
         elif shapes:
             runner.run_graph_shapes(shapes)
 
     compile_in_parallel(dry_run, settings.cpu_threads or 1, settings.ranks_per_host)
-    runner.warm_up(spans, context_length - 1)
+    runner.warm_up(lengths, context_length - 1)
     shapes = shapes if runner.can_be_captured else []
     partitions = partition_gpu(runner, pairs, shapes, max_prefill) if pairs else []
     if shapes and not partitions:

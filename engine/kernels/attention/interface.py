@@ -101,10 +101,6 @@ class AttentionBackend(Protocol):
         """
         return []
 
-    def warmup_spans(self, max_tokens: int, context_length: int) -> list[tuple[int, int]]:
-        """Returns the start and length of prefill spans that reach kernels which a fresh prompt does not."""
-        return []
-
 
 class MhaBackend(AttentionBackend, Protocol):
     """Multi-head and grouped-query attention over the paged KV cache.

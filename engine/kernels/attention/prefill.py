@@ -11,18 +11,10 @@ the window of its first token, because those pages may belong to another request
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import fp8_to_fp16, storage_type
+from ..fp8_quant import as_storage_type, load_widened
 from ..launch import kernel, pdl_launch_dependents, pdl_wait, pdl_wait_if_first
 from .metadata import LOG2_E, KernelConfig
 from .shape import LayerShape
-
-
-@kernel
-def _read(pointers: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    stored = tl.load(pointers)
-    if stored.dtype.primitive_bitwidth == 8:
-        stored = fp8_to_fp16(stored).to(TYPE)
-    return stored
 
 
 @kernel
@@ -75,7 +67,7 @@ def _accumulate(
             + (pages * SHAPE.page_stride + read % SHAPE.page_size * SHAPE.head_size)[:, None]
             + features
         )
-        scores = tl.dot(queries, tl.trans(_read(vectors, queries.dtype)), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(load_widened(vectors, queries.dtype)), input_precision="ieee")
         if SHAPE.softcap is not None:
             scores = cap_scores(scores, scale, SHAPE.softcap)
         if MASKED:
@@ -86,7 +78,7 @@ def _accumulate(
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_max[:, None])
         alpha = tl.exp2(row_max - new_max)
-        values = _read(vectors + SHAPE.page_size * SHAPE.head_size, queries.dtype)
+        values = load_widened(vectors + SHAPE.page_size * SHAPE.head_size, queries.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
         row_sum = row_sum * alpha + tl.sum(weights, 1)
         row_max = new_max
@@ -163,9 +155,8 @@ def attend(
     config: KernelConfig,
 ) -> None:
     """Writes the attention of the step's prefill tiles to their rows of `out`."""
-    pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
     _prefill_attention[(len(tiles) * shape.kv_heads,)](
-        *(qkv, pages, kv_scales, sinks, out, page_table, page_table.stride(0), tiles),
+        *(qkv, as_storage_type(kv), kv_scales, sinks, out, page_table, page_table.stride(0), tiles),
         *(shape, config.block_rows, config.block_keys),
         **config.launch_options(qkv.device),
     )

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from ..fp8_quant import storage_type, to_fp8
+from ..fp8_quant import as_storage_type, to_fp8
 from ..launch import kernel, pdl_launch_dependents, pdl_options, pdl_wait
 from .interface import ForwardBatch, Rope
 from .shape import LayerShape
@@ -110,7 +110,7 @@ def rope_and_store(
     qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None, shape: LayerShape
 ) -> None:
     """Implements `MhaBackend.rope_and_store`."""
-    pages = kv if kv_scales is None else kv.view(storage_type(kv.device))
+    pages = as_storage_type(kv)
     tables = batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)
     _rope_and_store[(qkv.shape[0], -(-(shape.group + 2) * shape.kv_heads // _HEADS_PER_PROGRAM))](
         *(qkv, pages, kv_scales, *tables, *rope, shape, rope.cos_sin.shape[1], _HEADS_PER_PROGRAM),

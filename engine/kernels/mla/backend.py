@@ -17,12 +17,12 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
+from ..fp8_quant import as_storage_type
 from ..interface import Kernels
 from ..launch import Tiling, new_rows
 from ..selection import triton_is_tested
 from . import expanded, latent, merge, metadata, store
 from .interface import WORKSPACE_VALUES, MlaBackend, MlaHeadShape, MlaRope, MlaWeights
-from .paged_cache import kernel_view
 
 if triton_is_tested():
     from . import expanded_hopper, latent_hopper, latent_hopper_wide
@@ -110,7 +110,7 @@ class TritonMlaBackend(MlaBackend):
         rope: MlaRope,
         weights: MlaWeights,
     ) -> Tensor:
-        shape, cache, num_sms = self._shape, kernel_view(cache), self._kernels.num_sms
+        shape, cache, num_sms = self._shape, as_storage_type(cache), self._kernels.num_sms
         *tables, key_blocks, tiles = batch.attention_metadata[self]
         absorbed = store.store_and_absorb(
             shape, queries, latent, cache, batch, rope, weights, tables, self._absorb_tiling, num_sms

@@ -14,10 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention.metadata import KernelConfig
+from ..fp8_quant import load_widened
 from ..launch import Tiling, kernel, pdl_launch_and_wait, pdl_options
 from .interface import MlaHeadShape, MlaWeights
 from .metadata import BLOCK_TOKENS
-from .paged_cache import find_entries, load_widened, rope_keys
+from .paged_cache import find_entries, rope_keys
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _EXPAND_PROGRAMS_PER_SM = 2

@@ -10,9 +10,10 @@ import torch
 import triton.language as tl
 
 from ..attention.metadata import KernelConfig
+from ..fp8_quant import load_widened
 from ..launch import kernel_for_any_rows, pdl_launch_and_wait
 from .interface import MlaHeadShape
-from .paged_cache import find_entries, load_widened, rope_keys
+from .paged_cache import find_entries, rope_keys
 
 GROUP = 16  # the heads of one program
 _CONFIG = KernelConfig(16, 4, 2)  # it fits any GPU's shared memory, in float32 too

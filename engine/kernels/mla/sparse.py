@@ -16,12 +16,11 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints
 from ..attention.metadata import KernelConfig
-from ..fp8_quant import to_fp8
+from ..fp8_quant import as_storage_type, load_widened, to_fp8
 from ..interface import Kernels
 from ..launch import kernel, kernel_for_any_rows, pdl_launch_and_wait, pdl_options
 from .backend import TritonMlaBackend
 from .interface import IndexerRope, MlaHeadShape, SparseMlaBackend
-from .paged_cache import kernel_view, load_widened
 
 _SCORE_BYTES = 128 * 2**20  # a step whose scores need more is scored in several chunks of tokens
 _CHUNK_MULTIPLE = 8  # keeps a chunk's pointers aligned, or Triton would compile again
@@ -233,7 +232,8 @@ class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
         rope: IndexerRope,
     ) -> None:
         (num_tokens, heads, head_size), page_size, device = queries.shape, cache.shape[1], cache.device
-        cache, entry_size = kernel_view(cache), self._shape.entry_size(queries.itemsize // cache.itemsize)
+        cache = as_storage_type(cache)
+        entry_size = self._shape.entry_size(queries.itemsize // cache.itemsize)
         table, config = (batch.page_table, batch.page_table.stride(0)), self._scoring
         _index_rope_and_store[(num_tokens,)](
             *(queries, key, cache, batch.positions, batch.rows, *table, *rope, rope.cos_sin.shape[1]),

@@ -34,13 +34,7 @@ def storage(request, monkeypatch):
     """Runs Ampere's path, which takes FP8 as bytes, on newer GPUs too."""
     torch.manual_seed(0)
     if request.param == "as bytes":
-        for module in (
-            "activation_quant",
-            "fp8_quant",
-            "attention.rope",
-            "attention.prefill",
-            "attention.decode",
-        ):
+        for module in ("activation_quant", "fp8_quant", "attention.decode"):
             monkeypatch.setattr(f"twostroke.engine.kernels.{module}.storage_type", lambda _: torch.uint8)
     return request.param
 

@@ -249,6 +249,6 @@ def test_the_warm_up_compiles_every_variant(n, k, longest):
     def compiled_for(sizes, output):
         return {(tiling.variant, tiling.splits) for rows in sizes if (tiling := linear.tiling(rows, output))}
 
-    warm = [length + 1 for _, length in kernels.warmup_spans(longest, 32_768)]
+    warm = [length + 1 for length in kernels.warmup_lengths(longest)]
     for output in ("activation", "sum", "partial sums"):
         assert compiled_for(range(2, longest + 1), output) <= compiled_for(warm, output)

@@ -259,5 +259,5 @@ def test_the_warm_up_compiles_every_tiling(routing, longest):
         gemms = {tiling_for(tokens * share, 2, True) for tokens in sizes}
         return gemms | {tokens <= routing_kernels.FEW_TOKENS for tokens in sizes}
 
-    warm = compiled_for([length + 1 for _, length in kernels.warmup_spans(longest, 32_768)])
+    warm = compiled_for([length + 1 for length in kernels.warmup_lengths(longest)])
     assert compiled_for(range(2, longest + 1)) <= warm

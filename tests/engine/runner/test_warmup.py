@@ -74,9 +74,9 @@ def test_pipeline_stages_that_need_different_kernels_warm_up_with_the_same_steps
             barrier.wait(60)
             return list(values.values())
 
-        def record_and_run(spans, position, run=runner.warm_up):
-            prompts[runner] = spans
-            run(spans, position)
+        def record_and_run(lengths, position, run=runner.warm_up):
+            prompts[runner] = lengths
+            run(lengths, position)
 
         runner.warm_up, kernels = record_and_run, TritonKernels(torch.device("cpu"), torch.float32)
         kernels._has_moe = runner is runners[0]

@@ -137,7 +137,7 @@ def test_too_many_prompt_logprobs_are_refused():
 
 def test_the_gpu_warm_up_does_not_change_later_outputs(model):
     engine, (prompt,) = LocalEngine(model), random_prompts(20)
-    engine.loaded.runner.warm_up([(0, 2), (0, 40)], 100)
+    engine.loaded.runner.warm_up([2, 40], 100)
     assert engine.generate([prompt], Sampling(5, scoring=Scoring())) == [reference_tokens(model, prompt, 5)]
 
 
