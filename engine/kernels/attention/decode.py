@@ -116,7 +116,9 @@ def _decode_attention(
     members, own = tl.arange(0, COLUMNS), tl.arange(0, packed * read)[None, :]
     heads, mask = kv_head * SHAPE.group + members, (members < SHAPE.group)[:, None] & (own < SHAPE.head_size)
     even = tl.load(
-        qkv_ptr + (token * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None] + own, mask, other=0.0
+        qkv_ptr + (token.to(tl.int64) * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None] + own,
+        mask,
+        other=0.0,
     )
     if fp8:
         even, odd = tl.split(
@@ -237,7 +239,7 @@ def _reduce_splits(
         result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, FEW)
     else:
         result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, SPLITS)
-    tl.store(out_ptr + (token * HEADS + head) * HEAD_DIM + features, result, features < HEAD_DIM)
+    tl.store(out_ptr + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + features, result, features < HEAD_DIM)
 
 
 def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor) -> None:
