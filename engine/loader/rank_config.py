@@ -16,6 +16,7 @@ from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
 from ..kernels.reference.backend import TorchKernels
+from ..kernels.selection import triton_is_tested
 from ..kv_cache.specs import KvCacheSpecs
 from ..layers.base import LayerContext
 from ..layers.parameter import WeightSource
@@ -99,6 +100,8 @@ def build_rank_config(
         {
             # GPUs of two kinds would pad a step differently, and their collectives would not match.
             "the device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
+            # The warm-up's dry run, which has collectives, is skipped with an untested Triton.
+            "Triton's test status": "tested" if device.type == "cpu" or triton_is_tested() else "untested",
             "quantization": model.quantization or "none",
             "kv_cache_dtype": model.layout.kv_cache_dtype,
             "dtype": model.layout.dtype,
