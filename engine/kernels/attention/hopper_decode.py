@@ -13,31 +13,27 @@ A partial softmax is a maximum score in base 2, a sum of weights, and a weighted
 main loop these are [parts, heads, 1], [parts, heads, 1] and [parts, heads, features].
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import triton.language as tl
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ..fp8_quant import round_to_fp8
-from ..gluon_names import async_load, barrier, function
+from ..gluon_names import async_load, barrier, constexpr_function, function
 from .hopper_pages import RUN, block_pointers, indices, page_numbers
 from .hopper_rope import inverse_rms, load_factors, load_pairs, rotate
 from .metadata import LOG2_E
 from .prefill import cap_scores
 
-_layout_function: Callable[..., Any] = gluon.constexpr_function
 
-
-@_layout_function
+@constexpr_function
 def _key_layout(warps: int, vector: int) -> Any:
     """Returns a layout that gives each thread whole vectors of the keys that it needs for `mma.sync`."""
     return gl.BlockedLayout([1, 1, vector], [1, 8, 4], [warps, 1, 1], [2, 1, 0])
 
 
-@_layout_function
+@constexpr_function
 def _value_layout(warps: int, size: int, vector: int) -> Any:
     """Returns the same for values, of which thread t of a quad has keys 2t, 2t + 1, 2t + 8 and 2t + 9."""
     features, lanes = [[0, 0, 1 << bit] for bit in range(size.bit_length() - 1)], vector.bit_length() - 1
