@@ -31,6 +31,22 @@ class ModelShape:
     tied: bool
     vocab: int = VOCAB_SIZE
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The fields of config.json that give the model this shape."""
+        return {
+            "architectures": ["Qwen3ForCausalLM"],
+            "model_type": "qwen3",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.mlp,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": _KV_HEADS,
+            "head_dim": _HEAD_SIZE,
+            "vocab_size": self.vocab,
+            "tie_word_embeddings": self.tied,
+        }
+
     def engine_settings(self, parent: Path) -> EngineSettings:
         """Writes the model under `parent`, and returns the settings of an engine that runs it."""
         return EngineSettings(model_path=str(self.write(parent)), load_format="dummy")
@@ -55,17 +71,7 @@ class ModelShape:
 
     def write(self, parent: Path) -> Path:
         """Writes the model to a new folder under `parent`, and returns that folder."""
-        config = {
-            "architectures": ["Qwen3ForCausalLM"],
-            "model_type": "qwen3",
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.mlp,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": _KV_HEADS,
-            "head_dim": _HEAD_SIZE,
-            "vocab_size": self.vocab,
-            "tie_word_embeddings": self.tied,
+        config = self.config | {
             "max_position_embeddings": 40_960,
             "rope_theta": 1_000_000,
             "dtype": "bfloat16",

@@ -5,29 +5,13 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ..shapes import write_dummy_model
-
-
-def _qwen3(layers: int, hidden: int, mlp: int, heads: int, tied: bool = False) -> dict[str, Any]:
-    return {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "vocab_size": 151_936,
-        "tie_word_embeddings": tied,
-    }
-
+from ..shapes import SHAPES, ModelShape, write_dummy_model
 
 # The fields that are left out have transformers' defaults, which are those of the published models.
 CONFIGS: dict[str, dict[str, Any]] = {
-    "Qwen3-0.6B": _qwen3(28, 1024, 3072, 16, tied=True),
-    "Qwen3-8B": _qwen3(36, 4096, 12_288, 32),
-    "Qwen3-32B": _qwen3(64, 5120, 25_600, 64),
+    "Qwen3-0.6B": SHAPES["0.6B"].config,
+    "Qwen3-8B": SHAPES["8B"].config,
+    "Qwen3-32B": ModelShape("32B", layers=64, hidden=5120, mlp=25_600, heads=64, tied=False).config,
     "Qwen3-30B-A3B": {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
