@@ -164,6 +164,8 @@ class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
     weights: str  # a digest of its weights
     layout: KvLayout
     quantization: str | None = None
+    # With --enable-deterministic-inference: the device, the TP size and whatever else decides a page's bits.
+    deterministic: str | None = None
 
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self)).hexdigest()[:16]
@@ -171,4 +173,7 @@ class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
     def parts(self) -> dict[str, object]:
         """Returns the fields as one flat table, so that a mismatch can name the one that differs."""
         model = {"config": self.config, "weights": self.weights, "quantization": self.quantization or "none"}
+        model["--enable-deterministic-inference"] = (
+            f"on ({self.deterministic})" if self.deterministic else "off"
+        )
         return {**model, **msgspec.structs.asdict(self.layout)}

@@ -61,6 +61,7 @@ class ServedModel:
     scope: str | None = None  # which of a router's workers may serve it; see `router/routing/model_names.py`
     aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
     max_queued_requests: int = 4096  # the queue limit of one of its workers
+    is_deterministic: bool = False  # whether its workers run with --enable-deterministic-inference
 
     @classmethod
     def of(cls, info: WorkerInfo, tokenizer: Tokenizer) -> Self:
@@ -81,6 +82,7 @@ class ServedModel:
             info.fingerprint,
             info.adapters,
             max_queued_requests=info.max_queued_requests,
+            is_deterministic=info.deterministic is not None,
         )
 
     @cached_property

@@ -82,6 +82,9 @@ class EngineSettings(Settings):
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8_e4m3"] = Group.SCHEDULING.setting(
         "The data type of the KV cache; `auto` follows --dtype", "auto"
     )
+    enable_deterministic_inference: bool = Group.MODEL.setting(
+        "Give a request bit-identical tokens and logprobs whatever the batch, the cache and the worker", False
+    )
     context_length: int | None = Group.MODEL.setting(
         "The maximum number of prompt and output tokens together (default: the model's limit)", None, low=2
     )

@@ -63,6 +63,7 @@ class WorkerInfo(Struct, frozen=True):
     # tokens between the points at which a cached prefix can have a checkpoint. Otherwise both are 0.
     state_pages: Count = 0
     checkpoint_interval: Count = 0
+    deterministic: str | None = None  # see `Fingerprint.deterministic`
     # The API server fills in the remaining fields, because an engine does not know them.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that the other fields describe
@@ -78,7 +79,8 @@ class WorkerInfo(Struct, frozen=True):
 
     @property
     def precision(self) -> str:
-        """The dtype, the quantisation and the KV cache's dtype, as text for a log line or an error."""
+        """The dtypes, the quantisation and the deterministic mode, as text for a log line or an error."""
         weights = f", quantization {self.quantization}" if self.quantization else ""
         kv_cache = "" if self.kv_cache_dtype == "auto" else f", KV cache {self.kv_cache_dtype}"
-        return self.dtype + weights + kv_cache
+        mode = f", deterministic on {self.deterministic}" if self.deterministic else ""
+        return self.dtype + weights + kv_cache + mode

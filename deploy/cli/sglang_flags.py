@@ -228,7 +228,7 @@ WORKER_FLAGS = rule_table(
     (Refused("give each setting as a flag"), "--config"),
     (
         Refused("there is no such feature"),
-        """--skip-tokenizer-init --enable-multimodal --enable-deterministic-inference --enable-fp32-lm-head
+        """--skip-tokenizer-init --enable-multimodal --enable-fp32-lm-head
         --enable-custom-logit-processor --kv-events-config --tool-server --grpc-* --enable-http2
         --fastapi-root-path --ssl-keyfile-password --enable-ssl-refresh --http2-* --sidecar --sidecar-args
         --dry-run --enable-watermark --watermark-* --enable-return-* --return-hidden-states-mode

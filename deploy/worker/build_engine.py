@@ -76,6 +76,7 @@ def describe_worker(
         device=settings.engine.device,
         dtype=layout.dtype,
         quantization=fingerprint.quantization,
+        deterministic=fingerprint.deterministic,
         kv_cache_dtype=layout.kv_cache_dtype,
         page_size=config.page_size,
         kv_page_bytes=layout.page_bytes,

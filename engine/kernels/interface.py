@@ -272,6 +272,7 @@ class Kernels(Protocol):
     """The kernels of one model on one device."""
 
     num_sms: int  # the SMs that later launches will run on; pdmux lowers it while it captures a graph
+    is_batch_invariant: bool  # whether these are the kernels of deterministic mode; see `invariant/`
     attention: AttentionBackends
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:

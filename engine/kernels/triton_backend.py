@@ -37,6 +37,7 @@ if triton_is_tested():
 class TritonKernels:
     """Implements `Kernels`. 16-bit models on Hopper get the tuned kernels; see `selection.py`."""
 
+    is_batch_invariant = False
     add_norm = staticmethod(norm.add_norm)
     act_and_mul = staticmethod(activation.act_and_mul)
     sigmoid_mul = staticmethod(activation.sigmoid_mul)

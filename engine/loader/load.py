@@ -184,7 +184,9 @@ def _load(
         partitions = warm_up_gpu(runner, config, plan, ranks, graphs)
     model.dump = dump  # set only now, so that the warm-up steps are not saved
     digest = ranks.gather(digest, str)[0]
-    fingerprint = Fingerprint(source.config.digest(), digest, config.kv_specs[0].layout, quantization)
+    fingerprint = Fingerprint(
+        source.config.digest(), digest, config.kv_specs[0].layout, quantization, config.deterministic
+    )
     return LoadedRank(
         runner,
         source,

@@ -15,6 +15,7 @@ from ...common.distributed.ranks import RankPosition, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
+from ..kernels.invariant.cpu import InvariantTorchKernels
 from ..kernels.reference.backend import TorchKernels
 from ..kernels.selection import triton_is_tested
 from ..kv_cache.specs import KvCacheSpecs
@@ -29,6 +30,7 @@ from ..models.source import ModelSource, read_model
 from ..quantization.base import UNQUANTIZED
 from ..quantization.configs.reader import choose_quant_config
 from .checkpoint import Checkpoint, DummyWeights
+from .determinism import check_is_covered, describe_arithmetic
 from .hub import model_folder, weight_files
 
 
@@ -73,6 +75,12 @@ class RankConfig:
         has_fp8_experts = stored and stored.is_fp8 and self.source.config.arch.moe
         return f"{self.ctx.quant.name}, experts included" if has_fp8_experts else self.ctx.quant.name
 
+    @property
+    def deterministic(self) -> str | None:
+        """The deterministic mode as the fingerprint names it, or None if the mode is off."""
+        is_on = self.settings.enable_deterministic_inference
+        return describe_arithmetic(self.settings, self.device) if is_on else None
+
     def open_weights(self) -> WeightSource:
         if self.settings.load_format == "dummy":
             return DummyWeights(self.device)
@@ -103,6 +111,7 @@ def build_rank_config(
             # The warm-up's dry run, which has collectives, is skipped with an untested Triton.
             "Triton's test status": "tested" if device.type == "cpu" or triton_is_tested() else "untested",
             "quantization": model.quantization or "none",
+            "--enable-deterministic-inference": model.deterministic or "off",
             "kv_cache_dtype": model.layout.kv_cache_dtype,
             "dtype": model.layout.dtype,
             "config": source.config.digest(),
@@ -124,6 +133,8 @@ def _configure(
     """Checks the settings against the model, and sizes one rank. It reads the adapters if none are given."""
     if source.config.arch.transformers:
         _check_transformers_settings(settings, source)
+    if settings.enable_deterministic_inference:
+        check_is_covered(settings, source.config)
     if not (has_lm_head := _has_lm_head(settings, source, files)):
         source = replace(source, config=structs.replace(source.config, tied_embeddings=True))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
@@ -138,7 +149,7 @@ def _configure(
     sharding = Sharding.of(
         config, stage_layout, place.rank, place.ranks, settings.ep_size, quant.has_scale_groups
     )
-    no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(device, dtype)
+    no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(settings, device, dtype)
     ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
     model = _build_for_sizing(source, ctx, files.checkpoint)
     adapters = _read_adapters(settings, source, ctx) if adapters is None else adapters
@@ -215,9 +226,12 @@ def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -
     return KvCacheSpecs.from_layout(layout, windows)
 
 
-def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def _choose_kernels(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Kernels:
+    is_invariant = settings.enable_deterministic_inference
     if device.type == "cpu":
-        return TorchKernels()
-    from ..kernels.triton_backend import TritonKernels  # a CPU build of torch comes without Triton
+        return InvariantTorchKernels() if is_invariant else TorchKernels()
+    # A CPU build of torch comes without Triton.
+    from ..kernels.invariant.gpu import InvariantTritonKernels
+    from ..kernels.triton_backend import TritonKernels
 
-    return TritonKernels(device, dtype)
+    return (InvariantTritonKernels if is_invariant else TritonKernels)(device, dtype)

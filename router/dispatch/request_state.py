@@ -192,14 +192,16 @@ class RequestState:
         """Returns whether the worker's model version may serve this request.
 
         One set of weights must produce the whole output. Before the first token, other weights will do if
-        they have the tokenizer and chat template that made the prompt.
+        they have the tokenizer and chat template that made the prompt, and are in the same deterministic
+        mode.
         """
         model = worker.model
         if not self.adapter_is_in(model):
             return False
         if batch := self.pinned_batch:
             return batch.can_run_on(worker)
-        may_switch = not self.has_output and model.has_same_text_handling(self.model)
+        is_same_mode = model.is_deterministic == self.model.is_deterministic
+        may_switch = not self.has_output and is_same_mode and model.has_same_text_handling(self.model)
         return may_switch or model.fingerprint == self.model.fingerprint
 
     def adapter_is_in(self, model: ServedModel) -> bool:

@@ -103,6 +103,7 @@ def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork)
 class TorchKernels:
     """Implements `Kernels` in plain PyTorch."""
 
+    is_batch_invariant = False
     sample = staticmethod(sample)
     group_by_adapter = staticmethod(group_by_adapter)
     add_adapters = staticmethod(add_adapters)
