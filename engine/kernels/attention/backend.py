@@ -77,5 +77,6 @@ class TritonMhaBackend(MhaBackend):
         if len(splits):
             decode.attend(qkv, kv, kv_scales, sinks, out, batch, splits, reductions, shape, self._decode)
         if len(tiles):
-            prefill.attend(qkv, kv, kv_scales, sinks, out, batch.page_table, tiles, shape, self._prefill)
+            tables = batch.page_table, tiles, self._spec.last_visible(batch)
+            prefill.attend(qkv, kv, kv_scales, sinks, out, *tables, shape, self._prefill)
         return out

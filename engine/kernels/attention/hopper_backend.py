@@ -141,7 +141,7 @@ class HopperMhaBackend(MhaBackend):
             config = self._decode_config(qkv.shape[0], shape) if is_decode_graph else self._large_batch
             self._decode(arguments, out, decode_tables, rope, shape, config)
         if tiles.shape[0]:
-            self._prefill(arguments, tiles, shape)
+            self._prefill(arguments, tiles, self._spec.last_visible(batch), shape)
         return out
 
     def _decode_config(self, num_tokens: int, shape: LayerShape) -> _DecodeConfig:
@@ -178,7 +178,9 @@ class HopperMhaBackend(MhaBackend):
             # The step has one token, and its first row of `splits` has the columns of `split_reductions`.
             reduce_splits(out, tables[0][:1], partials, lse)
 
-    def _prefill(self, arguments: tuple[object, ...], tiles: Tensor, shape: LayerShape) -> None:
+    def _prefill(
+        self, arguments: tuple[object, ...], tiles: Tensor, last_visible: Tensor | None, shape: LayerShape
+    ) -> None:
         jobs, size = tiles.shape[0] * shape.kv_heads, shape.padded_size
         # Blocks of 128 keys are the fastest, but with heads of 256 they do not fit, and a narrow window would
         # hide most of them.
@@ -188,7 +190,7 @@ class HopperMhaBackend(MhaBackend):
         # Ping-pong gains 3% with heads of 128, where a block's softmax and its GEMMs take about as long.
         pingpong = size == 128
         _hopper_prefill_attention[(min(jobs, self._kernels.num_sms),)](
-            *(*arguments, tiles, jobs, shape, keys, kv_stages, query_stages, pingpong),
+            *(*arguments, tiles, jobs, last_visible, shape, keys, kv_stages, query_stages, pingpong),
             maxnreg=168,  # a third of the SM's registers for each warpgroup, which they then share out
             launch_pdl=True,
         )

@@ -81,8 +81,10 @@ def _release(ring: "tl.tuple", number: gl.tensor) -> None:
 
 
 @function
-def _job(work: "tl.tuple", wave: gl.tensor, KEYS: gl.constexpr, SHAPE: gl.constexpr) -> "tl.tuple":
-    """Returns the KV head and the tile of the program's next job, its first key, and its number of blocks.
+def _job(
+    work: "tl.tuple", last_visible_ptr: gl.tensor, wave: gl.tensor, KEYS: gl.constexpr, SHAPE: gl.constexpr
+) -> "tl.tuple":
+    """Returns the KV head and the tile of the program's next job, its range of keys, and their blocks.
 
     The jobs are sorted by length. Every second wave deals them out in reverse, which evens out the load.
     Padding has no blocks.
@@ -93,8 +95,11 @@ def _job(work: "tl.tuple", wave: gl.tensor, KEYS: gl.constexpr, SHAPE: gl.conste
     entry = tiles_ptr + gl.minimum(job, jobs - 1) // SHAPE.kv_heads * 4
     first, row, start, count = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2), gl.load(entry + 3)
     origin = 0 if SHAPE.window is None else gl.maximum(start + 1 - SHAPE.window, 0) // RUN * RUN
-    blocks = gl.where(job < jobs, gl.cdiv(start + count - origin, KEYS), 0)
-    return job % SHAPE.kv_heads, first.to(gl.int64), row, start, count, origin, blocks
+    end = start + count
+    if last_visible_ptr is not None:
+        end = gl.load(last_visible_ptr + first + count - 1, count > 0, other=-1) + 1
+    blocks = gl.where(job < jobs, gl.cdiv(end - origin, KEYS), 0)
+    return job % SHAPE.kv_heads, first.to(gl.int64), row, start, count, origin, end, blocks
 
 
 @function
@@ -105,6 +110,7 @@ def _produce(
     kv_ptr: gl.tensor,
     table_ptr: gl.tensor,
     table_stride: gl.tensor,
+    last_visible_ptr: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> None:
     """The producer's loop. It runs ahead into the next job while the consumers finish the current one."""
@@ -118,9 +124,11 @@ def _produce(
     )
     num_blocks, num_queries = 0, 0
     for wave in range(gl.cdiv(work[1], gl.num_programs(0))):
-        kv_head, first, row, start, count, origin, blocks = _job(work, wave, KEYS, SHAPE)
+        kv_head, first, row, start, count, origin, end, blocks = _job(
+            work, last_visible_ptr, wave, KEYS, SHAPE
+        )
         head_ptr, pages_ptr = kv_ptr + kv_head * SHAPE.head_stride, table_ptr + row * table_stride
-        oldest, end = 0 if SHAPE.window is None else start + 1 - SHAPE.window, start + count
+        oldest = 0 if SHAPE.window is None else start + 1 - SHAPE.window
         pages = page_numbers(pages_ptr, origin, end, KEYS // RUN, SHAPE, layout)
         tl.extra.cuda.gdc_wait()
         for part in range(gl.where(blocks > 0, _CONSUMERS, 0)):
@@ -155,7 +163,7 @@ def _softmax(
 ) -> "tl.tuple":
     """Returns a block's weights, the factor for the earlier blocks, and the rows' new maxima and sums."""
     KEYS: gl.constexpr = scores.shape[1]
-    start, count, positions, scale = tile
+    start, count, positions, last_visible, scale = tile
     if SHAPE.softcap is not None:
         scores = cap_scores(scores, scale, SHAPE.softcap)
     needs_mask = first_key + KEYS > start + 1
@@ -163,10 +171,9 @@ def _softmax(
         needs_mask |= first_key < start + count - SHAPE.window
     if needs_mask:
         keys = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
-        newest = (positions - first_key)[:, None]
-        is_seen = keys <= newest
+        is_seen = keys <= (last_visible - first_key)[:, None]
         if SHAPE.window is not None:
-            is_seen &= keys > newest - SHAPE.window
+            is_seen &= keys > (positions - first_key)[:, None] - SHAPE.window
         scores = gl.where(is_seen, scores, float("-inf"))
     new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
     weights, alpha = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
@@ -203,6 +210,7 @@ def _consume(
     kv_scales_ptr: gl.tensor,
     sinks_ptr: gl.tensor,
     out_ptr: gl.tensor,
+    last_visible_ptr: gl.tensor,
     SHAPE: gl.constexpr,
     PINGPONG: gl.constexpr,
     part: gl.tensor,
@@ -224,14 +232,18 @@ def _consume(
     if PINGPONG:
         mbarrier.arrive(turns.index(0), pred=part == 0)
     for wave in range(gl.cdiv(work[1], gl.num_programs(0))):
-        kv_head, first, _, start, count, origin, blocks = _job(work, wave, KEYS, SHAPE)
+        kv_head, first, _, start, count, origin, _, blocks = _job(work, last_visible_ptr, wave, KEYS, SHAPE)
         if blocks > 0:
             members = part * _ROWS + gl.arange(0, _ROWS, by_row)
             scale = SHAPE.scale if kv_scales_ptr is None else SHAPE.scale * gl.load(kv_scales_ptr + kv_head)
             value_scale = 1.0 if kv_scales_ptr is None else gl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head)
             if sinks_ptr is not None:
                 sinks = gl.load(sinks_ptr + kv_head * SHAPE.group + members % SHAPE.group) * LOG2_E
-            tile = start, count, start + members // SHAPE.group, scale
+            positions = start + members // SHAPE.group
+            last_visible = positions
+            if last_visible_ptr is not None:
+                last_visible = gl.load(last_visible_ptr + first + gl.minimum(positions - start, count - 1))
+            tile = start, count, positions, last_visible, scale
             row_sum = gl.zeros([_ROWS], gl.float32, by_row)
             row_max = row_sum - 1e30  # finite, since a window may hide a whole block from a row
             queries, keys = _acquire(query_ring, own_queries), _acquire(key_ring, num_blocks)
@@ -291,13 +303,17 @@ def _hopper_prefill_attention(
     table_stride: int,
     tiles_ptr: gl.tensor,
     jobs: int,
+    last_visible_ptr: gl.tensor,
     SHAPE: gl.constexpr,
     KEYS: gl.constexpr,
     STAGES: gl.constexpr,
     QUERY_STAGES: gl.constexpr,
     PINGPONG: gl.constexpr,
 ) -> None:
-    """Attends every tile to all the keys that it sees, and writes to `out`, [tokens, heads * head size]."""
+    """Attends every tile to all the keys that it sees, and writes to `out`, [tokens, heads * head size].
+
+    `last_visible` is that of `ForwardBatch`, or None in a causal layer.
+    """
     FP8: gl.constexpr = kv_ptr.dtype.element_ty.is_fp8()
     TYPE: gl.constexpr = gl.float16 if FP8 else kv_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if FP8 else 128  # with asynchronous copies, each thread arrives for its own
@@ -315,9 +331,37 @@ def _hopper_prefill_attention(
     work, first, second = (tiles_ptr, jobs), gl.to_tensor(0), gl.to_tensor(1)
     gl.warp_specialize(
         [
-            (_produce, (rings, work, qkv_ptr, kv_ptr, table_ptr, table_stride, SHAPE)),
-            (_consume, (rings, work, turns, kv_scales_ptr, sinks_ptr, out_ptr, SHAPE, PINGPONG, first)),
-            (_consume, (rings, work, turns, kv_scales_ptr, sinks_ptr, out_ptr, SHAPE, PINGPONG, second)),
+            (_produce, (rings, work, qkv_ptr, kv_ptr, table_ptr, table_stride, last_visible_ptr, SHAPE)),
+            (
+                _consume,
+                (
+                    rings,
+                    work,
+                    turns,
+                    kv_scales_ptr,
+                    sinks_ptr,
+                    out_ptr,
+                    last_visible_ptr,
+                    SHAPE,
+                    PINGPONG,
+                    first,
+                ),
+            ),
+            (
+                _consume,
+                (
+                    rings,
+                    work,
+                    turns,
+                    kv_scales_ptr,
+                    sinks_ptr,
+                    out_ptr,
+                    last_visible_ptr,
+                    SHAPE,
+                    PINGPONG,
+                    second,
+                ),
+            ),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],

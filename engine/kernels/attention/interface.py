@@ -48,6 +48,9 @@ class ForwardBatch:
     attention_metadata: dict["AttentionBackend", list[Tensor]]  # what each back end's `build_metadata` made
     page_table: Tensor  # [rows, pages]
     sequences: Sequences
+    # [tokens], the last position that each prefill token sees in a bidirectional layer: its image's last, or
+    # for text its own. An image must end within the token's span. None stands for `positions`.
+    last_visible: Tensor | None = None
     # A back end may keep here what it computes in one layer and reuses in the later layers of the same group.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -69,6 +72,15 @@ class MhaHeadShape:
     softcap: float | None = None  # each scaled score becomes softcap * tanh(score / softcap), as in Gemma 2
     is_gated: bool = False  # whether `qkv` has a gate after each query head, which the back end skips
     has_fp8_cache: bool = False  # this only guides the choice of launch parameters
+    # Whether prefill follows `ForwardBatch.last_visible`, so that an image's tokens all see each other. A
+    # sliding window still hides old keys, but never later ones.
+    is_bidirectional: bool = False
+
+    def last_visible(self, batch: ForwardBatch) -> Tensor | None:
+        """Returns the last position that each token sees, or None if these layers are always causal."""
+        if not self.is_bidirectional:
+            return None
+        return batch.positions if batch.last_visible is None else batch.last_visible
 
 
 class Rope(NamedTuple):

@@ -5,7 +5,8 @@ that share a KV head are rows of one GEMM, so each key is read once for all of t
 pages are converted to 16 bits as they are read, and their scales are applied to the scores and the result.
 
 With a sliding window, a token sees only that many tokens, itself included. A program reads nothing before
-the window of its first token, because those pages may belong to another request by now.
+the window of its first token, because those pages may belong to another request by now. In a
+bidirectional layer, a token also sees the keys after it, up to its entry of `last_visible`.
 """
 
 import triton.language as tl
@@ -29,6 +30,7 @@ def _accumulate(
     state: "tuple[tl.tensor, tl.tensor, tl.tensor]",  # quoted, or Triton would evaluate it
     queries: tl.tensor,
     query_positions: tl.tensor,
+    last_visible: tl.tensor,
     head_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     start: tl.tensor,
@@ -71,7 +73,7 @@ def _accumulate(
         if SHAPE.softcap is not None:
             scores = cap_scores(scores, scale, SHAPE.softcap)
         if MASKED:
-            scores = tl.where(positions[None, :] <= query_positions[:, None], scores, float("-inf"))
+            scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
             if SHAPE.window is not None:
                 inside = positions[None, :] > query_positions[:, None] - SHAPE.window
                 scores = tl.where(inside, scores, float("-inf"))
@@ -95,6 +97,7 @@ def _prefill_attention(
     table_ptr: tl.tensor,
     table_stride: int,
     tiles_ptr: tl.tensor,
+    last_visible_ptr: tl.tensor,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -117,7 +120,10 @@ def _prefill_attention(
     own = (tokens * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None] + features
     head_ptr, pages_ptr = kv_ptr + kv_head * SHAPE.head_stride, table_ptr + row * table_stride
     scale = SHAPE.scale if kv_scales_ptr is None else SHAPE.scale * tl.load(kv_scales_ptr + kv_head)
-    seen_by_all = start // KEYS * KEYS
+    seen_by_all, last_visible, end = start // KEYS * KEYS, start + offsets, start + count
+    if last_visible_ptr is not None:
+        last_visible = tl.load(last_visible_ptr + first + tl.minimum(offsets, count - 1))
+        end = tl.load(last_visible_ptr + first + count - 1) + 1
     pdl_wait(PDL)
     queries = tl.load(qkv_ptr + own, mask, other=0.0)
     slots = tokens * SHAPE.group * SHAPE.kv_heads + heads
@@ -126,7 +132,7 @@ def _prefill_attention(
     row_sum = tl.zeros((ROWS,), tl.float32)
     # The maximum is finite, since a window may hide a whole block of keys from a row.
     state = tl.zeros((ROWS, SIZE), tl.float32), row_sum - 1e30, row_sum
-    inputs, oldest, first_key = (queries, start + offsets, head_ptr, pages_ptr), 0, 0
+    inputs, oldest, first_key = (queries, start + offsets, last_visible, head_ptr, pages_ptr), 0, 0
     if SHAPE.window is not None:
         oldest = tl.maximum(start + 1 - SHAPE.window, 0)
         first_key = tl.minimum(tl.cdiv(tl.maximum(start + count - SHAPE.window, 0), KEYS) * KEYS, seen_by_all)
@@ -134,7 +140,7 @@ def _prefill_attention(
             state, *inputs, oldest // KEYS * KEYS, first_key, oldest, scale, SHAPE, KEYS, True
         )
     state = _accumulate(state, *inputs, first_key, seen_by_all, oldest, scale, SHAPE, KEYS, False)
-    state = _accumulate(state, *inputs, seen_by_all, start + count, oldest, scale, SHAPE, KEYS, True)
+    state = _accumulate(state, *inputs, seen_by_all, end, oldest, scale, SHAPE, KEYS, True)
     acc, final_max, row_sum = state
     if sinks_ptr is not None:  # if this overflows, the result is 0, as it should be
         row_sum += tl.exp2(tl.load(sinks_ptr + heads) * LOG2_E - final_max)
@@ -151,12 +157,13 @@ def attend(
     out: Tensor,
     page_table: Tensor,
     tiles: Tensor,
+    last_visible: Tensor | None,
     shape: LayerShape,
     config: KernelConfig,
 ) -> None:
     """Writes the attention of the step's prefill tiles to their rows of `out`."""
     _prefill_attention[(len(tiles) * shape.kv_heads,)](
         *(qkv, as_storage_type(kv), kv_scales, sinks, out, page_table, page_table.stride(0), tiles),
-        *(shape, config.block_rows, config.block_keys),
+        *(last_visible, shape, config.block_rows, config.block_keys),
         **config.launch_options(qkv.device),
     )

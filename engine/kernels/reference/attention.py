@@ -26,8 +26,11 @@ _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may t
 class ReferenceMhaBackend(MhaBackend):
     """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
 
-    def __init__(self, softcap: float | None = None, is_gated: bool = False) -> None:
+    def __init__(
+        self, softcap: float | None = None, is_gated: bool = False, is_bidirectional: bool = False
+    ) -> None:
         self._softcap, self._query_step = softcap, 2 if is_gated else 1
+        self._is_bidirectional = is_bidirectional
 
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
@@ -64,7 +67,9 @@ class ReferenceMhaBackend(MhaBackend):
             return (stored.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
 
         convert = None if kv_scales is None else dequantise
-        return attend_pages(queries, kv, batch, convert, None, window, sinks, self._softcap).flatten(1)
+        last_visible = batch.last_visible if self._is_bidirectional else None
+        result = attend_pages(queries, kv, batch, convert, None, window, sinks, self._softcap, last_visible)
+        return result.flatten(1)
 
 
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
@@ -101,6 +106,7 @@ def attend_pages(
     window: int | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    last_visible: Tensor | None = None,
 ) -> Tensor:
     """Maps [tokens, heads, head size] to the same shape. If `kv` has only keys, they serve as values too.
 
@@ -141,8 +147,12 @@ def attend_pages(
             chunk = slice(first, first + _QUERIES_PER_CALL)
             tokens, positions = bucket.tokens[0, chunk], bucket.positions[0, chunk]
             at = bucket.length - count + first
-            seen = slice(max(0, at + 1 - window) if window else 0, at + len(tokens))
-            own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= positions[:, None]
+            newest, end = positions, at + len(tokens)
+            if last_visible is not None:
+                newest = positions + (last_visible[tokens] - batch.positions[tokens])
+                end = int(newest[-1]) + 1
+            seen = slice(max(0, at + 1 - window) if window else 0, end)
+            own, visible = queries[tokens].transpose(0, 1)[None], context[seen] <= newest[:, None]
             if window:
                 visible &= context[seen] > positions[:, None] - window
             result = _softmax_attention(

@@ -110,7 +110,9 @@ class TorchKernels:
 
     def __init__(self) -> None:
         self.num_sms = 1
-        self.attention = AttentionBackends(lambda spec: ReferenceMhaBackend(spec.softcap, spec.is_gated))
+        self.attention = AttentionBackends(
+            lambda spec: ReferenceMhaBackend(spec.softcap, spec.is_gated, spec.is_bidirectional)
+        )
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool = False) -> LinearKernel:
         return cpu_linear(self, weight, bias, shared)
