@@ -40,6 +40,7 @@ from .protocol.engine import (
     encode,
     new_boot_id,
 )
+from .protocol.image_files import ImageFileSender
 from .protocol.shared_sampling import SharedSamplingSender
 
 _RATE_WINDOW_S = 1.0
@@ -82,6 +83,7 @@ class EngineClient:
         self._is_draining = False
         self._is_read_scheduled = False
         self._shared_sampling: SharedSamplingSender | None = None  # set if the engine supports it
+        self._image_files = ImageFileSender()
         self._lost = asyncio.Event()
         self._serials = itertools.count(1)
         self._waiters: dict[int, asyncio.Future[Status | None]] = {}
@@ -115,7 +117,7 @@ class EngineClient:
             return
         if self._shared_sampling and isinstance(message, Submit):
             message = self._shared_sampling.shorten(message)
-        if zmq_sockets.try_send(self._sock, encode(message)):
+        if all(zmq_sockets.try_send(self._sock, encode(part)) for part in self._image_files.split(message)):
             self._read_soon()
         elif not self._lost.is_set():
             asyncio.get_running_loop().call_soon(self._disconnect, "the engine does not read its messages")
@@ -144,6 +146,7 @@ class EngineClient:
     def _reset_connection(self, boot_id: str) -> None:
         self._boot_id, self._stepping, self._unanswered_pings = boot_id, None, 0
         self._rate_window_start, self._events_read, self._shared_sampling = None, 0, None
+        self._image_files = ImageFileSender()
         self._lost.clear()
 
     def _heartbeat(self) -> bool:

@@ -2,6 +2,9 @@
 
 A page's hash covers the previous page's hash and its own tokens, like vLLM's block hash. Equal hashes are
 taken to mean equal KV, so the hash is SHA-256. It is part of the stored format, and must not change.
+
+Image tokens are the same for all images of a size. So the page in which an image begins also covers that
+image's hash, and the chain carries it to every later page.
 """
 
 from array import array
@@ -9,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b, sha256
 
 import msgspec
+
+from .protocol.images import PromptImage
 
 _HASH_BYTES = 32
 _CHECKPOINT_NAME_BYTES = _HASH_BYTES + 4
@@ -25,14 +30,29 @@ def chain_seed(**identity: str | None) -> bytes:
 
 
 def extend_page_hashes(
-    hashes: list[bytes], tokens: Sequence[int], page_size: int, pages: int, seed: bytes = b""
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    page_size: int,
+    pages: int,
+    seed: bytes = b"",
+    images: Sequence[PromptImage] = (),
 ) -> None:
     """Appends to `hashes` until it has one for each of the first `pages` pages of `tokens`."""
+    for image in images:
+        if len(hashes) <= (page := image.offset // page_size) < pages:
+            extend_page_hashes(hashes, tokens, page_size, page, seed)
+            data = array("I", tokens[page * page_size : (page + 1) * page_size]).tobytes()
+            data += _identify(each for each in images if each.offset // page_size == page)
+            hashes.append(sha256((hashes[-1] if hashes else seed) + data).digest())
     data = array("I", tokens[len(hashes) * page_size : pages * page_size]).tobytes()
     previous, step = hashes[-1] if hashes else seed, 4 * page_size
     for offset in range(0, len(data), step):
         previous = sha256(previous + data[offset : offset + step]).digest()
         hashes.append(previous)
+
+
+def _identify(images: Iterable[PromptImage]) -> bytes:
+    return b"".join(image.offset.to_bytes(4) + image.hash for image in images)
 
 
 def page_name(page_hash: bytes, group: int) -> bytes:
@@ -77,6 +97,6 @@ def page_keys(hashes: Sequence[bytes]) -> bytes:
     return memoryview(b"".join(hashes)).cast("Q")[::4].tobytes()
 
 
-def prompt_hash(tokens: Sequence[int], seed: bytes) -> str:
+def prompt_hash(tokens: Sequence[int], seed: bytes, images: Sequence[PromptImage] = ()) -> str:
     """Returns the hash by which prefill and decode check that they were given the same prompt."""
-    return sha256(seed + array("I", tokens).tobytes()).hexdigest()[:32]
+    return sha256(seed + array("I", tokens).tobytes() + _identify(images)).hexdigest()[:32]

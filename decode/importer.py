@@ -237,7 +237,7 @@ class Importer:
         missing = allocator.missing_pages(request, cached_pages)
         slots = [Slots(group, *pages) for group, pages in enumerate(missing)]
         entry.pages = allocator.detach_pages(request)
-        ticket, digest = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed)
+        ticket, digest = secrets.randbits(63), prompt_hash(request.tokens, request.hash_seed, request.images)
         entry.reserve = Reserve(entry.room, digest, ticket, slots, entry.checksum, request.adapter)
         self._scheduler.stages.enter(request, "receive")
         self._fire(entry, Event.ADMITTED)

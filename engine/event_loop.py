@@ -36,6 +36,8 @@ from ..common.protocol.engine import (
     Status,
     Submit,
 )
+from ..common.protocol.image_files import ImageFileReceiver
+from ..common.protocol.images import ImageFile
 from ..common.protocol.shared_sampling import SharedSamplingReceiver
 from .core import Engine
 from .handoff import KvConnector
@@ -100,6 +102,7 @@ class EngineLoop:
         self._unread_events: dict[bytes, int] = {}
         self._holds_drain: dict[bytes, bool] = {}  # whether each client asks a drain to wait for it
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
+        self._image_files = ImageFileReceiver()
         self._kv_events = KvEventPublisher(self._scheduler.pool, self._send, clock)
         # After a cancellation, a router sends `Settle` to learn when the steps now in flight have ended. Each
         # entry is an unanswered one: its client, its serial number, and those steps.
@@ -152,7 +155,10 @@ class EngineLoop:
             self._heard_at[client] = self._clock()
             match message:
                 case Submit():
-                    self._requests.submit(client, self._shared_sampling[client].restore(message))
+                    submit = self._image_files.restore(client, message)
+                    self._requests.submit(client, self._shared_sampling[client].restore(submit))
+                case ImageFile():
+                    self._image_files.add(client, message)
                 case Refuse(handoff, failure) if type(handoff) in self._connectors:
                     self._connectors[type(handoff)].refuse(handoff, failure)
                 case Cancel(request_id, sample):
@@ -165,6 +171,7 @@ class EngineLoop:
                     self._on_flushed(client, serial, self._scheduler.pool.flush())
                 case Ping(serial, events_read, watch, holds_drain):
                     self._holds_drain[client] = holds_drain
+                    self._image_files.forget(client)
                     unread = self._unread_events.pop(client, 0)
                     if events_read is not None and unread > events_read:
                         self._unread_events[client] = unread - events_read
@@ -223,6 +230,7 @@ class EngineLoop:
         self._unread_events.pop(client, None)
         self._holds_drain.pop(client, None)
         self._shared_sampling.pop(client, None)
+        self._image_files.forget(client)
         self._kv_events.unsubscribe(client)
         self._requests.drop_client(client)
 

@@ -46,6 +46,7 @@ def build_request(submit: Submit, client: bytes, eos_token_ids: frozenset[int]) 
         is_itl_limited=submit.paced,
         hash_seed=submit.hash_seed,
         adapter=submit.adapter,
+        images=submit.images,
     )
 
 

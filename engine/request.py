@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ..common.observability.request_timing import Stage, TraceMark
 from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEvent
+from ..common.protocol.images import PromptImage
 from .kv_cache.request_pages import RequestPages
 from .scheduler.output import ProcessorInput
 from .speculation.auto_disable import RequestSpecState
@@ -144,6 +145,7 @@ class Request:
     is_itl_limited: bool = False
     hash_seed: bytes = b""  # only requests with the same seed share cached pages
     adapter: str | None = None  # the digest of its LoRA adapter
+    images: tuple[PromptImage, ...] = ()
 
     # The state of other parts of the engine.
     kv: RequestPages = field(default_factory=RequestPages)
@@ -228,7 +230,7 @@ class Request:
         fork = Request(self.request_id, tokens, sampling, self.client, self.attempt, sample=sample)
         fork.samples, self.samples[sample] = self.samples, fork
         fork.rid, fork.timing = self.rid, RequestTiming(self.timing.trace, self.timing.began_at)
-        fork.hash_seed, fork.adapter = self.hash_seed, self.adapter
+        fork.hash_seed, fork.adapter, fork.images = self.hash_seed, self.adapter, self.images
         fork.cached_tokens, fork.next_scored = self.cached_tokens, self.prompt_length
         fork.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         fork.constraint = self.constraint and self.constraint.fork(fork)

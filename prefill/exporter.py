@@ -103,7 +103,7 @@ class Exporter:
         self._accounting.exports[request] = None
         self._scheduler.stages.enter(request, "reservation")
         request.callbacks.on_progress = partial(self._on_progress, export)
-        export.prompt_hash = prompt_hash(request.tokens, request.hash_seed)
+        export.prompt_hash = prompt_hash(request.tokens, request.hash_seed, request.images)
         self._validate_and_fire(export, Event.REQUEST)
         if export.state is State.AWAITING_RESERVE:  # hash now, which keeps that work out of the TTFT
             self._scheduler.allocator.prefix_lookup.hash_pages(request)

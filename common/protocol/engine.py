@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 
 from ..net.address import Address, Port
 from ..observability.request_timing import StageSpan, Timings, TraceMark
+from .images import MAX_IMAGES, ImageFile, PromptImage
 
 PING_INTERVAL_S = 0.5
 CLIENT_TIMEOUT_S = 30.0
@@ -140,6 +141,9 @@ class Submit(Struct, frozen=True, tag=True):
     batch_age_s: float | None = None
     shared_id: Id | None = None  # prompts with the same one share their large sampling fields
     omits_shared_fields: bool = False  # the engine must restore those fields; see `shared_sampling.py`
+    # The prompt's images, in order. An older engine would ignore them, so they are sent only to a worker that
+    # has `WorkerInfo.images`.
+    images: Annotated[tuple[PromptImage, ...], Meta(max_length=MAX_IMAGES)] = ()
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -215,6 +219,7 @@ class Failure(Struct, frozen=True):
     source: str = ""  # the boot id of the engine that failed the request, or empty if a hand-off broke
     is_quarantine: bool = False  # the request needs KV pages that are in quarantine, and may fit later
     is_nan: bool = False  # the model's output was NaN or infinite, although the worker is healthy
+    needs_images: bool = False  # the engine must recompute an image, and was not sent its file
 
 
 class Refuse(Struct, frozen=True, tag=True):
@@ -380,7 +385,7 @@ class Status(Struct, frozen=True, tag=True):
     keeps_shared_sampling: bool = False  # the engine supports `Submit.omits_shared_fields`
 
 
-ToEngine = Submit | Refuse | Cancel | Settle | Flush | Ping | Drain | ResetStats | Assign
+ToEngine = Submit | ImageFile | Refuse | Cancel | Settle | Flush | Ping | Drain | ResetStats | Assign
 FromEngine = Events | Status | CacheNews
 
 encode = msgspec.msgpack.Encoder().encode

@@ -9,6 +9,7 @@ from ..auth.cluster_key import PublicKeys
 from ..config.api import ApiOptions
 from ..net.address import Port
 from .engine import MAX_REPLICAS, Count, Id, Role, WorkerRole
+from .images import ImageSpec
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -63,6 +64,7 @@ class WorkerInfo(Struct, frozen=True):
     # tokens between the points at which a cached prefix can have a checkpoint. Otherwise both are 0.
     state_pages: Count = 0
     checkpoint_interval: Count = 0
+    images: ImageSpec | None = None  # None if the worker takes only text
     deterministic: str | None = None  # see `Fingerprint.deterministic`
     # The API server fills in the remaining fields, because an engine does not know them.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1

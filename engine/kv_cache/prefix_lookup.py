@@ -41,7 +41,8 @@ class PrefixLookup:
         """
         if self._is_enabled:
             hashes, tokens, size = request.kv.page_hashes, request.tokens, self._page_size
-            extend_page_hashes(hashes, tokens, size, length or len(tokens) // size, request.hash_seed)
+            pages = length or len(tokens) // size
+            extend_page_hashes(hashes, tokens, size, pages, request.hash_seed, request.images)
 
     def names(self, request: Request, first: int, end: int, skipped: Sequence[int]) -> list[bytes]:
         """Names the hashed pages from `first` to `end`, without each group's `skipped` leading positions."""

@@ -31,6 +31,7 @@ class PrefixMatch:
         self._index = index
         self._prompt = request.prompt
         self._seed = request.hash_seed
+        self._images = request.images
         self._page_size = page_size
         self._among = among
         # A token whose logits are needed is always recomputed, so its page cannot be reused.
@@ -51,7 +52,7 @@ class PrefixMatch:
             if start == pause_at:
                 return False
             end = min(max(4 * start, _FIRST_PAGES), pause_at, self._pages)
-            extend_page_hashes(hashes, self._prompt, self._page_size, end, self._seed)
+            extend_page_hashes(hashes, self._prompt, self._page_size, end, self._seed, self._images)
             keys, spacing = array("Q", page_keys(hashes[start:])), index.spacing
             kept = [not key % spacing for key in keys]
             self._keys += compress(keys, kept)

@@ -199,9 +199,9 @@ def hashed(monkeypatch):
     """Records how many pages each call hashes."""
     counts = []
 
-    def extend(hashes, tokens, page_size, pages, seed):
+    def extend(hashes, tokens, page_size, pages, seed, images):
         counts.append(pages - len(hashes))
-        extend_page_hashes(hashes, tokens, page_size, pages, seed)
+        extend_page_hashes(hashes, tokens, page_size, pages, seed, images)
 
     monkeypatch.setattr(prefix_match, "extend_page_hashes", extend)
     return counts
