@@ -43,6 +43,8 @@ class DeltaNet(Layer, ABC):
         self._heads = ctx.sharding.split(shape.num_heads).kept
         self._local = replace(shape, num_heads=len(self._heads))
         self._backend = ctx.kernels.delta_net(self._local)
+        self.kept_inputs: Tensor | None = None  # see `allocate_draft_inputs`
+        self.kept_width = sum(self._local.kept_widths)
         large, small = (MatrixShard(rows, ctx.sharding.hidden) for rows in self._projection_rows())
         self._widths = large.shape[0], small.shape[0]
         self._small = small if ctx.quant.name else None
@@ -74,7 +76,7 @@ class DeltaNet(Layer, ABC):
         else:
             projected, (first, second) = self.in_proj.norm_forward(update, residual, self.norm), self._widths
             large, small = projected[:, :first], projected[:, first : first + second]
-        return self._backend.attend(self._inputs(large, small), self._weights, state, batch)
+        return self._backend.attend(self._inputs(large, small), self._weights, state, batch, self.kept_inputs)
 
     @abstractmethod
     def _projection_rows(self) -> tuple[_Rows, _Rows]:
@@ -183,6 +185,19 @@ class KimiDeltaAttention(DeltaNet):
             functional.linear(small[:, rank : 2 * rank], g_b_proj),
         )
         return DeltaNetInputs(qkv, z, small[:, 2 * rank :], a)
+
+
+def allocate_draft_inputs(model: Layer, rows: int, max_drafts: int) -> None:
+    """Gives each recurrent block the buffer in which speculative spans keep their tokens' inputs."""
+    for layer in model.walk():
+        if isinstance(layer, DeltaNet):
+            layer.kept_inputs = layer.ctx.empty(rows, max_drafts + 1, layer.kept_width).zero_()
+
+
+def draft_input_bytes(model: Layer, rows: int, max_drafts: int) -> int:
+    """Returns the memory that `allocate_draft_inputs` takes."""
+    blocks = [layer for layer in model.walk() if isinstance(layer, DeltaNet)]
+    return rows * (max_drafts + 1) * sum(block.kept_width * block.ctx.dtype.itemsize for block in blocks)
 
 
 def _fuse(large: MatrixShard, small: MatrixShard) -> MatrixShard:

@@ -105,7 +105,6 @@ class CapturedStep:
 
     def _padding_batch(self) -> ForwardBatch:
         """Returns the batch in `buffer`, all of whose tokens it sets to padding."""
-        no_sequences = Sequences(*np.zeros((4, 0), np.int32))
-        batch = self.shape.unpack(self._buffer.zero_(), self._page_table, no_sequences)
+        batch = self.shape.unpack(self._buffer.zero_(), self._page_table, Sequences.empty())
         batch.rows.fill_(self._scratch_row)
         return batch

@@ -48,7 +48,9 @@ class TritonMhaBackend(MhaBackend):
             return *metadata.NO_DECODES, tiles
         return *metadata.build_kv_splits(decodes, self._decode.block_keys, self._target_splits), tiles
 
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+    def graph_table_shapes(
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
+    ) -> list[TableShape]:
         return [
             (metadata.max_splits(num_tokens, num_decodes, self._target_splits), metadata.SPLIT_COLUMNS),
             (min(num_decodes, self._target_splits), metadata.REDUCTION_COLUMNS),

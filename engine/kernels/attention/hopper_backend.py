@@ -88,14 +88,18 @@ class HopperMhaBackend(MhaBackend):
             return *_NO_DECODES, tiles
         previous, num_cached = _link_draft_tokens(decodes)
         order = np.argsort(-decodes.context_lens)
-        tokens, rows, positions, num_cached = np.array((*decodes[:3], num_cached), np.int32)[:, order]
+        tokens, rows, positions, num_cached = np.array((*decodes, num_cached), np.int32)[[0, 1, 2, 4]][
+            :, order
+        ]
         target = self._max_small_batch if 1 < len(order) <= self._max_small_batch else self._max_splits
         counts = metadata.count_splits(positions // _BLOCK_KEYS + 1, target)
         columns = tokens, counts.cumsum() - counts, counts, rows, positions, num_cached
         splits = np.array(columns, np.int32).T.repeat(counts, 0)
         return splits, previous, np.zeros((len(splits), self._spec.num_kv_heads), np.int32), tiles
 
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+    def graph_table_shapes(
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
+    ) -> list[TableShape]:
         num_splits = metadata.max_splits(num_tokens, num_decodes, self._max_splits)
         tiles = metadata.max_tiles(num_tokens, num_prefills, self._tile_tokens)
         return [(num_splits, _SPLIT_COLUMNS), (num_tokens,), (num_splits, self._spec.num_kv_heads), tiles]

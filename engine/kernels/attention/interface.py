@@ -10,7 +10,7 @@ attention, and a new back end changes neither the runner nor the CUDA graphs.
 `reference/attention.py` for the CPU. MLA extends it in `mla/interface.py`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -22,16 +22,54 @@ Ints = NDArray[np.int32]
 TableShape = tuple[int, ...]
 
 
-class Sequences(NamedTuple):
-    """The token spans of a step, on the host. Each array has one entry for each span.
+@dataclass(frozen=True)
+class Sequences:
+    """The token spans of a step, on the host. It unpacks to four arrays, each with one entry for each span.
 
-    A span is the run of consecutive tokens that the step computes for one request.
+    A span is the run of consecutive tokens that the step computes for one request. A *speculative span* has a
+    request's last token and then any draft tokens, and a later step may take back any of them. A *decode
+    span* is speculative or has one token. All other spans are prefill spans.
+
+    The host may not know yet how many of a request's draft tokens were accepted. So a decode span's entry in
+    `context_lens` is only an upper bound, and `ForwardBatch.positions` has its true positions.
     """
 
     query_starts: Ints  # the index of the span's first token among the step's tokens
     rows: Ints  # the span's row of the page table
     context_lens: Ints  # the number of tokens that precede the span in its request
-    query_lens: Ints  # the number of tokens in the span: 1 for decode, more for prefill
+    query_lens: Ints  # the number of tokens in the span
+    num_speculative: int = 0  # this many leading spans are speculative
+    # No speculative span is longer than this, and 0 means that there are none. It selects the kernels, so a
+    # CUDA graph serves only steps with the value that it was captured with.
+    max_decode_len: int = 0
+
+    @classmethod
+    def empty(cls, max_decode_len: int = 0) -> "Sequences":
+        """Returns the `sequences` with which a CUDA graph is captured."""
+        none = np.zeros(0, np.int32)
+        return cls(none, none, none, none, 0, max_decode_len)
+
+    def __iter__(self) -> Iterator[Ints]:
+        return iter((self.query_starts, self.rows, self.context_lens, self.query_lens))
+
+    @property
+    def is_decode(self) -> NDArray[np.bool_]:
+        is_decode: NDArray[np.bool_] = self.query_lens == 1
+        is_decode[: self.num_speculative] = True
+        return is_decode
+
+    def stacked(self) -> Ints:
+        """Returns the four arrays as the columns of one, [spans, 4]."""
+        return np.stack(tuple(self), 1)
+
+    def by_token(self) -> "Sequences":
+        """Returns the same tokens, with each token of a speculative span as a span of its own."""
+        if not self.num_speculative:
+            return self
+        pieces = np.where(self.is_decode, self.query_lens, 1)
+        offsets = (np.arange(pieces.sum()) - (pieces.cumsum() - pieces).repeat(pieces)).astype(np.int32)
+        firsts, rows, starts, counts = (column.repeat(pieces) for column in self)
+        return Sequences(firsts + offsets, rows, starts + offsets, counts // pieces.repeat(pieces))
 
 
 @dataclass(eq=False)
@@ -43,7 +81,8 @@ class ForwardBatch:
     """
 
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    # [tokens]. Kernels read it before their PDL wait, so a kernel that corrects it must not use PDL.
+    positions: Tensor
     rows: Tensor  # [tokens], each token's row of the page table
     attention_metadata: dict["AttentionBackend", list[Tensor]]  # what each back end's `build_metadata` made
     page_table: Tensor  # [rows, pages]
@@ -51,8 +90,21 @@ class ForwardBatch:
     # [tokens], the last position that each prefill token sees in a bidirectional layer: its image's last, or
     # for text its own. An image must end within the token's span. None stands for `positions`.
     last_visible: Tensor | None = None
+    # [tokens], each token's row of `Rope.cos_sin` if that is not its position, as with M-RoPE.
+    rope_positions: Tensor | None = None
+    # [rows of the page table], for recurrent layers: how many tokens of the row's previous span were kept, if
+    # that span was speculative, and otherwise 0. Only a step with speculative spans needs it.
+    num_accepted: Tensor | None = None
     # A back end may keep here what it computes in one layer and reuses in the later layers of the same group.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def cos_sin_rows(self) -> Tensor:
+        return self.positions if self.rope_positions is None else self.rope_positions
+
+    def exact_sequences(self) -> Sequences:
+        """Returns `sequences` with true context lengths. It waits for the device, so it is for the CPU."""
+        return replace(self.sequences, context_lens=self.positions.cpu().numpy()[self.sequences.query_starts])
 
     def by_group(self, groups: int) -> list["ForwardBatch"]:
         """Returns a batch for each KV cache group, with only that group's columns of the page table."""
@@ -105,11 +157,14 @@ class AttentionBackend(Protocol):
         """Returns the tables that the kernels read in this step. It runs on the host, once for all layers."""
         return ()
 
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+    def graph_table_shapes(
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
+    ) -> list[TableShape]:
         """Returns table shapes that hold any step with at most these numbers of tokens and spans.
 
         A CUDA graph is captured with tables of these shapes. The runner pads a step's tables with rows of
-        zeros, which the kernels must skip.
+        zeros, which the kernels must skip. `num_decodes` counts spans, and `max_decode_len` is that of
+        `Sequences`.
         """
         return []
 

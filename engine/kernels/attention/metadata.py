@@ -48,7 +48,7 @@ def separate_prefills(sequences: Sequences, tile_tokens: int) -> tuple[Sequences
     # Plain lists beat NumPy for so few items, and an idle GPU may be waiting for the result.
     tiles = [
         (first + offset, row, start + offset, min(count - offset, tile_tokens))
-        for first, row, start, count in np.stack(sequences, 1)[~is_decode].tolist()
+        for first, row, start, count in sequences.stacked()[~is_decode].tolist()
         for offset in range(0, count, tile_tokens)
     ]
     tiles.sort(key=lambda tile: -tile[2])

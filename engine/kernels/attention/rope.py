@@ -36,6 +36,7 @@ def _rope_and_store(
     kv_ptr: tl.tensor,
     kv_scales_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    cos_sin_rows_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -73,7 +74,7 @@ def _rope_and_store(
     position = tl.load(positions_ptr + token)
     row = tl.load(rows_ptr + token)
     page = tl.load(table_ptr + row * table_stride + position // SHAPE.page_size).to(tl.int64)
-    cosines = cos_sin_ptr + position.to(tl.int64) * ROTARY_DIM + half
+    cosines = cos_sin_ptr + tl.load(cos_sin_rows_ptr + token).to(tl.int64) * ROTARY_DIM + half
     cos, sin = tl.load(cosines, rotates, other=1.0), tl.load(cosines + ROTARY_DIM // 2, rotates, other=0.0)
     if query_norm_ptr is not None:
         low_norm = _load_norms(query_norm_ptr, key_norm_ptr, lower, is_pair, is_query)
@@ -111,7 +112,7 @@ def rope_and_store(
 ) -> None:
     """Implements `MhaBackend.rope_and_store`."""
     pages = as_storage_type(kv)
-    tables = batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0)
+    tables = batch.positions, batch.cos_sin_rows, batch.rows, batch.page_table, batch.page_table.stride(0)
     _rope_and_store[(qkv.shape[0], -(-(shape.group + 2) * shape.kv_heads // _HEADS_PER_PROGRAM))](
         *(qkv, pages, kv_scales, *tables, *rope, shape, rope.cos_sin.shape[1], _HEADS_PER_PROGRAM),
         **pdl_options(qkv.device),

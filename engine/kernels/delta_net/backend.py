@@ -53,7 +53,7 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         self._max_hopper_decodes = 2 * num_sms // shape.value_heads if self._has_gluon else 0
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints, Ints]:
-        spans, size = np.stack(sequences, 1), self._chunk_tokens
+        spans, size = sequences.stacked(), self._chunk_tokens
         prefills = spans[sequences.query_lens > 1]
         chunks = [
             (first + offset, row, start, min(count - offset, size), offset, count)
@@ -64,14 +64,21 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         arrivals = np.zeros((len(decodes), self._shape.num_heads), np.int32)
         return decodes, prefills, np.array(chunks, np.int32).reshape(-1, _CHUNK_COLUMNS), arrivals
 
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+    def graph_table_shapes(
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
+    ) -> list[TableShape]:
         """Returns the largest shapes of the four tables. Each prefill span may add one partial chunk."""
         num_chunks = num_tokens // self._chunk_tokens + num_prefills if num_prefills else 0
         spans = (num_decodes, _SPAN_COLUMNS), (num_prefills, _SPAN_COLUMNS)
         return [*spans, (num_chunks, _CHUNK_COLUMNS), (num_decodes, self._shape.num_heads)]
 
     def attend(
-        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, batch: ForwardBatch
+        self,
+        inputs: DeltaNetInputs,
+        weights: DeltaNetWeights,
+        state: Tensor,
+        batch: ForwardBatch,
+        kept: Tensor | None = None,
     ) -> Tensor:
         shape, table, out = self._shape, batch.page_table, new_rows(inputs.z, *inputs.z.shape)
         decodes, prefills, chunks, arrivals = batch.attention_metadata[self]

@@ -14,6 +14,11 @@ A *state head* is one key head with its value heads. Its *channels* are its quer
 that order. Its state is float32, and holds each value head's `S` and then the convolution's earlier inputs,
 [convolution width - 1, channels]. Those form a ring buffer, in which position `p` has row `p % (width - 1)`.
 
+A token cannot be taken out of a state again, so a speculative span adds none of its tokens to the stored
+state. It keeps their inputs instead, which are far smaller. The row's next span, which must be speculative
+too, first *replays* the tokens that were accepted. A step thus reads and writes the state once, and
+afterwards the pages hold the state from just before each speculative span's first token.
+
 `TritonDeltaNetBackend` in `backend.py` implements the interface for GPUs, and `ReferenceDeltaNetBackend` in
 `reference/delta_net.py` for the CPU.
 """
@@ -62,6 +67,11 @@ class DeltaNetShape:
     def state_values(self) -> int:
         return self.matrix_values + (self.conv_width - 1) * self.channels
 
+    @property
+    def kept_widths(self) -> tuple[int, int, int]:
+        """The widths of `qkv`, `b` and `a`, which are what a speculative span keeps of each token."""
+        return self.num_heads * self.channels, self.value_heads, self.num_decays
+
 
 class DeltaNetInputs(NamedTuple):
     """The projections of a step's tokens. They may be column ranges of one GEMM's output."""
@@ -86,7 +96,12 @@ class DeltaNetBackend(AttentionBackend, Protocol):
     """Gated DeltaNet over a paged state."""
 
     def attend(
-        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, batch: ForwardBatch
+        self,
+        inputs: DeltaNetInputs,
+        weights: DeltaNetWeights,
+        state: Tensor,
+        batch: ForwardBatch,
+        kept: Tensor | None = None,
     ) -> Tensor:
         """Advances each span's state by its tokens, and returns [tokens, value heads * value size].
 
@@ -94,4 +109,7 @@ class DeltaNetBackend(AttentionBackend, Protocol):
         concatenation of its values in the first pages of the span's row of the page table. A span at
         position 0 starts from zeros, whatever those pages hold. The page table's last row is scratch, and
         its spans neither read nor write any state.
+
+        Speculative spans need `kept`, [rows of the page table, longest span, sum of `kept_widths`] in the
+        model's dtype. It holds the inputs of each row's last speculative span.
         """

@@ -89,7 +89,9 @@ class TritonMlaBackend(MlaBackend):
             expanded_tables = metadata.build_expanded_tables(spans, self._blocks_per_pass)
         return *latent_tables, *expanded_tables
 
-    def graph_table_shapes(self, num_tokens: int, num_decodes: int, num_prefills: int) -> list[TableShape]:
+    def graph_table_shapes(
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
+    ) -> list[TableShape]:
         """Returns shapes for one pass. A graph without decode tokens has no room for the latent path."""
         tables = *metadata.NO_LATENT_TOKENS, *metadata.NO_EXPANDED_SPANS
         shapes: list[TableShape] = [table.shape for table in tables]

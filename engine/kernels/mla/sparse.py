@@ -35,6 +35,7 @@ def _index_rope_and_store(
     key_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    cos_sin_rows_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -61,7 +62,8 @@ def _index_rope_and_store(
     position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
     page = tl.load(table_ptr + row * table_stride + position // PAGE_SIZE).to(tl.int64)
     rotates, partners = features < ROTARY, features ^ (1 if INTERLEAVED else ROTARY // 2)
-    angles = cos_sin_ptr + position * ROTARY + (features // 2 if INTERLEAVED else features % (ROTARY // 2))
+    pairs = features // 2 if INTERLEAVED else features % (ROTARY // 2)
+    angles = cos_sin_ptr + tl.load(cos_sin_rows_ptr + token) * ROTARY + pairs
     cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + ROTARY // 2, rotates, 0.0)
     sin = tl.where(features < partners, -sin, sin)
 
@@ -236,8 +238,9 @@ class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
         entry_size = self._shape.entry_size(queries.itemsize // cache.itemsize)
         table, config = (batch.page_table, batch.page_table.stride(0)), self._scoring
         _index_rope_and_store[(num_tokens,)](
-            *(queries, key, cache, batch.positions, batch.rows, *table, *rope, rope.cos_sin.shape[1]),
-            *(heads, head_size, queries.stride(0), key.stride(0), page_size, cache.stride(0)),
+            *(queries, key, cache, batch.positions, batch.cos_sin_rows, batch.rows, *table, *rope),
+            *(rope.cos_sin.shape[1], heads, head_size),
+            *(queries.stride(0), key.stride(0), page_size, cache.stride(0)),
             **pdl_options(device),
         )
         scores = self._empty_scores(batch, page_size)

@@ -49,6 +49,7 @@ def _mla_store_and_absorb(
     tokens_ptr: tl.tensor,
     schedule_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    cos_sin_rows_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     table_ptr: tl.tensor,
     table_stride: int,
@@ -91,7 +92,7 @@ def _mla_store_and_absorb(
     dtype: tl.constexpr = latent_ptr.dtype.element_ty
     token, features, rotary = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, ROPE)[None, :]
     position, row = tl.load(positions_ptr + token), tl.load(rows_ptr + token)
-    angles = cos_sin_ptr + position * ROPE + tl.arange(0, ROPE // 2)[None, :]
+    angles = cos_sin_ptr + tl.load(cos_sin_rows_ptr + token) * ROPE + tl.arange(0, ROPE // 2)[None, :]
     cos, sin, norm = tl.load(angles), tl.load(angles + ROPE // 2), tl.load(norm_ptr + features)
     pages_ptr = table_ptr + row * table_stride
     entry = find_entries(cache_ptr, pages_ptr, position, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
@@ -132,8 +133,9 @@ def store_and_absorb(
     absorbed = queries.new_empty(len(queries) if len(tokens) else 0, heads, rank, dtype=dtype)
     absorbing = count_programs(len(tokens), heads, rank, tiling, num_sms)
     _mla_store_and_absorb[(len(queries) + absorbing,)](
-        *(queries, latent, cache, weights.kv_up, absorbed, tokens, schedule, batch.positions, batch.rows),
-        *(batch.page_table, batch.page_table.stride(0), len(queries), 1 / weights.kv_scale, *rope),
+        *(queries, latent, cache, weights.kv_up, absorbed, tokens, schedule),
+        *(batch.positions, batch.cos_sin_rows, batch.rows, batch.page_table, batch.page_table.stride(0)),
+        *(len(queries), 1 / weights.kv_scale, *rope),
         *(heads, shape.nope_size, rank, shape.rope_size, queries.stride(0), latent.stride(0)),
         *(cache.shape[1], *cache.stride()[:2], power_of_two(heads)),
         *(tiling.block_m, tiling.block_n, max(16, power_of_two(shape.nope_size))),

@@ -2,7 +2,7 @@
 
 It gathers each context from its pages and calls torch's `scaled_dot_product_attention`. It needs no tables
 on the device: the first layer of each KV cache group works out the gather indices from `batch.sequences`, and
-the later layers reuse them.
+the later layers reuse them. Each token of a speculative span attends as a decode token of its own.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..attention.interface import ForwardBatch, Ints, MhaBackend, Rope
+from ..attention.interface import ForwardBatch, Ints, MhaBackend, Rope, Sequences
 from .scaled import to_fp8
 
 # Bounds the KV that one bucket of decode spans gathers. Larger buffers are mapped anew at every call.
@@ -43,7 +43,7 @@ class ReferenceMhaBackend(MhaBackend):
         if rope.value_norm:
             qkv[:, -kv_heads:] = rms_norm(qkv[:, -kv_heads:], 1.0, rope.eps)
         for heads in (qkv[:, :-kv_heads],) if self._query_step == 1 else (queries, keys):
-            rotate(heads[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.positions)
+            rotate(heads[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.cos_sin_rows)
         pages = batch.page_table[batch.rows, batch.positions // page_size]
         keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         if kv_scales is not None:
@@ -114,8 +114,9 @@ def attend_pages(
     """
     pages, kv_heads, planes, page_size, head = kv.shape
     if (key := (kv.shape, kv.stride(), window)) not in batch.memo:
-        members = _bucket_spans(batch, kv, queries.element_size(), window)
-        batch.memo[key] = [_build_bucket(batch, kv, spans, window) for spans in members]
+        sequences = batch.exact_sequences().by_token()
+        members = _bucket_spans(sequences, kv, queries.element_size(), window)
+        batch.memo[key] = [_build_bucket(sequences, batch.page_table, kv, each, window) for each in members]
     items = (pages - 1) * kv.stride(0) + (kv_heads - 1) * kv.stride(1) + planes * page_size * head
     block = page_size * head
     step = _block_step(kv)
@@ -191,9 +192,9 @@ def _block_step(kv: Tensor) -> int:
     return math.gcd(kv.shape[3] * kv.shape[4], kv.stride(0), kv.stride(1))
 
 
-def _bucket_spans(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
+def _bucket_spans(sequences: Sequences, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:
     """Gives each prefill span a bucket of its own, and decode spans buckets of similar context lengths."""
-    _, _, starts, counts = batch.sequences
+    _, _, starts, counts = sequences
     starts = np.minimum(starts, window - 1) if window else starts
     buckets = list(np.flatnonzero(counts > 1).astype(np.int32)[:, None])
     token_bytes = kv[0, :, :, 0].numel() * item_bytes
@@ -208,11 +209,13 @@ def _bucket_spans(batch: ForwardBatch, kv: Tensor, item_bytes: int, window: int 
     return buckets
 
 
-def _build_bucket(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | None) -> _Bucket:
+def _build_bucket(
+    sequences: Sequences, page_table: Tensor, kv: Tensor, members: Ints, window: int | None
+) -> _Bucket:
     """Computes the gather indices for the spans in `members`, leaving out pages before their windows."""
     _, kv_heads, count, page_size, head = kv.shape
     query_starts, rows, starts, counts = (
-        torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in batch.sequences
+        torch.from_numpy(column[members]).to(kv.device, torch.int64)[:, None] for column in sequences
     )
     first_pages = (starts + 1 - window).clamp(min=0) // page_size if window else 0
     starts, queries = starts - first_pages * page_size, torch.arange(int(counts[0]), device=kv.device)
@@ -220,7 +223,7 @@ def _build_bucket(batch: ForwardBatch, kv: Tensor, members: Ints, window: int | 
     min_length, length = int(lengths.min()), int(lengths.max())
     # A shorter context is padded by repeating its last page.
     columns = torch.arange(-(-length // page_size), device=kv.device).minimum((lengths - 1) // page_size)
-    pages = batch.page_table[rows, first_pages + columns].long() * (kv.stride(0) // (step := _block_step(kv)))
+    pages = page_table[rows, first_pages + columns].long() * (kv.stride(0) // (step := _block_step(kv)))
     heads = torch.arange(kv_heads, device=kv.device) * (kv.stride(1) // step)
     planes = torch.stack((heads, heads + page_size * head // step)[:count])
     blocks = pages[None, :, None, :] + planes[:, None, :, None]

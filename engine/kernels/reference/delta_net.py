@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..attention.interface import ForwardBatch, Ints
+from ..attention.interface import ForwardBatch, Ints, Sequences
 from ..delta_net.interface import (
     L2_NORM_EPS,
     DeltaNetBackend,
@@ -33,31 +33,53 @@ class ReferenceDeltaNetBackend(DeltaNetBackend):
         self._shape = shape
 
     def attend(
-        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, batch: ForwardBatch
+        self,
+        inputs: DeltaNetInputs,
+        weights: DeltaNetWeights,
+        state: Tensor,
+        batch: ForwardBatch,
+        kept: Tensor | None = None,
     ) -> Tensor:
-        shape, piece = self._shape, state.shape[2]
+        shape, piece, sequences = self._shape, state.shape[2], batch.exact_sequences()
         output = inputs.z.new_zeros(inputs.z.shape)
-        for spans in self._bucket_spans(batch):
+        for spans in self._bucket_spans(sequences, len(batch.page_table) - 1):
             firsts, rows, starts, counts = (
-                torch.from_numpy(column[spans]).to(state.device, torch.int64) for column in batch.sequences
+                torch.from_numpy(column[spans]).to(state.device, torch.int64) for column in sequences
             )
             tokens = firsts[:, None] + torch.arange(int(counts[0]), device=state.device)
             pages = batch.page_table[rows, : -(-shape.state_values // piece)]
             values = state[pages].transpose(1, 2).flatten(2)
-            values[starts == 0] = 0
             own = DeltaNetInputs(*(each[tokens].float() for each in inputs))
-            output[tokens] = self._advance(own, weights, values, starts).to(output.dtype)
+            if spans[0] < sequences.num_speculative:
+                assert kept is not None and batch.num_accepted is not None
+                row = int(rows[0])
+                self._replay(kept[row, : int(batch.num_accepted[row])], weights, values, starts)
+                kept[row, : tokens.shape[1]] = torch.cat((own.qkv, own.b, own.a), 2)[0]
+                advanced = values.clone()
+            else:
+                values[starts == 0] = 0
+                advanced = values
+            output[tokens] = self._advance(own, weights, advanced, starts).to(output.dtype)
             state[pages] = torch.unflatten(values, 2, (-1, piece)).transpose(1, 2)
         return output
 
-    def _bucket_spans(self, batch: ForwardBatch) -> Iterator[Ints]:
-        """Yields the spans that advance in one call: one prefill span, or several decode spans."""
-        _, rows, _, counts = batch.sequences
-        has_state = rows != len(batch.page_table) - 1
-        yield from np.flatnonzero(has_state & (counts > 1)).astype(np.int32)[:, None]
-        decoding = np.flatnonzero(has_state & (counts == 1)).astype(np.int32)
+    def _bucket_spans(self, sequences: Sequences, scratch_row: int) -> Iterator[Ints]:
+        """Yields the spans that advance in one call: several plain decode spans, or one other span."""
+        has_state, is_plain = sequences.rows != scratch_row, sequences.query_lens == 1
+        is_plain[: sequences.num_speculative] = False
+        yield from np.flatnonzero(has_state & ~is_plain).astype(np.int32)[:, None]
+        decoding = np.flatnonzero(has_state & is_plain).astype(np.int32)
         size = max(1, _GATHER_BYTES // (4 * self._shape.num_heads * self._shape.state_values))
         yield from (decoding[first : first + size] for first in range(0, len(decoding), size))
+
+    def _replay(self, accepted: Tensor, weights: DeltaNetWeights, state: Tensor, ends: Tensor) -> None:
+        """Advances one span's `state` by the kept inputs of the tokens before position `ends`."""
+        starts = ends - len(accepted)
+        state[starts == 0] = 0
+        if len(accepted):
+            qkv, b, a = torch.split(accepted[None].float(), list(self._shape.kept_widths), 2)
+            z = qkv.new_zeros(1, len(accepted), self._shape.value_heads * self._shape.value_size)
+            self._advance(DeltaNetInputs(qkv, z, b, a), weights, state, starts)
 
     def _advance(
         self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, starts: Tensor

@@ -38,7 +38,7 @@ class ReferenceMlaBackend(MlaBackend):
         by_head = torch.unflatten(queries, 1, (heads, -1))
         q_nope, q_rope = torch.split(by_head, [shape.nope_size, shape.rope_size], 2)
         absorbed = torch.cat((_bmm_by_head(q_nope, key_up), q_rope), 2)
-        rotate(absorbed[:, :, rank:], rope.cos_sin, batch.positions, rope.interleaved)
+        rotate(absorbed[:, :, rank:], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         attended = self._attend_on_latent(absorbed, cache, batch, weights.kv_scale)
         return _bmm_by_head(attended[:, :, :rank], value_up.mT).flatten(1)
 
@@ -47,7 +47,7 @@ class ReferenceMlaBackend(MlaBackend):
     ) -> None:
         rank, page_size, positions = self._shape.kv_lora_rank, cache.shape[1], batch.positions
         normed, key = rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:].clone()
-        rotate(key[:, None], rope.cos_sin, positions, rope.interleaved)
+        rotate(key[:, None], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         if cache.dtype == FP8:
             normed = to_fp8(normed, torch.tensor(kv_scale))
             cache, normed, key = (tensor.view(torch.uint8) for tensor in (cache, normed, key))

@@ -37,7 +37,7 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
         page_size, positions = cache.shape[1], batch.positions
         key = layer_norm(key.float(), key.shape[1:], rope.weight.float(), rope.bias.float(), rope.eps)
         for heads in (queries, key[:, None]):
-            rotate(heads[:, :, : rope.cos_sin.shape[1]], rope.cos_sin, positions, rope.interleaved)
+            rotate(heads[:, :, : rope.cos_sin.shape[1]], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         key = key.to(queries.dtype)
         stored = to_fp8(key, torch.tensor(1.0)) if cache.dtype == FP8 else key
         pages = batch.page_table[batch.rows, positions // page_size]
@@ -45,7 +45,7 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
 
         width = min(self._top_k, int(positions.max()) + 1)
         selected = positions[:, None].long().repeat(1, width)
-        for first, row, start, count in zip(*(column.tolist() for column in batch.sequences), strict=True):
+        for first, row, start, count in batch.exact_sequences().stacked().tolist():
             context = torch.arange(start + count, device=cache.device)
             keys = cache[batch.page_table[row, context // page_size], context % page_size].float()
             step = max(1, _SCRATCH_VALUES // (queries.shape[1] * len(context)))

@@ -184,7 +184,7 @@ def _build_attention(module: Any, ctx: LayerContext) -> Forward:
         # The kernel looks its angles up by position, so this step's are written into a table of that form.
         if (key := ("rope", id(cos))) not in batch.memo:
             table = torch.empty_like(ctx.cos_sin[0])
-            table[batch.positions] = torch.cat((cos[:, 0, :half], sin[:, 0, :half]), 1).float()
+            table[batch.cos_sin_rows] = torch.cat((cos[:, 0, :half], sin[:, 0, :half]), 1).float()
             batch.memo[key] = table, cos  # holding `cos` keeps its id from being used again
             x = x.clone()  # kernels that launch early (PDL) must not directly follow the table's write
         qkv = qkv_proj.forward(x).view(len(x), -1, layer.head_size)

@@ -1,6 +1,5 @@
 """Inputs and comparisons for the kernel tests, on a GPU if there is one, or else for Triton's interpreter."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -15,7 +14,7 @@ DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 RAGGED = [(0, 1), (700, 1), (64, 1), (0, 45), (37, 70), (63, 1), (128, 2)]  # start, count
 LONG_CONTEXTS = [(5, 1), (16_400, 2500), (9000, 100), (8192, 2400)]
-NO_SEQUENCES = Sequences(*np.zeros((4, 0), np.int32))  # as when a CUDA graph is captured
+NO_SEQUENCES = Sequences.empty()  # as when a CUDA graph is captured
 REFERENCE_MHA = ReferenceMhaBackend()
 LIBRARIES = pytest.mark.libraries
 

@@ -79,7 +79,7 @@ class MlaStep:
         shape = BatchShape(size, host.has_prefill, {backend: tables})
         assert host.fits(shape)
         batch = padded_batch(host, shape, self.table)
-        batch.sequences = Sequences(*(column[:0] for column in host.sequences))
+        batch.sequences = Sequences.empty(host.sequences.max_decode_len)
         return backend, batch
 
     def run(self, kernels, as_graph=False):
