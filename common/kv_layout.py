@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MAX_LAYER_SLICES = 4
+DRAFT_HEAD = -1  # in place of a group's number, it selects the draft head's part of group 0's pages
 
 
 def _split_layers(layers: int, parts: int) -> list[range]:
@@ -65,6 +66,9 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     Groups may differ in their heads, as Gemma 4's do, or hold recurrent state. `groups` then gives the shape
     of each. All pages on a rank have the size that its largest group needs, and a smaller group uses only the
     start of a page.
+
+    The one layer of an MTP or EAGLE-3 head follows the model's layers in the pages of group 0, ordered by
+    KV head too. So it adds one layer to the size of a page, and needs no page table of its own.
     """
 
     layers: int
@@ -75,6 +79,7 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     stage: tuple[int, int] | None = None  # a pipeline stage's first layer, and the one after its last
     groups: tuple[GroupShape, ...] = ()  # empty if every group has `kv_heads` heads of `head_size`
+    draft_head: GroupShape | None = None  # a layout that has one is never divided into pipeline stages
 
     @property
     def is_fp8(self) -> bool:
@@ -101,9 +106,8 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def page_bytes(self) -> int:
         """The size of a page. It is a whole number of each attention group's heads, as the kernels assume."""
-        shapes = self.shapes
-        unit = math.lcm(*(shape.head_bytes for shape in shapes if not shape.state_pages))
-        size = len(self.held_layers) * max(shape.heads * shape.head_bytes for shape in shapes)
+        unit = math.lcm(*(shape.head_bytes for shape in self.all_shapes if not shape.state_pages))
+        size = max(self.used_bytes(group, ranks=1) for group in range(len(self.shapes)))
         return -(-size // unit) * unit
 
     @property
@@ -111,28 +115,45 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
         """The shape of each group, or the one shape that all groups have."""
         return self.groups or (self.attention_shape(self.kv_heads, self.head_size),)
 
+    @property
+    def all_shapes(self) -> tuple[GroupShape, ...]:
+        """`shapes`, and then the draft head's if there is one, so that `DRAFT_HEAD` is its index."""
+        return (*self.shapes, self.draft_head) if self.draft_head else self.shapes
+
     def attention_shape(self, kv_heads: int, head_size: int) -> GroupShape:
         """Returns the shape of a group that stores keys and values with this page size and data type."""
         item_bytes = 1 if self.is_fp8 else ITEM_BYTES[self.dtype]
         return GroupShape(kv_heads, 2 * self.page_size * head_size * item_bytes)
 
     def shape_index(self, group: int) -> int:
-        """Returns the index in `shapes` of a group's shape."""
-        return group if self.groups else 0
+        """Returns the index in `all_shapes` of a group's shape."""
+        return group if self.groups or group == DRAFT_HEAD else 0
 
     def shape_of(self, group: int) -> GroupShape:
-        return self.shapes[self.shape_index(group)]
+        return self.all_shapes[self.shape_index(group)]
+
+    def slices_of(self, group: int) -> list[range]:
+        """Returns the `layer_slices` of a group. The draft head has one slice of one layer."""
+        return [range(1)] if group == DRAFT_HEAD else self.layer_slices
+
+    def contents_of(self, group: int) -> list[int]:
+        """Returns the indices in `all_shapes` of what one of a group's pages holds."""
+        return [0, DRAFT_HEAD] if self.draft_head and group == 0 else [self.shape_index(group)]
 
     def extent(self, layer_slice: range, heads: range, group: int = 0) -> tuple[int, int]:
         """Returns the byte offset and size, within a page, of some heads of one of the `layer_slices`."""
         shape = self.shape_of(group)
+        if group == DRAFT_HEAD:
+            start = len(self.held_layers) * self.shapes[0].heads * self.shapes[0].head_bytes
+            return start + heads.start * shape.head_bytes, len(heads) * shape.head_bytes
         before = (layer_slice.start - self.held_layers.start) * shape.heads + heads.start * len(layer_slice)
         return before * shape.head_bytes, len(heads) * len(layer_slice) * shape.head_bytes
 
     def used_bytes(self, group: int, ranks: int) -> int:
         """Returns the bytes that a group uses of one page, summed over so many tensor-parallel ranks."""
-        shape = self.shape_of(group)
-        return len(self.held_layers) * max(shape.heads, ranks) * shape.head_bytes
+        shape, head = self.shape_of(group), self.draft_head
+        size = len(self.held_layers) * max(shape.heads, ranks) * shape.head_bytes
+        return size + max(head.heads, ranks) * head.head_bytes if head and group == 0 else size
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -148,8 +169,12 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def per_rank(self, ranks: int) -> "KvLayout":
         """Returns the layout on one of so many tensor-parallel ranks."""
-        groups = tuple(replace(shape, heads=max(1, shape.heads // ranks)) for shape in self.groups)
-        return replace(self, kv_heads=max(1, self.kv_heads // ranks), groups=groups)
+
+        def divided(shape: GroupShape) -> GroupShape:
+            return replace(shape, heads=max(1, shape.heads // ranks))
+
+        groups, head = tuple(map(divided, self.groups)), self.draft_head and divided(self.draft_head)
+        return replace(self, kv_heads=max(1, self.kv_heads // ranks), groups=groups, draft_head=head)
 
     def of_stage(self, stage: int, stages: int) -> "KvLayout":
         """Returns the layout on one pipeline stage."""
@@ -166,6 +191,7 @@ class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
     quantization: str | None = None
     # With --enable-deterministic-inference: the device, the TP size and whatever else decides a page's bits.
     deterministic: str | None = None
+    draft_head: str | None = None  # the kind of the head whose KV the pages hold, with a digest of it
 
     def digest(self) -> str:
         return sha256(msgspec.json.encode(self)).hexdigest()[:16]
@@ -176,4 +202,7 @@ class Fingerprint(msgspec.Struct, frozen=True, omit_defaults=True):
         model["--enable-deterministic-inference"] = (
             f"on ({self.deterministic})" if self.deterministic else "off"
         )
-        return {**model, **msgspec.structs.asdict(self.layout)}
+        model["the draft head (--speculative-algorithm)"] = self.draft_head or "none"
+        layout = msgspec.structs.asdict(self.layout)
+        del layout["draft_head"]  # The head's shape follows from the head.
+        return {**model, **layout}

@@ -10,7 +10,9 @@ from .lora import parse_adapter_paths
 
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 DEFAULT_DRAFT_TOKENS = 4
+DEFAULT_HEAD_DRAFT_TOKENS = 3
 MAX_RANKS = 64
+SpeculativeAlgorithm = Literal["NEXTN", "EAGLE", "EAGLE3", "NGRAM", "STANDALONE"]
 Quantization = Literal[
     "fp8",
     "awq",
@@ -129,18 +131,23 @@ class EngineSettings(Settings):
     cpu_threads: int | None = Group.PARALLELISM.setting(
         "The thread limit of all ranks on this host together (default: one for each core)", None, low=1
     )
-    speculative_algorithm: Literal["NGRAM", "STANDALONE"] | None = Group.SPECULATION.setting(
-        "The source of draft tokens: n-grams of the request itself, or a standalone draft model",
+    speculative_algorithm: SpeculativeAlgorithm | None = Group.SPECULATION.setting(
+        "The source of draft tokens: the model's MTP head (`NEXTN`, or `EAGLE`), an EAGLE-3 head, n-grams of "
+        "the request itself, or a standalone draft model",
         None,
         aliases=("--speculative-algo",),
     )
     speculative_draft_model_path: str | None = Group.SPECULATION.setting(
-        "The draft model for STANDALONE, which must use the same tokenizer",
+        "The head for EAGLE3, the draft model for STANDALONE, or an MTP head that is published by itself",
         None,
         aliases=("--speculative-draft-model",),
     )
     speculative_num_steps: int | None = Group.SPECULATION.setting(
-        f"The maximum draft length in tokens (default: {DEFAULT_DRAFT_TOKENS})", None, low=1, high=31
+        f"The maximum draft length in tokens (default: {DEFAULT_HEAD_DRAFT_TOKENS} with an MTP or EAGLE-3 "
+        f"head, and otherwise {DEFAULT_DRAFT_TOKENS})",
+        None,
+        low=1,
+        high=31,
     )
     speculative_num_draft_tokens: int | None = Group.SPECULATION.setting(
         "The number of tokens verified: --speculative-num-steps plus 1", None, low=2, high=32
@@ -198,19 +205,35 @@ class EngineSettings(Settings):
     @property
     def draft_tokens(self) -> int:
         """The maximum number of draft tokens for a request in one step, or 0 without speculation."""
-        verified = self.speculative_num_draft_tokens or DEFAULT_DRAFT_TOKENS + 1
+        default = DEFAULT_HEAD_DRAFT_TOKENS if self.uses_draft_head else DEFAULT_DRAFT_TOKENS
+        verified = self.speculative_num_draft_tokens or default + 1
         return (self.speculative_num_steps or verified - 1) if self.speculative_algorithm else 0
 
-    def without_speculation(self) -> "EngineSettings":
-        """Returns a copy with every speculative flag unset. `up` gives that to its prefill workers."""
+    @property
+    def uses_draft_head(self) -> bool:
+        """Whether an MTP or EAGLE-3 head drafts. Its KV is in the model's pages, so prefill needs it too."""
+        return self.speculative_algorithm in ("NEXTN", "EAGLE", "EAGLE3")
+
+    def for_prefill(self) -> "EngineSettings":
+        """Returns the settings that `up` gives its prefill workers, which need no drafter but a head."""
+        if self.uses_draft_head:
+            return self
         unset: dict[str, Any] = {f.name: None for f in fields(self) if f.name.startswith("speculative_")}
         return replace(self, **unset)
 
     def _check_speculation(self) -> None:
         steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens
-        if (self.speculative_algorithm == "STANDALONE") != bool(self.speculative_draft_model_path):
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        if algorithm in ("STANDALONE", "EAGLE3") and not path:
+            raise SetupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
+        if algorithm in (None, "NGRAM") and path:
             raise SetupError(
-                "--speculative-algorithm STANDALONE and --speculative-draft-model-path go together"
+                "--speculative-draft-model-path needs --speculative-algorithm EAGLE3, STANDALONE or NEXTN"
+            )
+        if self.uses_draft_head and self.pp_size > 1:
+            raise SetupError(
+                f"--speculative-algorithm {algorithm} cannot go with --pp-size {self.pp_size}, because a "
+                "draft head reads the embedding and layers of several pipeline stages; use --tp-size instead"
             )
         if (steps or verified) and not self.speculative_algorithm:
             flag = "--speculative-num-steps" if steps else "--speculative-num-draft-tokens"

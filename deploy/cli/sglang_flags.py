@@ -4,6 +4,9 @@ An implied flag is accepted silently, an ignored one with a warning, and a refus
 cover SGLang 1.0 and the flags that it has removed or renamed. `rule_table` explains `*` and `=`.
 """
 
+from typing import get_args
+
+from ...common.config.engine import SpeculativeAlgorithm
 from .rules import Ignored, Implied, Refused, Renamed, rule_table
 
 INTERNAL = Ignored("it only tunes SGLang's internals")
@@ -182,7 +185,7 @@ WORKER_FLAGS = rule_table(
         "--speculative-accept-threshold-*=1,1.0",
     ),
     (
-        Refused("speculation is `NGRAM` or `STANDALONE`, and has no such setting"),
+        Refused("speculation has no such setting"),
         "--speculative-* --decoupled-spec-* --spec-trace-dir --enable-multi-layer-eagle --uno-lora-path",
     ),
     (
@@ -312,7 +315,7 @@ _POLICIES = {
 VALUES: dict[str, dict[str, tuple[str, str]]] = {
     "--model-impl": dict.fromkeys(("sglang", "vllm"), ("native", "")),
     "--dtype": {"half": ("float16", ""), "float": ("float32", "")},
-    "--speculative-algorithm": {name.lower(): (name, "") for name in ("NGRAM", "STANDALONE")},
+    "--speculative-algorithm": {name.lower(): (name, "") for name in get_args(SpeculativeAlgorithm)},
     "--quantization": {
         "w8a8_fp8": ("fp8", "a checkpoint's own configuration says how it is stored"),
         **dict.fromkeys(("awq_marlin", "auto_awq"), ("awq", "")),

@@ -60,15 +60,27 @@ def sampling_defaults(value: str, _: Mapping[str, str]) -> list[str]:
 def speculation(value: str, _: Mapping[str, str]) -> list[str]:
     config = parse_json_object(value)
     model = config.get("model")
-    method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
+    method = str(config.get("method") or _implied_speculative_method(str(model).lower()))
+    path = ["--speculative-draft-model-path", str(model)] if model else []
     if method in ("ngram", "ngram_gpu"):
         words = ["--speculative-algorithm", "NGRAM"]
-    elif method == "draft_model" and model:
-        words = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(model)]
+    elif method == "mtp" or method.endswith("_mtp"):  # such as `deepseek_mtp`, vLLM's former names
+        words = ["--speculative-algorithm", "NEXTN", *path]
+    elif method in ("eagle3", "draft_model") and model:
+        words = ["--speculative-algorithm", "EAGLE3" if method == "eagle3" else "STANDALONE", *path]
     else:
-        raise ValueError("the only methods are `ngram`, and `draft_model` with a `model`")
+        raise ValueError(
+            "the only methods are `mtp` and `ngram`, and `eagle3` and `draft_model` with a `model`"
+        )
     tokens = config.get("num_speculative_tokens")
     return words if tokens is None else [*words, "--speculative-num-steps", str(tokens)]
+
+
+def _implied_speculative_method(model: str) -> str:
+    """Returns the method that vLLM takes from the name in `model`, if the configuration states none."""
+    if model in ("ngram", "[ngram]"):
+        return "ngram"
+    return "eagle3" if "eagle3" in model else "draft_model"
 
 
 def disaggregation(value: str, _: Mapping[str, str]) -> list[str]:

@@ -46,7 +46,7 @@ def plan_workers(
 
 def worker_settings(settings: UpSettings, role: Role, host: str, engine: EngineSettings) -> WorkerSettings:
     """Returns the settings of one worker, which listens on a free port of `host`."""
-    engine = engine.without_speculation() if role == "prefill" else engine
+    engine = engine.for_prefill() if role == "prefill" else engine
     values = {each.name: getattr(settings, each.name) for each in fields(WorkerSettings)}
     values |= {"host": host, "port": ANY_PORT, "disaggregation_mode": role, "engine": engine}
     values |= {"ssl_certfile": None, "ssl_keyfile": None}  # Only the router serves HTTPS.

@@ -5,7 +5,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from ...common.kv_layout import KvLayout
+from ...common.kv_layout import DRAFT_HEAD, KvLayout
 from ..kernels.interface import FP8
 
 
@@ -32,8 +32,13 @@ def layers_of(pool: Tensor, layout: KvLayout, group: int = 0) -> list[Tensor]:
     if shape.state_pages:
         pool, of_head = pool.view(torch.float32), (-1,)
     views: list[Tensor] = []
-    for layer_slice in layout.layer_slices:
+    for layer_slice in layout.slices_of(group):
         start, size = (n // pool.itemsize for n in layout.extent(layer_slice, range(shape.heads), group))
         sizes = shape.heads, len(layer_slice), *of_head
         views += torch.unflatten(pool[:, start : start + size], 1, sizes).unbind(2)
     return views
+
+
+def head_of(pool: Tensor, layout: KvLayout) -> Tensor:
+    """Returns the view of the pool for the draft head's layer, in the shape that `layers_of` describes."""
+    return layers_of(pool, layout, DRAFT_HEAD)[0]

@@ -60,8 +60,16 @@ class Attention(Layer):
         return parameters
 
     def forward(self, update: Tensor | None, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv = self.qkv_proj.norm_forward(update, residual, self.norm).view(len(residual), -1, self._head_size)
-        return self._attend(qkv, kv, batch)
+        return self._attend(self._project(update, residual), kv, batch)
+
+    def store_kv(self, residual: Tensor, kv: Tensor, batch: ForwardBatch) -> None:
+        """Writes the tokens' keys and values as `forward` does, without attending."""
+        qkv = self._project(None, residual)
+        self._backend.rope_and_store(qkv, kv, batch, self.rope.kernel_args, self.kv_scales)
+
+    def _project(self, update: Tensor | None, residual: Tensor) -> Tensor:
+        qkv = self.qkv_proj.norm_forward(update, residual, self.norm)
+        return qkv.view(len(residual), -1, self._head_size)
 
     def _attend(self, qkv: Tensor, kv: Tensor, batch: ForwardBatch) -> Tensor:
         rope = self.rope.kernel_args

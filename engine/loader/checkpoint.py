@@ -1,4 +1,4 @@
-"""The two kinds of `WeightSource`, from which the layers read their tensors: files, and random weights.
+"""The kinds of `WeightSource`, from which the layers read their tensors: files, and random weights.
 
 `RankConfig.open_weights` chooses between them by `--load-format`.
 """
@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from ...common.errors import SetupError
 from ..layers.parameter import DUMMY_WEIGHT_STD, UNQUANTIZED_DTYPES, WEIGHT_NAMES, ShardRange, WeightSource
-from .hub import explain_lfs_pointer, read_weight_map, weight_files
+from .hub import TORCH_WEIGHTS_FILE, explain_lfs_pointer, read_weight_map, weight_files
 from .weight_digest import digest_files
 
 # The pages read from a mapped file count as this process's memory until the file is closed. But every open
@@ -134,6 +135,48 @@ def _explain_missing_weights(folder: Path) -> str:
     if others:
         return f"{reason}; shards such as {others[0]} need that index"
     return f"{reason}; convert weights in another format, such as .bin, with transformers' save_pretrained"
+
+
+class TorchCheckpoint(WeightSource):
+    """Reads a draft head from a file of `torch.save`. Only tensors are unpickled, so no code can run."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            stored = torch.load(path, "cpu", weights_only=True, mmap=True)
+        except Exception:  # torch has no single exception type for a bad file
+            reason = explain_lfs_pointer(path) or "the file is truncated, or holds more than tensors"
+            raise SetupError(f"cannot read the weights in {path}: {reason}") from None
+        if not isinstance(stored, dict) or not all(isinstance(each, Tensor) for each in stored.values()):
+            raise SetupError(f"cannot read the weights in {path}: it does not hold tensors by name")
+        self._tensors: dict[str, Tensor] = {str(name): each.detach() for name, each in stored.items()}
+
+    def dtype_of(self, name: str) -> str | None:
+        if name not in self._tensors:
+            return None
+        dtype = self._tensors[name].dtype
+        return next((short for short, each in UNQUANTIZED_DTYPES.items() if each == dtype), str(dtype))
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise SetupError(f"the checkpoint has no tensor {name!r}")
+        return self._tensors[name]
+
+    def tied_module(self, embedding: str, lm_head: str) -> str | None:
+        return None
+
+    def digest(self) -> str:
+        content = sha256()
+        for name, tensor in sorted(self._tensors.items()):
+            content.update(f"{name}|{tensor.dtype}|{list(tensor.shape)}|".encode())
+            content.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+        return content.hexdigest()[:16]
+
+
+def open_head_checkpoint(folder: Path, cache_folder: Path) -> WeightSource:
+    """Opens a draft head's safetensors files, or if it has none its file in PyTorch's format."""
+    if (path := folder / TORCH_WEIGHTS_FILE).exists() and not any(map(Path.exists, weight_files(folder))):
+        return TorchCheckpoint(path)
+    return Checkpoint(folder, cache_folder)
 
 
 class DummyWeights(WeightSource):

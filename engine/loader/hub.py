@@ -19,7 +19,8 @@ from ...common.errors import SetupError
 _CONFIG_FILES = ["config.json", "generation_config.json"]
 _CONFIG_FILES += ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]  # ModelOpt, GPTQ, AWQ
 _CONFIG_FILES += ["modules.json", "*Pooling/config.json"]  # how sentence-transformers pools an embedding
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES = ["model*.safetensors", "mtp*.safetensors", "model.safetensors.index.json"]
+TORCH_WEIGHTS_FILE = "pytorch_model.bin"  # the only weights of many EAGLE-3 heads
 _PROGRESS_INTERVAL_S = 10.0
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -35,6 +36,14 @@ def model_folder(name: str, with_weights: bool) -> Path:
     if _is_path(name):
         raise SetupError(f"the model folder {name!r} does not exist")
     return _download("model", name, _CONFIG_FILES + (_WEIGHT_FILES if with_weights else []))
+
+
+def head_folder(name: str, with_weights: bool) -> Path:
+    """Does what `model_folder` does for a draft head, whose weights may also be in PyTorch's format."""
+    folder = model_folder(name, with_weights)
+    if with_weights and not Path(name).is_dir() and not all(map(Path.exists, weight_files(folder))):
+        _download("model", name, [TORCH_WEIGHTS_FILE])
+    return folder
 
 
 def weight_files(folder: Path) -> list[Path]:

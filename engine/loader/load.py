@@ -184,8 +184,10 @@ def _load(
         partitions = warm_up_gpu(runner, config, plan, ranks, graphs)
     model.dump = dump  # set only now, so that the warm-up steps are not saved
     digest = ranks.gather(digest, str)[0]
+    if head := config.head and config.head.describe():
+        ranks.agree({"the draft head": head})
     fingerprint = Fingerprint(
-        source.config.digest(), digest, config.kv_specs[0].layout, quantization, config.deterministic
+        source.config.digest(), digest, config.kv_specs[0].layout, quantization, config.deterministic, head
     )
     return LoadedRank(
         runner,
@@ -215,6 +217,8 @@ def _load_weights(
 
     def load_model() -> CausalLM:
         model = config.source.family(ctx)
+        if config.head:  # It loads first, so that a damaged head is reported without a long wait.
+            model.draft_head = config.head.load(model, plan.limits.context_length)
         model.load_weights(checkpoint, before_read)
         if config.adapters:
             model.adapters = AdapterBank(ctx, config.adapters.values(), model.linears(), plan.rows)

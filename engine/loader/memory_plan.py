@@ -136,8 +136,32 @@ def _scratch_bytes(model: RankConfig) -> int:
         activations += 2 * SCRATCH_WEIGHTS  # long prompts dequantise weight-only matrices, in graphs or not
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
+    if model.head and not model.head.files.source.shares_rope:
+        rope_bytes += model.head.files.source.layer.cos_sin_bytes(plan.limits.context_length)
     sampler_bytes = sampler.scratch_bytes(plan.rows, config.vocab_size, streams)
-    return partitions * step_bytes + _large_graph_bytes(model, plan) + rope_bytes + sampler_bytes
+    return (
+        partitions * (step_bytes + _head_step_bytes(model, plan))
+        + _large_graph_bytes(model, plan)
+        + rope_bytes
+        + sampler_bytes
+    )
+
+
+def _head_step_bytes(model: RankConfig, plan: MemoryPlan) -> int:
+    """Returns what a draft head adds to a step's activations, for eager steps and for the CUDA graphs.
+
+    The model's hidden states stay until the head has run. The head's layer reuses the memory of the model's
+    layers, unless it is larger than they are.
+    """
+    if (head := model.head) is None:
+        return 0
+    own, config = head.sharding.config, model.source.config
+    values = 2 * head.target_values + 4 * own.hidden_size + max(0, own.activations - config.activations)
+    graph_tokens = max_graph_tokens(config, model.settings.tp_size) if model.device.type == "cuda" else 0
+    values *= plan.step_tokens + plan.rows + graph_tokens
+    if (stored := head.files.source.layer.quant) and not stored.is_fp8 and model.device.type == "cuda":
+        values += 0 if stored is model.source.quant else 2 * SCRATCH_WEIGHTS
+    return values * model.dtype.itemsize
 
 
 def _large_graph_bytes(model: RankConfig, plan: MemoryPlan) -> int:

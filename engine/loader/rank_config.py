@@ -31,6 +31,7 @@ from ..quantization.base import UNQUANTIZED
 from ..quantization.configs.reader import choose_quant_config
 from .checkpoint import Checkpoint, DummyWeights
 from .determinism import check_is_covered, describe_arithmetic
+from .head_config import HeadConfig, HeadFiles, configure_head, find_head
 from .hub import model_folder, weight_files
 
 
@@ -41,6 +42,7 @@ class ModelFiles:
     folder: Path
     cache_folder: Path  # for the weights' digests
     checkpoint: Checkpoint | None  # None if the weights are random, or are not in the folder
+    head: HeadFiles | None = None
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,10 @@ class RankConfig:
     layout: KvLayout  # of this rank's part of a page
     ctx: LayerContext  # the loader adds the real checkpoint, the collectives and the RoPE tables
     files: ModelFiles
-    weight_bytes: int  # including the LoRA adapters
+    weight_bytes: int  # including the LoRA adapters and the draft head
     adapters: dict[str, Adapter]  # by name
     has_lm_head: bool  # if False, the embedding stands in for it, so that warm-up and health checks can run
+    head: HeadConfig | None = None
 
     @property
     def lacks_weights(self) -> bool:
@@ -102,7 +105,9 @@ def build_rank_config(
     folder = model_folder(settings.model_path, with_weights=False)
     source = read_model(folder, settings.model_impl)
     has_weights = settings.load_format != "dummy" and all(map(Path.exists, weight_files(folder)))
-    files = ModelFiles(folder, cache_folder, Checkpoint(folder, cache_folder) if has_weights else None)
+    checkpoint = Checkpoint(folder, cache_folder) if has_weights else None
+    head = find_head(settings, source, folder, checkpoint, cache_folder)
+    files = ModelFiles(folder, cache_folder, checkpoint, head)
     model = _configure(settings, ranks.rank, ranks.size, device, source, files, adapters=None)
     ranks.agree(
         {
@@ -139,7 +144,7 @@ def _configure(
         source = replace(source, config=structs.replace(source.config, tied_embeddings=True))
     config, dtype_name = source.config, _choose_dtype(settings, source, device)
     dtype, quant = getattr(torch, dtype_name), choose_quant_config(settings.quantization, source.quant)
-    kv_specs = _build_kv_specs(settings, config, dtype_name)
+    kv_specs = _build_kv_specs(settings, config, dtype_name, files.head)
     whole = kv_specs[0].layout
     if settings.pp_size > whole.layers:
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
@@ -154,8 +159,22 @@ def _configure(
     model = _build_for_sizing(source, ctx, files.checkpoint)
     adapters = _read_adapters(settings, source, ctx) if adapters is None else adapters
     size = model.total_bytes() + adapter_bytes(adapters.values(), model.linears(), dtype)
+    head = files.head and configure_head(files.head, settings, model, ctx, whole)
+    size += head.weight_bytes if head else 0
     return RankConfig(
-        settings, device, place, source, dtype, kv_specs, layout, ctx, files, size, adapters, has_lm_head
+        settings,
+        device,
+        place,
+        source,
+        dtype,
+        kv_specs,
+        layout,
+        ctx,
+        files,
+        size,
+        adapters,
+        has_lm_head,
+        head,
     )
 
 
@@ -217,11 +236,14 @@ def _choose_dtype(settings: EngineSettings, source: ModelSource, device: torch.d
     return source.dtype if source.dtype in ("float32", "float16") else "bfloat16"
 
 
-def _build_kv_specs(settings: EngineSettings, config: ModelConfig, dtype: str) -> KvCacheSpecs:
+def _build_kv_specs(
+    settings: EngineSettings, config: ModelConfig, dtype: str, head: HeadFiles | None
+) -> KvCacheSpecs:
     asked = settings.kv_cache_dtype
     if asked not in ("auto", "fp8_e4m3", dtype):
         raise SetupError(f"--kv-cache-dtype {asked} needs --dtype {asked}, and the model runs in {dtype}")
     layout = config.kv_layout(settings.page_size, dtype, asked if asked == "fp8_e4m3" else "auto")
+    layout = structs.replace(layout, draft_head=head.kv_shape(layout)) if head else layout
     windows = [config.window_at(layer) for layer, kind in enumerate(config.pattern) if kind != LINEAR]
     return KvCacheSpecs.from_layout(layout, windows)
 

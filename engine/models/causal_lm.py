@@ -10,6 +10,8 @@ from ..kernels.attention.interface import ForwardBatch
 from ..layers.base import Layer, LayerContext
 from ..layers.linear import Linear
 from ..lora.bank import AdapterBank
+from .heads.base import DraftHead
+from .heads.target_states import TargetStates
 from .tensor_dump import HiddenStates, TensorDump
 
 
@@ -22,6 +24,7 @@ class CausalLM(Layer, ABC):
         self.ctx, self.config = ctx, ctx.sharding.config
         self.collectives, self.dtype = ctx.collectives, ctx.dtype
         self.adapters: AdapterBank | None = None
+        self.draft_head: DraftHead | None = None  # the loader sets it, and loads it by itself
         self.dump: TensorDump | None = None
         self._kv_groups = [self.config.group_at(index) for index in ctx.sharding.layers]
 
@@ -51,6 +54,7 @@ class CausalLM(Layer, ABC):
         after_layer: Callable[[int], None],
         check_for_nan: Callable[[Tensor], None],
         capture: HiddenStates | None = None,
+        target_states: TargetStates | None = None,
     ) -> Tensor:
         """Runs this pipeline stage's layers. `Decoder.forward` describes the arguments."""
 

@@ -18,6 +18,7 @@ from ..layers.embedding import Embedding, LmHead
 from ..layers.norm import RmsNorm
 from .causal_lm import CausalLM
 from .config import ArchConfig
+from .heads.target_states import TargetStates
 from .tensor_dump import HiddenStates
 
 
@@ -98,13 +99,14 @@ class Decoder(CausalLM):
         after_layer: Callable[[int], None],
         check_for_nan: Callable[[Tensor], None],
         capture: HiddenStates | None = None,
+        target_states: TargetStates | None = None,
     ) -> Tensor:
         """Runs this pipeline stage's layers, each of which writes to its own view of the pool in `kv`.
 
         `residual` holds the input embeddings, or the previous stage's output, and is overwritten. The last
         stage returns the normalised hidden states of the tokens in `logits_indices` (None selects all
         tokens). An earlier stage returns the residual stream for the next one. `capture` receives the outputs
-        of the layers it names.
+        of the layers it names, and `target_states` those that a draft head reads.
 
         `after_layer` is given the layer's position within the stage. It follows an all-reduce, so by then
         every rank has written that layer's KV. `check_for_nan` is given [tokens, features] states of all
@@ -113,13 +115,16 @@ class Decoder(CausalLM):
         """
         batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
+        keeps_all_tokens = capture or (target_states and target_states.needs_last_layer)
         for index, layer in self.layers.items():
             position = index - self.ctx.sharding.layers.start
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position], layer_batch)
+            if target_states:  # The attention block has added `update`, so `residual` is the layer's input.
+                target_states.record_input(index, residual)
             # After the last attention no token affects another, so the output projection and the MLP run only
             # for the tokens that need logits.
-            if logits_indices is not None and position == last and not capture:
+            if logits_indices is not None and position == last and not keeps_all_tokens:
                 check_for_nan(residual)
                 check_for_nan(attended)  # the last layer's own KV has not reached the residual stream yet
                 if self.adapters and len(logits_indices):
@@ -142,6 +147,8 @@ class Decoder(CausalLM):
                 self.final_norm.forward(update, output := residual.clone())  # run only for its residual add
                 capture.outputs[index] = output.to(capture.device)
         hidden = self.final_norm.forward(update, residual)
+        if target_states:
+            target_states.record_output(residual, hidden)
         if not self.lm_head:  # here too, the norm ran only for its residual add
             return residual
         if logits_indices is None:

@@ -5,13 +5,15 @@ that changes transformers' output must be honoured or refused by name, which `te
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
@@ -73,8 +75,20 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     else:
         find_family(model_type)
     quant = read_quant_config(raw, folder)
-    try:
+    with _config_errors(folder):
         return read_source(load_hf_config(folder, raw), folder, quant)
+
+
+def read_layer_fields(fields: dict[str, Any], folder: Path) -> ModelSource:
+    """Reads the part of a draft head's config.json that describes its layer, as if it were a model's."""
+    with _config_errors(folder):
+        return _read_source(AutoConfig.for_model(**fields), folder, None)
+
+
+@contextmanager
+def _config_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except SetupError:
         raise
     except Exception as error:  # transformers has no single exception type for a bad value

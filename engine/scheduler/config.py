@@ -38,6 +38,11 @@ class SchedulerConfig:
     def page_size(self) -> int:
         return self.kv_specs[0].layout.page_size
 
+    @property
+    def has_draft_head(self) -> bool:
+        """Whether every step must also write the KV of an MTP or EAGLE-3 head."""
+        return self.kv_specs[0].layout.draft_head is not None
+
     def tokens_in(self, pages: int) -> int:
         """Returns how many tokens fit in `pages`, if every group of attention layers keeps every token."""
         return pages // len(self.kv_specs.paged) * self.page_size

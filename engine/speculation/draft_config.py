@@ -21,7 +21,7 @@ _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between tw
 def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | None:
     """Returns the draft model's configuration, or None if the worker has no draft model."""
     settings, device = model.settings, model.device
-    if (path := settings.speculative_draft_model_path) is None:
+    if (path := settings.speculative_draft_model_path) is None or settings.uses_draft_head:
         return None
     with draft_model_errors(path):
         _check_vocabularies(settings.model_path, model.source.config.vocab_size, path)

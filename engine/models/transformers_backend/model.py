@@ -18,6 +18,7 @@ from ...kernels.attention.interface import ForwardBatch
 from ...layers.base import LayerContext
 from ...layers.parameter import WeightSource
 from ..causal_lm import CausalLM
+from ..heads.target_states import TargetStates
 from ..tensor_dump import HiddenStates
 from .attention import PagedAttention, Step
 from .fusion import fuse_modules, use_engine_gemms
@@ -84,6 +85,7 @@ class TransformersDecoder(CausalLM):
         after_layer: Callable[[int], None],
         check_for_nan: Callable[[Tensor], None],
         capture: HiddenStates | None = None,
+        target_states: TargetStates | None = None,
     ) -> Tensor:
         batches = batch.by_group(len(self.config.pattern))
         step = Step(self._attention, kv, [batches[group] for group in self._kv_groups], after_layer)

@@ -181,9 +181,11 @@ def test_sglangs_speculative_flags_set_the_draft_length(flags, tokens):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("serve --model m --speculative-algorithm EAGLE3", "--speculative-algo: invalid choice: 'eagle3'"),
-        ("serve --model m --speculative-algorithm STANDALONE", "--speculative-draft-model-path go together"),
-        ("up --model m --speculative-draft-model-path d", "--speculative-draft-model-path go together"),
+        ("serve --model m --speculative-algorithm DFLASH", "--speculative-algo: invalid choice: 'dflash'"),
+        ("serve --model m --speculative-algorithm STANDALONE", "needs --speculative-draft-model-path"),
+        ("serve --model m --speculative-algorithm EAGLE3", "needs --speculative-draft-model-path"),
+        ("serve --model m --speculative-algorithm NEXTN --pp-size 2", "cannot go with --pp-size 2"),
+        ("up --model m --speculative-draft-model-path d", "needs --speculative-algorithm"),
         ("serve --model m --speculative-num-steps 3", "needs --speculative-algorithm"),
         (
             "up --model m --speculative-algo NGRAM --speculative-num-steps 3"

@@ -74,6 +74,19 @@ def transfer_config(connector, role):
             "--speculative-algorithm NGRAM --speculative-num-steps 5",
         ),
         (
+            """-sc '{"method": "mtp", "num_speculative_tokens": 3}'""",
+            "--speculative-algorithm NEXTN --speculative-num-steps 3",
+        ),
+        ("--spec-method qwen3_next_mtp", "--speculative-algorithm NEXTN"),
+        (
+            "--spec-method eagle3 --spec-model h",
+            "--speculative-algorithm EAGLE3 --speculative-draft-model-path h",
+        ),
+        (
+            "--spec-model a/b-EAGLE3",
+            "--speculative-algorithm EAGLE3 --speculative-draft-model-path a/b-EAGLE3",
+        ),
+        (
             "-sc.model d --spec-tokens 2",
             "--speculative-algorithm STANDALONE --speculative-draft-model-path d --speculative-num-steps 2",
         ),
@@ -103,7 +116,7 @@ def test_the_error_ends_with_a_corrected_command_that_parses(theirs, ours, advic
         ("--ssl-ca-certs ca.pem", "not verified"),
         ("--lora-target-modules o_proj", "applies whole"),
         ("--enable-expert-parallel -dp 2", "cannot be spread over DP replicas"),
-        ("--speculative-config.method eagle3", "the only methods are"),
+        ("--speculative-config.method medusa", "the only methods are"),
         ("--speculative-config [1]", "must be a JSON object"),
         (f"--speculative-config {'[' * 5000}", "must be a JSON object"),
         ("--num-gpu-blocks-override many", "must be a positive integer"),
