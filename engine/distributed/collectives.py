@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.nn import functional
 
 from ...common.config.engine import EngineSettings
 from ...common.distributed.ranks import RankPosition, Ranks
@@ -52,6 +53,28 @@ class Collectives:
         return parts
 
 
+class InvariantCollectives(Collectives):
+    """The collectives of deterministic mode, whose all-reduce adds the values in the order of the ranks.
+
+    The order of NCCL and of gloo depends on the size of the tensor and on a value's place in it, and so on
+    the batch. Here they only move bytes: each rank receives one shard from every rank, sums it, and shares
+    the sum. That sends as much as a ring all-reduce does.
+    """
+
+    def all_reduce(self, part: Tensor) -> Tensor:
+        if self.size <= 2 or not part.is_floating_point():  # such sums are the same in any order
+            return super().all_reduce(part)
+        flat, padding = part.reshape(-1), -part.numel() % self.size
+        shards = functional.pad(flat, (0, padding)) if padding else flat
+        received = torch.empty_like(shards).view(self.size, -1)
+        distributed.all_to_all_single(received, shards.view_as(received), group=self._group)
+        total = received[0].float() + received[1]
+        for shard in received[2:]:
+            total += shard
+        distributed.all_gather(list(received), total.to(part.dtype), group=self._group)
+        return part.copy_(received.view(-1)[: part.numel()].view_as(part))
+
+
 def connect_ranks(
     settings: EngineSettings, ranks: Ranks, place: RankPosition, device: torch.device
 ) -> tuple[Collectives, Pipeline | None]:
@@ -73,7 +96,10 @@ def connect_ranks(
             stage, _ = distributed.new_subgroups(place.ranks, timeout=_TIMEOUT)  # type: ignore[no-untyped-call]
         else:
             stage = _gloo_group(ranks, PrefixStore(f"stage {place.stage}", store), place.ranks)
-        collectives, pipeline = Collectives(stage), Pipeline(place, whole) if place.stages > 1 else None
+        collectives = (InvariantCollectives if settings.enable_deterministic_inference else Collectives)(
+            stage
+        )
+        pipeline = Pipeline(place, whole) if place.stages > 1 else None
         _open_connections(collectives, pipeline, device)
     except RuntimeError as error:
         raise SetupError(_describe_failure(error, settings, ranks, on_gpu)) from None

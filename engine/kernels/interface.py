@@ -239,7 +239,7 @@ class SharedExperts(NamedTuple):
         out = self.down.act_forward(self.gate_up.forward(x))
         if self.gate_weight is None:
             return out
-        return kernels.sigmoid_mul(out, functional.linear(x, self.gate_weight).expand_as(out)[:, None])
+        return kernels.sigmoid_mul(out, kernels.small_linear(x, self.gate_weight).expand_as(out)[:, None])
 
 
 class MoeKernel(ABC):
@@ -288,6 +288,9 @@ class Kernels(Protocol):
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         """Picks the GEMM for a weight-only quantised matrix. Its output has the type `dtype`."""
 
+    def small_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Multiplies [tokens, inputs] by [outputs, inputs], a matrix too small to be worth binding."""
+
     def mla(self, shape: MlaHeadShape) -> MlaBackend:
         """Returns the back end of the dense MLA layers with this shape. `attention` lists it."""
 
@@ -320,6 +323,12 @@ class Kernels(Protocol):
 
     def add_adapters(self, out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
         """Adds each token's LoRA update for `x` to contiguous `out` in place, and returns `out`."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """Replaces [rows, vocabulary] by `cap * tanh(logits / cap)` in place, and returns it."""
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Maps [rows, vocabulary] to float32 logprobs of the same shape."""
 
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool

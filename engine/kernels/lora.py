@@ -18,7 +18,7 @@ from .interface import AdapterStack, AdapterWork
 from .launch import kernel_for_any_rows, pdl_launch_and_wait, pdl_options
 
 _FEW_ROWS = 512  # a step with no more tokens than this gets small tiles
-_SMALL_TILE, _LARGE_TILE = 16, 64
+SMALL_TILE, _LARGE_TILE = 16, 64
 _SPLITS = 8  # the split-K factor for small tiles, which would otherwise occupy only a few SMs
 _BLOCK_K, _BLOCK_N, _SCAN_BLOCK = 64, 128, 1024
 
@@ -132,10 +132,10 @@ def _lora_expand(
     tl.store(outs, acc, mask)
 
 
-def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
-    """Implements `Kernels.group_by_adapter`."""
+def group_by_adapter(ids: Tensor, adapters: int, tile: int | None = None) -> AdapterWork:
+    """Implements `Kernels.group_by_adapter`. The default size of a `tile` follows the number of tokens."""
     rows = len(ids)
-    tile = _SMALL_TILE if rows <= _FEW_ROWS else _LARGE_TILE
+    tile = tile or (SMALL_TILE if rows <= _FEW_ROWS else _LARGE_TILE)
     tiles = rows // tile + min(adapters, rows)
     tokens, numbers = torch.split(ids.new_full((tiles * (tile + 1),), -1), [tiles * tile, tiles])
     _build_tiles[(adapters,)](ids, numbers, tokens, rows, tile, _SCAN_BLOCK)
@@ -145,7 +145,7 @@ def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
 def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
     """Implements `Kernels.add_adapters`."""
     (rows, n), (_, parts, rank, k), (tiles, tile) = out.shape, stack.down.shape, work.tokens.shape
-    split_k = -(-k // (_BLOCK_K * (_SPLITS if tile == _SMALL_TILE else 1))) * _BLOCK_K
+    split_k = -(-k // (_BLOCK_K * (_SPLITS if tile == SMALL_TILE else 1))) * _BLOCK_K
     splits, width, ranks, launch = -(-k // split_k), parts * rank, math.gcd(rank, 64), pdl_options(x.device)
     shrunk = x.new_empty(splits, rows, width, dtype=torch.float32)
     _lora_shrink[(tiles, width // ranks, splits)](

@@ -17,14 +17,20 @@ def add_to_residual(
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Adds `update`, [SPLITS, tokens, WIDTH], to this program's row of `residual`, and returns the sum."""
+    """Adds `update`, [SPLITS, tokens, WIDTH], to this program's row of `residual`, and returns the sum.
+
+    The sum is returned as it was stored, so a norm gives the same bits if another kernel or an earlier
+    pipeline stage has done the addition.
+    """
     mask = tl.arange(0, BLOCK) < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, BLOCK)
     total = tl.load(residual_ptr + offsets, mask, other=0.0).to(tl.float32)
     if update_ptr is not None:
         for split in tl.static_range(SPLITS):
             total += tl.load(update_ptr + split * tl.num_programs(0) * WIDTH + offsets, mask, other=0.0)
-        tl.store(residual_ptr + offsets, total, mask)
+        stored = total.to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + offsets, stored, mask)
+        total = stored.to(tl.float32)
     return total
 
 

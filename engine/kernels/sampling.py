@@ -27,9 +27,19 @@ def _load_float(pointer: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def _load_logits(row_ptr: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_logits(row_ptr: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     tokens = first + tl.arange(0, BLOCK)
     return tl.load(row_ptr + tokens, tokens < VOCAB, other=float("-inf")).to(tl.float32)
+
+
+@kernel
+def sum_weights(weights: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """Sums unnormalised probabilities, whose total lies between 1 and the size of the vocabulary.
+
+    An `EXACT` sum is taken in fixed point. It is then the same however the compiler lays the block out, and
+    that layout differs between 16-bit and float32 logits.
+    """
+    return tl.sum((weights * 2.0**40).to(tl.int64)).to(tl.float32) * 2.0**-40 if EXACT else tl.sum(weights)
 
 
 @kernel
@@ -40,6 +50,7 @@ def _weigh(
     inverse_temperature: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the total weight of the logits >= `pivot`, the lowest of them, and the highest of the rest.
 
@@ -50,12 +61,12 @@ def _weigh(
     above = tl.full((BLOCK,), float("inf"), tl.float32)
     below = tl.full((BLOCK,), float("-inf"), tl.float32)
     for first in range(0, VOCAB, BLOCK):
-        logits = _load_logits(row_ptr, first, VOCAB, BLOCK)
+        logits = load_logits(row_ptr, first, VOCAB, BLOCK)
         kept = logits >= pivot
         weight += tl.where(kept, tl.exp((tl.maximum(logits, pivot) - best) * inverse_temperature), 0.0)
         above = tl.where(kept, tl.minimum(above, logits), above)
         below = tl.where(kept, below, tl.maximum(below, logits))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+    return sum_weights(weight, EXACT), tl.min(above), tl.max(below)
 
 
 @kernel
@@ -67,6 +78,7 @@ def _find_threshold(
     wanted: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tl.tensor:
     """Returns the highest logit >= `low` such that the logits from it upwards weigh at least `wanted`.
 
@@ -76,7 +88,7 @@ def _find_threshold(
     while low < high:
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where(pivot > low, pivot, high)
-        weight, above, below = _weigh(row_ptr, pivot, best, inverse_temperature, VOCAB, BLOCK)
+        weight, above, below = _weigh(row_ptr, pivot, best, inverse_temperature, VOCAB, BLOCK, EXACT)
         low = tl.where(weight >= wanted, above, low)
         high = tl.where(weight >= wanted, high, below)
     return low
@@ -89,6 +101,7 @@ def _least_kept(
     least_ptr: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     """Stores, for one draw per program, the lowest logit that passes its top-k, top-p and min-p."""
     draw = draws_ptr + tl.program_id(0) * _COLUMNS
@@ -100,15 +113,15 @@ def _least_kept(
         highest = tl.full((BLOCK,), float("-inf"), tl.float32)
         lowest = tl.full((BLOCK,), float("inf"), tl.float32)
         for first in range(0, VOCAB, BLOCK):
-            logits = _load_logits(row_ptr, first, VOCAB, BLOCK)
+            logits = load_logits(row_ptr, first, VOCAB, BLOCK)
             highest = tl.maximum(highest, logits)
             lowest = tl.where(logits > float("-inf"), tl.minimum(lowest, logits), lowest)
         best, least = tl.max(highest), tl.min(lowest)
         if top_k > 0:
-            least = _find_threshold(row_ptr, least, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+            least = _find_threshold(row_ptr, least, best, 0.0, top_k.to(tl.float32), VOCAB, BLOCK, EXACT)
         if top_p < 1:
-            mass, _, _ = _weigh(row_ptr, least, best, 1 / temperature, VOCAB, BLOCK)
-            least = _find_threshold(row_ptr, least, best, 1 / temperature, top_p * mass, VOCAB, BLOCK)
+            mass, _, _ = _weigh(row_ptr, least, best, 1 / temperature, VOCAB, BLOCK, EXACT)
+            least = _find_threshold(row_ptr, least, best, 1 / temperature, top_p * mass, VOCAB, BLOCK, EXACT)
         if min_p > 0:
             least = tl.maximum(least, best + temperature * tl.log(min_p))
     tl.store(least_ptr + tl.program_id(0), least)
@@ -158,7 +171,7 @@ def _best_of_block(
     pdl_launch_and_wait(PDL)
     row, first = tl.program_id(1), tl.program_id(0) * BLOCK
     draw = draws_ptr + row * _COLUMNS
-    scores = _load_logits(logits_ptr + tl.load(draw + _LOGITS_ROW).to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
+    scores = load_logits(logits_ptr + tl.load(draw + _LOGITS_ROW).to(tl.int64) * VOCAB, first, VOCAB, BLOCK)
     is_nan = scores != scores  # a GPU's maximum ignores NaN
     is_infinite = (tl.abs(scores) == float("inf")) & (first + tl.arange(0, BLOCK) < VOCAB)
     scores = tl.where(is_nan, float("-inf"), scores)
@@ -190,7 +203,7 @@ def _best_of_row(
     """Picks one draw's token. `last_sampled` never gets `NO_TOKEN`, because the next step embeds it."""
     pdl_launch_and_wait(PDL)
     row = tl.program_id(0)
-    block = tl.argmax(_load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
+    block = tl.argmax(load_logits(scores_ptr + row * BLOCKS, 0, BLOCKS, PADDED), 0)
     token = tl.load(winners_ptr + row * BLOCKS + tl.minimum(block, BLOCKS - 1))
     blocks = tl.arange(0, PADDED)
     least = tl.min(tl.load(winners_ptr + row * BLOCKS + blocks, blocks < BLOCKS, other=0), 0)
@@ -198,16 +211,19 @@ def _best_of_row(
     tl.store(last_sampled_ptr + tl.load(draws_ptr + row * _COLUMNS + _ROW), tl.maximum(token, 0))
 
 
-def sample(logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool) -> Tensor:
+def sample(
+    logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool, exact_sums: bool = False
+) -> Tensor:
     """Implements `Kernels.sample`.
 
     `logits` is contiguous [any, vocabulary], `draws` [rows, DRAW_COLUMNS], and the result int32 [rows].
+    With `exact_sums`, a draw gives the same token from 16-bit logits as from their float32 copy.
     """
     rows, vocab_size = len(draws), logits.shape[1]
     blocks, least = -(-vocab_size // _BLOCK), None
     if filtered:
         least = logits.new_empty(rows, dtype=torch.float32)
-        _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, num_warps=16)
+        _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, exact_sums, num_warps=16)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
     winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
     early = pdl_options(logits.device)

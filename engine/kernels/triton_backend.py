@@ -14,6 +14,7 @@ from .delta_net.interface import DeltaNetBackend, DeltaNetShape
 from .gemm.dispatch import HopperLinear, hopper_supports, warmup_rows
 from .gemm.scaled import ScaledLinear
 from .interface import (
+    AdapterWork,
     ExpertWeights,
     LinearKernel,
     MoeKernel,
@@ -28,6 +29,7 @@ from .mla.sparse import TritonSparseMlaBackend
 from .moe.layer import TritonMoe
 from .packed import tiling as packed_tiling
 from .packed.dispatch import PackedLinear
+from .reference.arithmetic import TORCH_ARITHMETIC
 from .selection import has_tuned_kernels, triton_is_tested
 
 if triton_is_tested():
@@ -41,8 +43,7 @@ class TritonKernels:
     add_norm = staticmethod(norm.add_norm)
     act_and_mul = staticmethod(activation.act_and_mul)
     sigmoid_mul = staticmethod(activation.sigmoid_mul)
-    sample = staticmethod(sampling.sample)
-    group_by_adapter = staticmethod(lora.group_by_adapter)
+    soft_cap = staticmethod(TORCH_ARITHMETIC.soft_cap)
     add_adapters = staticmethod(lora.add_adapters)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -85,6 +86,20 @@ class TritonKernels:
     def packed_linear(self, matrix: PackedMatrix, bias: Tensor | None, dtype: torch.dtype) -> LinearKernel:
         self._has_packed_linears = True
         return PackedLinear(self, matrix, bias, dtype, self._tuned)
+
+    def small_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return TORCH_ARITHMETIC.linear(x, weight)
+
+    def group_by_adapter(self, ids: Tensor, adapters: int) -> AdapterWork:
+        return lora.group_by_adapter(ids, adapters)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return TORCH_ARITHMETIC.log_softmax(logits)
+
+    def sample(
+        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+    ) -> Tensor:
+        return sampling.sample(logits, draws, last_sampled, filtered, raw, self.is_batch_invariant)
 
     def mla(self, shape: MlaHeadShape) -> MlaBackend:
         return self.attention.get(shape, partial(TritonMlaBackend, self, self._tuned))

@@ -4,13 +4,16 @@
 """
 
 import platform
+from hashlib import sha256
 
 import torch
 
 from ... import __version__
 from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
+from ..lora.adapters import Adapter, digests_of
 from ..models.config import LINEAR, ModelConfig
+from ..models.source import ModelSource
 
 _FLAG = "--enable-deterministic-inference"
 
@@ -27,17 +30,32 @@ def check_is_covered(settings: EngineSettings, config: ModelConfig) -> None:
         )
 
 
-def describe_arithmetic(settings: EngineSettings, device: torch.device) -> str:
+def describe_arithmetic(
+    settings: EngineSettings, device: torch.device, source: ModelSource, adapters: dict[str, Adapter]
+) -> str:
     """Names everything besides the model and its dtypes that decides the bits of a result.
 
     The text is part of the fingerprint, so workers exchange pages and take over each other's requests only if
-    theirs are equal. TP and EP decide which products a rank sums, and a release of a library may change a
-    kernel. The PP size, the page size and pdmux change no bit.
-    """
-    parts = [f"TP {settings.tp_size}", f"EP {settings.ep_size}", f"Twostroke {__version__}"]
-    parts.append(f"torch {torch.__version__}")
-    if device.type == "cpu":
-        return ", ".join((f"{platform.machine()} CPU", *parts))
-    import triton  # a CPU build of torch comes without Triton
+    theirs are equal. The PP size, the page size and the number of SMs change no bit, and these do:
 
-    return ", ".join((torch.cuda.get_device_name(device), *parts, f"Triton {triton.__version__}"))
+    - TP and EP decide which products a rank sums.
+    - A layer that a LoRA adapter targets rounds its output before the activation, also for other requests.
+    - Another release of Twostroke or of a library may have other kernels.
+    - transformers computes RoPE's frequencies, with a function that two kinds of CPU may round differently.
+    """
+    if device.type == "cpu":
+        parts = [f"{platform.machine()} CPU"]
+    else:
+        import triton  # a CPU build of torch comes without Triton
+
+        parts = [torch.cuda.get_device_name(device), f"Triton {triton.__version__}"]
+    parts += f"torch {torch.__version__}", f"Twostroke {__version__}"
+    parts += f"TP {settings.tp_size}", f"EP {settings.ep_size}"
+    parts.append(f"RoPE {_short_digest([(values.tolist(), scale) for values, scale in source.ropes])}")
+    if adapters:
+        parts.append(f"LoRA {_short_digest(sorted(set(digests_of(adapters).values())))}")
+    return ", ".join(parts)
+
+
+def _short_digest(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:8]

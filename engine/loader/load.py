@@ -209,7 +209,7 @@ def _load_weights(
 ) -> tuple[CausalLM, str]:
     """Returns the model and its weights' digest, which the first rank of each host computes meanwhile."""
     checkpoint = config.open_weights()
-    cos_sin = [table.to(config.device) for table in config.source.cos_sin(plan.limits.context_length)]
+    cos_sin = [table.to(config.device) for table in config.cos_sin(plan.limits.context_length)]
     ctx = replace(config.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
     is_first_on_host = ranks.rank % config.settings.ranks_per_host == 0
     # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.

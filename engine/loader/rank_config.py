@@ -16,6 +16,8 @@ from ...common.errors import SetupError
 from ...common.kv_layout import KvLayout
 from ..kernels.interface import Kernels
 from ..kernels.invariant.cpu import InvariantTorchKernels
+from ..kernels.invariant.cpu_math import EXACT_ARITHMETIC
+from ..kernels.reference.arithmetic import TORCH_ARITHMETIC
 from ..kernels.reference.backend import TorchKernels
 from ..kernels.selection import triton_is_tested
 from ..kv_cache.specs import KvCacheSpecs
@@ -82,7 +84,11 @@ class RankConfig:
     def deterministic(self) -> str | None:
         """The deterministic mode as the fingerprint names it, or None if the mode is off."""
         is_on = self.settings.enable_deterministic_inference
-        return describe_arithmetic(self.settings, self.device) if is_on else None
+        return describe_arithmetic(self.settings, self.device, self.source, self.adapters) if is_on else None
+
+    def cos_sin(self, positions: int) -> list[torch.Tensor]:
+        """Returns the RoPE tables. In deterministic mode they are the same whatever the host's CPU."""
+        return self.source.cos_sin(positions, EXACT_ARITHMETIC if self.deterministic else TORCH_ARITHMETIC)
 
     def open_weights(self) -> WeightSource:
         if self.settings.load_format == "dummy":

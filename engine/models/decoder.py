@@ -159,4 +159,4 @@ class Decoder(CausalLM):
     def compute_logits(self, hidden: Tensor) -> Tensor:
         assert self.lm_head, "only the last pipeline stage has the LM head"
         logits, cap = self.lm_head.forward(hidden), self.config.arch.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return self.ctx.kernels.soft_cap(logits, cap) if cap else logits

@@ -17,6 +17,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...common.errors import SetupError
+from ..kernels.reference.arithmetic import TORCH_ARITHMETIC, Arithmetic
 from ..layers.base import LayerContext
 from ..loader.hub import read_json
 from ..quantization.configs.base import CheckpointConfig
@@ -45,12 +46,12 @@ class ModelSource:
     # Each RoPE's inverse frequencies and scale. Full-attention layers use the first, sliding ones the last.
     ropes: list[tuple[torch.Tensor, float]]
 
-    def cos_sin(self, positions: int) -> list[torch.Tensor]:
+    def cos_sin(self, positions: int, math: Arithmetic = TORCH_ARITHMETIC) -> list[torch.Tensor]:
         """Returns [positions, rotary size] for each RoPE. The CPU computes it, so that all devices agree."""
         tables = []
         for frequencies, scale in self.ropes:
             angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-            tables.append(torch.cat((angles.cos(), angles.sin()), dim=-1) * scale)
+            tables.append(math.cos_sin(angles) * scale)
         return tables
 
     def cos_sin_bytes(self, positions: int) -> int:

@@ -371,7 +371,7 @@ class ModelRunner:
                 tokens = upload(np.array([token for _, token in chunk], np.int32), self.device)
                 rows = [step.spans[each.span].row for each, _ in chunk]
                 scorings = [each.scoring for each, _ in chunk]
-                logprobs = AsyncLogprobs(logits, tokens, rows, scorings, with_ranks=True)
+                logprobs = AsyncLogprobs(self._kernels, logits, tokens, rows, scorings, with_ranks=True)
                 self._output.prompt_logprobs.append(logprobs)
 
     def _update_page_table(self, updates: list[PageUpdate]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...common.protocol.engine import Logprobs, Scoring
+from ..kernels.interface import Kernels
 from ..runner.input_batch import download, upload
 
 # The most rows in any vocabulary-wide temporary tensor, apart from the batch's own logits.
@@ -23,6 +24,7 @@ class AsyncLogprobs:
 
     def __init__(
         self,
+        kernels: Kernels,
         logits: Tensor,
         tokens: Tensor,
         rows: list[int],
@@ -31,7 +33,7 @@ class AsyncLogprobs:
         with_ranks: bool = False,
     ) -> None:
         self._rows, self._scorings = rows, scorings
-        logprobs = torch.log_softmax(logits, -1, dtype=torch.float32)
+        logprobs = kernels.log_softmax(logits)
         wanted = tokens[:, None]
         if max_token_ids := max(len(scoring.token_ids) for scoring in scorings):
             token_ids = np.zeros((len(scorings), max_token_ids), np.int32)
@@ -39,7 +41,12 @@ class AsyncLogprobs:
                 row[: len(scoring.token_ids)] = scoring.token_ids
             wanted = torch.cat((wanted, upload(token_ids, logits.device)), dim=1)
         max_top = min(max(scoring.top for scoring in scorings), logits.shape[1])
-        results = logprobs.gather(1, wanted.long()), *logprobs.topk(max_top)
+        top = (
+            _top_k_by_id(logprobs, max_top)
+            if kernels.is_batch_invariant and max_top
+            else logprobs.topk(max_top)
+        )
+        results = logprobs.gather(1, wanted.long()), *top
         self._results = [download(tensor) for tensor in results]
         # The comparison overwrites `logprobs`, so that it needs no second tensor of that size.
         self._ranks = download(logprobs.ge_(results[0][:, :1]).sum(-1).int()) if with_ranks else None
@@ -51,6 +58,19 @@ class AsyncLogprobs:
         for row, scoring, rank, wanted, top, top_tokens in zip(*columns, strict=True):
             by_id = wanted[1 : 1 + len(scoring.token_ids)]
             yield row, Logprobs(wanted[0], top_tokens[: scoring.top], top[: scoring.top], by_id, rank)
+
+
+def _top_k_by_id(logprobs: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Returns each row's `k` highest logprobs and their tokens. In a tie, the lower token id comes first.
+
+    Logits in 16 bits are often equal, and `torch.topk` orders those by `k` and by the number of rows, which
+    the batch's other requests decide. So this gives each token a distinct key. No logprob is positive, so a
+    higher one has a lower magnitude, and non-negative floats are in the order of their bits.
+    """
+    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)
+    keys += torch.arange(logprobs.shape[1], device=logprobs.device)
+    tokens = keys.topk(k, largest=False).indices
+    return logprobs.gather(1, tokens), tokens
 
 
 def read_by_row(chunks: Iterable[AsyncLogprobs]) -> dict[int, list[Logprobs]]:

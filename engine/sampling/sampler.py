@@ -106,7 +106,8 @@ class Sampler:
             table, scorings = metadata.table[chunk], [metadata.scorings[draw] for draw in chunk]
             chunk_logits = logits.index_select(0, self._upload(table[:, LOGITS_ROW]))
             chunk_tokens = tokens.index_select(0, self._upload(chunk)).clamp_(min=0)  # NO_TOKEN is no index
-            logprobs.append(AsyncLogprobs(chunk_logits, chunk_tokens, table[:, ROW].tolist(), scorings))
+            rows = table[:, ROW].tolist()
+            logprobs.append(AsyncLogprobs(self._kernels, chunk_logits, chunk_tokens, rows, scorings))
         return tokens, logprobs
 
     def warm_up(self, logits: Tensor, row: int) -> None:

@@ -1,7 +1,8 @@
 """The general GEMM for FP8 and INT8 weights, with activations of the same type (W8A8) or of 16 bits (W8A16).
 
 One Triton kernel serves every scale layout and every GPU. On Hopper, `dispatch.py` prefers the Gluon GEMM,
-and large FP8 W8A8 batches go to cuBLAS unless the weights have block scales.
+and large FP8 W8A8 batches go to cuBLAS unless the weights have block scales. In deterministic mode, which
+cannot use cuBLAS, the kernel also runs unquantised weights.
 """
 
 import functools
@@ -54,7 +55,7 @@ def _scaled_gemm(
     """Multiplies `x`, [rows, K], by the weights, [N, K], and writes one block of `out`, [rows, N].
 
     `x` has the weights' type if it has `x_scales`, [rows]. The weights' scales are [groups, N], for groups of
-    `GROUP` columns.
+    `GROUP` columns. Weights without scales have the type of `x`.
     """
     band = tl.program_id(1) * _GROUP_M
     group_m = tl.minimum(tl.cdiv(rows, BLOCK_M) - band, _GROUP_M)
@@ -77,7 +78,7 @@ def _scaled_gemm(
             inside = inputs < K - start
             weight = tl.load(weights + start, inside[None, :], other=0.0)
             x = tl.load(xs + start, mask & inside[:, None], other=0.0)
-        if x_scales_ptr is None:
+        if x_scales_ptr is None and scales_ptr is not None:
             weight = (weight if weight.dtype == tl.int8 else fp8_to_fp16(weight)).to(x.dtype)
         elif x.dtype == tl.uint8:
             weight, x = fp8_to_fp16(weight), fp8_to_fp16(x)
@@ -88,7 +89,7 @@ def _scaled_gemm(
             acc = tl.dot(weight, x, acc, max_num_imprecise_acc=BLOCK_K)
         else:
             acc = tl.dot(weight, x, acc, input_precision="ieee", out_dtype=acc.dtype)
-    if GROUP >= K:
+    if GROUP >= K and scales_ptr is not None:
         acc = acc.to(tl.float32) * tl.load(scales_ptr + read)[:, None]
     if x_scales_ptr is not None:
         acc *= tl.load(x_scales_ptr + tokens[None, :], mask, other=0.0)
@@ -96,6 +97,20 @@ def _scaled_gemm(
         acc += tl.load(bias_ptr + read)[:, None]
     inside_out = mask if N % BLOCK_N == 0 else mask & (outputs < N)[:, None]
     tl.store(out_ptr + tokens[None, :] * N + outputs[:, None], acc, inside_out)
+
+
+def multiply(
+    x: Tensor, x_scales: Tensor | None, weights: GemmWeights, group: int, tiling: Tiling, dtype: torch.dtype
+) -> Tensor:
+    """Multiplies contiguous [rows, k] by [n, k], in which `group` columns share a scale. It gives `dtype`."""
+    (rows, k), (values, bias, scales), n = x.shape, weights, len(weights.values)
+    block_m, block_n, block_k, warps, stages = tiling
+    row_blocks, out = -(-rows // block_m), x.new_empty(rows, n, dtype=dtype)
+    group_m = min(row_blocks, _GROUP_M.value)
+    arguments = x, x_scales, values, scales, bias, out, rows, n, k, group, block_m, block_n, block_k, stages
+    grid = -(-n // block_n) * group_m, -(-row_blocks // group_m)
+    _scaled_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
+    return out
 
 
 class ScaledLinear(LinearKernel):
@@ -131,17 +146,11 @@ class ScaledLinear(LinearKernel):
         return self._gemm(*self.inputs.plain(x))
 
     def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        (rows, k), (values, bias, _), n = x.shape, self.weights, len(self.weights.values)
-        scales = self._scales
+        rows, (values, bias, _), scales = len(x), self.weights, self._scales
         if rows > _FEW_ROWS and x_scales is not None and self.fits_cublas:
             return torch._scaled_mm(
                 x, values.T, x_scales, scales, bias, out_dtype=self._dtype, use_fast_accum=True
             )
         tiling = _tiling_for(max(16, power_of_two(rows)), self._tuned, x_scales is not None)
-        block_m, block_n, block_k, warps, stages = tiling
-        row_blocks, out = -(-rows // block_m), x.new_empty(rows, n, dtype=self._dtype)
-        group_m, blocks = min(row_blocks, _GROUP_M.value), (block_m, block_n, min(block_k, self._max_block_k))
-        arguments = x, x_scales, values, scales, bias, out, rows, n, k, self._group, *blocks, stages
-        grid = -(-n // block_n) * group_m, -(-row_blocks // group_m)
-        _scaled_gemm[grid](*arguments, num_warps=warps, num_stages=stages, **pdl_options(x.device))
-        return out
+        tiling = tiling._replace(block_k=min(tiling.block_k, self._max_block_k))
+        return multiply(x, x_scales, self.weights, self._group, tiling, self._dtype)

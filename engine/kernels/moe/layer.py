@@ -1,6 +1,6 @@
 """The MoE layer on a GPU: the router's GEMM, routing, two grouped GEMMs and the combination.
 
-`TritonKernels.moe` returns it. `_grouped_gemm_for` picks each GEMM by the format of its weights.
+`TritonKernels.moe` returns it. `_bind_experts` picks each GEMM by the format of its weights.
 """
 
 from torch import Tensor
@@ -23,28 +23,8 @@ from .combine import combine
 from .gemv import GemvMoe
 from .grouped_gemm import TritonGroupedGemm
 from .interface import GroupedGemm
-from .routing import route
+from .routing import RouterTiling, route, router_tiling
 from .top_k import TopKConstants
-
-
-def _grouped_gemm_for(
-    kernels: Kernels,
-    matrix: ExpertMatrix,
-    bias: Tensor | None,
-    activation: ExpertActivation | None,
-    spec: MoeSpec,
-    tuned: bool,
-) -> GroupedGemm:
-    """Binds a stack of gate-up matrices, or if `activation` is None a stack of down matrices."""
-    if isinstance(matrix, PackedMatrix):
-        return PackedGroupedGemm(kernels, matrix, bias, activation, spec.dtype, tuned)
-    general = TritonGroupedGemm(matrix, bias, activation, tuned)
-    if tuned and spec.dtype.itemsize == 2 and triton_is_tested():
-        from .hopper import HopperGroupedGemm  # an untested release of Triton may lack what it imports
-
-        if HopperGroupedGemm.supports(matrix):
-            return HopperGroupedGemm(kernels, general, matrix, bias, activation, spec.routing.top_k)
-    return general
 
 
 class TritonMoe(MoeKernel):
@@ -54,10 +34,8 @@ class TritonMoe(MoeKernel):
         super().__init__(kernels)
         self._spec = spec
         self._constants = TopKConstants.of(spec, experts.first, stack_shape(experts.down)[0])
-        self._gate_up = _grouped_gemm_for(
-            kernels, experts.gate_up, experts.gate_up_bias, spec.activation, spec, tuned
-        )
-        self._down = _grouped_gemm_for(kernels, experts.down, experts.down_bias, None, spec, tuned)
+        self._gate_up = self._bind_experts(experts.gate_up, experts.gate_up_bias, spec.activation, tuned)
+        self._down = self._bind_experts(experts.down, experts.down_bias, None, tuned)
         self.is_repacked = self._gate_up.is_repacked or self._down.is_repacked
         has_gemv = tuned and not self.is_repacked and GemvMoe.supports(spec, experts)
         self._gemv = GemvMoe(kernels, spec, experts, self._constants) if has_gemv else None
@@ -80,9 +58,27 @@ class TritonMoe(MoeKernel):
             out = self._forward_grouped(normed, extra, normed, add_to)
         return None if add_residual else out
 
+    def _bind_experts(
+        self, matrix: ExpertMatrix, bias: Tensor | None, activation: ExpertActivation | None, tuned: bool
+    ) -> GroupedGemm:
+        """Binds a stack of gate-up matrices, or if `activation` is None a stack of down matrices."""
+        kernels, spec = self._kernels, self._spec
+        if isinstance(matrix, PackedMatrix):
+            return PackedGroupedGemm(kernels, matrix, bias, activation, spec.dtype, tuned)
+        general = TritonGroupedGemm(matrix, bias, activation, tuned)
+        if tuned and spec.dtype.itemsize == 2 and triton_is_tested():
+            from .hopper import HopperGroupedGemm  # an untested release of Triton may lack what it imports
+
+            if HopperGroupedGemm.supports(matrix):
+                return HopperGroupedGemm(kernels, general, matrix, bias, activation, spec.routing.top_k)
+        return general
+
+    def _router_tiling(self, tokens: int) -> RouterTiling:
+        return router_tiling(tokens, self._spec.router_weight, self._constants)
+
     def _forward_grouped(
         self, x: Tensor, shared: Tensor | None, router_input: Tensor, add_to: Tensor | None
     ) -> Tensor:
-        lists, weights = route(router_input, self._spec, self._constants)
+        lists, weights = route(router_input, self._spec, self._constants, self._router_tiling(len(x)))
         results = self._down.forward(self._gate_up.forward(x, lists), lists)
         return combine(results, weights, x, shared, add_to)

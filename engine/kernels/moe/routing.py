@@ -3,6 +3,8 @@
 `layer.py` calls them. The logits are float32, because a rounded logit could pick another expert.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -24,20 +26,26 @@ FEW_TOKENS = 512  # up to here both kernels are bound by their latency, so they 
 _MAX_SPLITS = 16
 
 
-def _gemm_tiling(few_tokens: bool, experts: int, k: int, item_bytes: int) -> tuple[Tiling, int]:
-    """Returns the tiling of the router's GEMM, and the inputs in each of its split-K parts."""
-    if few_tokens:
+class RouterTiling(NamedTuple):
+    """The launch parameters of the router's two kernels."""
+
+    gemm: Tiling
+    split: int  # the inputs in each of the GEMM's split-K parts
+    top_k_tokens: int  # of a program of `_route`; more tokens need fewer atomics
+    top_k_warps: int
+
+
+def router_tiling(tokens: int, weight: Tensor, constants: TopKConstants) -> RouterTiling:
+    """Returns the tiling for this many tokens and the router's `weight`, [experts, k]."""
+    (experts, k), item_bytes = weight.shape, weight.itemsize
+    if tokens <= FEW_TOKENS:
         # A program loads all of its weights before the previous kernel has finished. With tiles this small,
         # it fits on an SM beside a program of the output projection.
         block_k = min(max(256, power_of_two(k) // _MAX_SPLITS), 1024 // item_bytes)
-        return Tiling(16, 16, block_k, 4, 1), block_k
+        return RouterTiling(Tiling(16, 16, block_k, 4, 1), block_k, 1, 1)
     # Two parts give the GPU enough programs at 2,048 tokens, and add few partial sums at 8,192.
-    return Tiling(64, min(128, max(16, power_of_two(experts))), 128 // item_bytes, 4, 4), 128 * -(-k // 256)
-
-
-def _top_k_tiling(few_tokens: bool, block: int) -> tuple[int, int]:
-    """Returns the tokens and the warps of a program of `_route`. More tokens need fewer atomics."""
-    return (1, 1) if few_tokens else (max(1, min(16, 4096 // block)), 4)
+    gemm = Tiling(64, min(128, max(16, power_of_two(experts))), 128 // item_bytes, 4, 4)
+    return RouterTiling(gemm, 128 * -(-k // 256), max(1, min(16, 4096 // constants.block)), 4)
 
 
 @kernel
@@ -134,11 +142,13 @@ def _route(
     tl.store(lists_ptr + own * rows + places, pairs, is_local)
 
 
-def route(x: Tensor, spec: MoeSpec, constants: TopKConstants) -> tuple[ExpertLists, RoutingWeights]:
+def route(
+    x: Tensor, spec: MoeSpec, constants: TopKConstants, tiling: RouterTiling
+) -> tuple[ExpertLists, RoutingWeights]:
     """Runs the router on `x`, [tokens, hidden], and lists the pairs of this rank's experts."""
     (tokens, k), (experts, top_k), local = x.shape, spec.routing[:2], constants.local
-    few_tokens, weight, pdl = tokens <= FEW_TOKENS, spec.router_weight, pdl_options(x.device)
-    (block_m, block_n, block_k, warps, stages), split = _gemm_tiling(few_tokens, experts, k, weight.itemsize)
+    weight, pdl = spec.router_weight, pdl_options(x.device)
+    (block_m, block_n, block_k, warps, stages), split = tiling.gemm, tiling.split
     splits, counts = -(-k // split), x.new_empty(local, dtype=torch.int32)
     next_job = counts.new_empty(1)
     logits = x.new_empty(splits, tokens, experts, dtype=torch.float32)
@@ -154,7 +164,7 @@ def route(x: Tensor, spec: MoeSpec, constants: TopKConstants) -> tuple[ExpertLis
     weights = RoutingWeights(
         logits.new_empty(tokens, top_k), logits.new_empty(tokens) if spec.zero_experts else None
     )
-    block_m, warps = _top_k_tiling(few_tokens, constants.block)
+    block_m, warps = tiling.top_k_tokens, tiling.top_k_warps
     _route[(-(-tokens // block_m),)](
         *(logits, *weights, counts, lists.pairs, tokens, splits, block_m),
         *(spec.logit_bias, spec.correction_bias, spec.expert_scales, constants),

@@ -5,9 +5,9 @@ on the device: the first layer of each KV cache group works out the gather indic
 the later layers reuse them. Each token of a speculative span attends as a decode token of its own.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..attention.interface import ForwardBatch, Ints, MhaBackend, Rope, Sequences
+from .arithmetic import TORCH_ARITHMETIC, Arithmetic
 from .scaled import to_fp8
 
 # Bounds the KV that one bucket of decode spans gathers. Larger buffers are mapped anew at every call.
@@ -23,59 +24,10 @@ _QUERIES_PER_CALL = 512  # of one prefill span, whose mask would otherwise grow 
 _MAX_PADDING = 256  # the most tokens by which a bucket's shortest context may trail its longest
 
 
-class ReferenceMhaBackend(MhaBackend):
-    """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
-
-    def __init__(
-        self, softcap: float | None = None, is_gated: bool = False, is_bidirectional: bool = False
-    ) -> None:
-        self._softcap, self._query_step = softcap, 2 if is_gated else 1
-        self._is_bidirectional = is_bidirectional
-
-    def rope_and_store(
-        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
-    ) -> None:
-        _, kv_heads, _, page_size, _ = kv.shape
-        queries, keys = qkv[:, : -2 * kv_heads : self._query_step], qkv[:, -2 * kv_heads : -kv_heads]
-        if rope.query_norm is not None and rope.key_norm is not None:
-            queries.copy_(rms_norm(queries, rope.query_norm, rope.eps))
-            keys.copy_(rms_norm(keys, rope.key_norm, rope.eps))
-        if rope.value_norm:
-            qkv[:, -kv_heads:] = rms_norm(qkv[:, -kv_heads:], 1.0, rope.eps)
-        for heads in (qkv[:, :-kv_heads],) if self._query_step == 1 else (queries, keys):
-            rotate(heads[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.cos_sin_rows)
-        pages = batch.page_table[batch.rows, batch.positions // page_size]
-        keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
-        if kv_scales is not None:
-            rounded = to_fp8(keys_values, kv_scales.T[:, :, None])
-            kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
-        kv[pages, :, :, batch.positions % page_size] = keys_values
-
-    def attend(
-        self,
-        qkv: Tensor,
-        kv: Tensor,
-        batch: ForwardBatch,
-        kv_scales: Tensor | None,
-        window: int | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        queries = qkv[:, : -2 * kv.shape[1] : self._query_step]
-
-        def dequantise(stored: Tensor) -> Tensor:
-            assert kv_scales is not None
-            return (stored.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
-
-        convert = None if kv_scales is None else dequantise
-        last_visible = batch.last_visible if self._is_bidirectional else None
-        result = attend_pages(queries, kv, batch, convert, None, window, sinks, self._softcap, last_visible)
-        return result.flatten(1)
-
-
-def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float, math: Arithmetic = TORCH_ARITHMETIC) -> Tensor:
     """Computes RMSNorm over the last dimension in float32, and returns it in the dtype of `x`."""
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+    return (wide * torch.rsqrt(math.mean(wide * wide) + eps) * weight).to(x.dtype)
 
 
 def rotate(x: Tensor, cos_sin: Tensor, positions: Tensor, interleaved: bool = False) -> None:
@@ -163,6 +115,60 @@ def attend_pages(
     return output
 
 
+class ReferenceMhaBackend(MhaBackend):
+    """The `MhaBackend` of the CPU. It reads the head shape from the tensors that it is given."""
+
+    _math = TORCH_ARITHMETIC
+    _attend_pages = staticmethod(attend_pages)
+
+    def __init__(
+        self, softcap: float | None = None, is_gated: bool = False, is_bidirectional: bool = False
+    ) -> None:
+        self._softcap, self._query_step = softcap, 2 if is_gated else 1
+        self._is_bidirectional = is_bidirectional
+
+    def rope_and_store(
+        self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
+    ) -> None:
+        _, kv_heads, _, page_size, _ = kv.shape
+        queries, keys = qkv[:, : -2 * kv_heads : self._query_step], qkv[:, -2 * kv_heads : -kv_heads]
+        if rope.query_norm is not None and rope.key_norm is not None:
+            queries.copy_(rms_norm(queries, rope.query_norm, rope.eps, self._math))
+            keys.copy_(rms_norm(keys, rope.key_norm, rope.eps, self._math))
+        if rope.value_norm:
+            qkv[:, -kv_heads:] = rms_norm(qkv[:, -kv_heads:], 1.0, rope.eps, self._math)
+        for heads in (qkv[:, :-kv_heads],) if self._query_step == 1 else (queries, keys):
+            rotate(heads[..., : rope.cos_sin.shape[1]], rope.cos_sin, batch.cos_sin_rows)
+        pages = batch.page_table[batch.rows, batch.positions // page_size]
+        keys_values = torch.unflatten(qkv[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
+        if kv_scales is not None:
+            rounded = to_fp8(keys_values, kv_scales.T[:, :, None])
+            kv, keys_values = kv.view(torch.uint8), rounded.view(torch.uint8)
+        kv[pages, :, :, batch.positions % page_size] = keys_values
+
+    def attend(
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: ForwardBatch,
+        kv_scales: Tensor | None,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        queries = qkv[:, : -2 * kv.shape[1] : self._query_step]
+
+        def dequantise(stored: Tensor) -> Tensor:
+            assert kv_scales is not None
+            return (stored.view(kv.dtype).float() * kv_scales[:, None, :, None, None]).to(qkv.dtype)
+
+        convert = None if kv_scales is None else dequantise
+        last_visible = batch.last_visible if self._is_bidirectional else None
+        result = self._attend_pages(
+            queries, kv, batch, convert, None, window, sinks, self._softcap, last_visible
+        )
+        return result.flatten(1)
+
+
 def _softmax_attention(
     queries: Tensor,
     keys: Tensor,
@@ -189,7 +195,7 @@ def _softmax_attention(
 
 def _block_step(kv: Tensor) -> int:
     """Returns the unit of `_Bucket.blocks`: one block, unless another group has set the page's size."""
-    return math.gcd(kv.shape[3] * kv.shape[4], kv.stride(0), kv.stride(1))
+    return gcd(kv.shape[3] * kv.shape[4], kv.stride(0), kv.stride(1))
 
 
 def _bucket_spans(sequences: Sequences, kv: Tensor, item_bytes: int, window: int | None) -> list[Ints]:

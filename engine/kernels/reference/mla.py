@@ -8,6 +8,7 @@ from torch import Tensor
 from ..attention.interface import ForwardBatch
 from ..interface import FP8
 from ..mla.interface import MlaBackend, MlaHeadShape, MlaRope, MlaWeights
+from .arithmetic import TORCH_ARITHMETIC
 from .attention import attend_pages, rms_norm, rotate
 from .scaled import to_fp8
 
@@ -18,6 +19,9 @@ class ReferenceMlaBackend(MlaBackend):
     The key up-projection is applied to the queries, and the value up-projection to the result. In between,
     the cache is one KV head whose keys are also its values.
     """
+
+    _math = TORCH_ARITHMETIC
+    _attend_pages = staticmethod(attend_pages)
 
     def __init__(self, shape: MlaHeadShape) -> None:
         self._shape = shape
@@ -37,16 +41,16 @@ class ReferenceMlaBackend(MlaBackend):
         key_up, value_up = (half.view(heads, -1, rank) for half in halves)
         by_head = torch.unflatten(queries, 1, (heads, -1))
         q_nope, q_rope = torch.split(by_head, [shape.nope_size, shape.rope_size], 2)
-        absorbed = torch.cat((_bmm_by_head(q_nope, key_up), q_rope), 2)
+        absorbed = torch.cat((self._linear_by_head(q_nope, key_up.mT), q_rope), 2)
         rotate(absorbed[:, :, rank:], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         attended = self._attend_on_latent(absorbed, cache, batch, weights.kv_scale)
-        return _bmm_by_head(attended[:, :, :rank], value_up.mT).flatten(1)
+        return self._linear_by_head(attended[:, :, :rank], value_up).flatten(1)
 
     def _store(
         self, latent: Tensor, cache: Tensor, batch: ForwardBatch, rope: MlaRope, kv_scale: float
     ) -> None:
         rank, page_size, positions = self._shape.kv_lora_rank, cache.shape[1], batch.positions
-        normed, key = rms_norm(latent[:, :rank], rope.norm, rope.eps), latent[:, rank:].clone()
+        normed, key = rms_norm(latent[:, :rank], rope.norm, rope.eps, self._math), latent[:, rank:].clone()
         rotate(key[:, None], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         if cache.dtype == FP8:
             normed = to_fp8(normed, torch.tensor(kv_scale))
@@ -59,7 +63,7 @@ class ReferenceMlaBackend(MlaBackend):
     ) -> Tensor:
         """Attends [tokens, heads, kv_lora_rank + rope size], and returns the same shape."""
         dequantise = partial(self._dequantised, kv_scale, queries.dtype) if cache.dtype == FP8 else None
-        return attend_pages(queries, cache[:, None, None], batch, dequantise, self._shape.scale)
+        return self._attend_pages(queries, cache[:, None, None], batch, dequantise, self._shape.scale)
 
     def _dequantised(self, kv_scale: float, dtype: torch.dtype, entries: Tensor) -> Tensor:
         """Converts an FP8 cache's entries to [..., kv_lora_rank + rope size] in the model's `dtype`."""
@@ -67,7 +71,6 @@ class ReferenceMlaBackend(MlaBackend):
         latents = (entries[..., :rank].view(FP8).float() * kv_scale).to(dtype)
         return torch.cat((latents, entries[..., rank:].view(dtype)), -1)
 
-
-def _bmm_by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiplies [tokens, heads, m] by [heads, m, n], which gives [tokens, heads, n]."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+    def _linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Multiplies [tokens, heads, k] by [heads, n, k], which gives [tokens, heads, n]."""
+        return self._math.linear(x.transpose(0, 1), matrices).transpose(0, 1)

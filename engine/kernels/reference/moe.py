@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..interface import (
     ExpertActivation,
@@ -27,13 +26,14 @@ from ..interface import (
     TorchLinear,
     stack_shape,
 )
+from .arithmetic import TORCH_ARITHMETIC, Arithmetic
 from .scaled import quantise_rows
 
 
-def route(logits: Tensor, spec: MoeSpec) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, spec: MoeSpec, math: Arithmetic = TORCH_ARITHMETIC) -> tuple[Tensor, Tensor]:
     """Returns each token's top-k experts and their routing weights, both [tokens, top_k]."""
     routing = spec.routing
-    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    scores = math.sigmoid(logits) if routing.sigmoid else math.softmax(logits)
     ranks = scores if spec.correction_bias is None else scores + spec.correction_bias
     if routing.top_k_groups < routing.num_groups:
         grouped = ranks.view(len(ranks), routing.num_groups, -1)
@@ -44,20 +44,20 @@ def route(logits: Tensor, spec: MoeSpec) -> tuple[Tensor, Tensor]:
     chosen = ranks.topk(routing.top_k).indices
     weights = scores.gather(1, chosen)
     if routing.renormalize:
-        weights /= weights.sum(-1, keepdim=True) + 1e-20
+        weights /= math.sum(weights) + 1e-20
     if spec.expert_scales is not None:
         weights *= spec.expert_scales[chosen]
     return chosen, weights * routing.scale
 
 
-def _activate(gate_up: Tensor, activation: ExpertActivation) -> Tensor:
+def _activate(gate_up: Tensor, activation: ExpertActivation, math: Arithmetic) -> Tensor:
     """Maps an expert's [tokens, 2 * intermediate] to [tokens, intermediate]."""
     (gate, up), (kind, alpha, limit) = gate_up.chunk(2, dim=-1), activation
     if kind == "clamped_swiglu":
         assert alpha is not None and limit is not None
         gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
-    return (functional.gelu(gate, approximate="tanh") if kind == "gelu" else functional.silu(gate)) * up
+        return gate * math.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+    return (math.gelu(gate) if kind == "gelu" else math.silu(gate)) * up
 
 
 def _bind_each(
@@ -68,6 +68,8 @@ def _bind_each(
     def bind(expert: int) -> LinearKernel:
         bias = None if biases is None else biases[expert]
         if isinstance(stack, Tensor):
+            if kernels.is_batch_invariant:
+                return kernels.linear(stack[expert], bias)
             return TorchLinear(kernels, stack[expert], bias)
         fields: list[Any] = [field[expert] if isinstance(field, Tensor) else field for field in stack]
         if isinstance(stack, ScaledMatrix):
@@ -80,9 +82,9 @@ def _bind_each(
 class ReferenceMoe(MoeKernel):
     """Runs two GEMMs for each expert that has tokens."""
 
-    def __init__(self, kernels: Kernels, spec: MoeSpec, experts: ExpertWeights) -> None:
+    def __init__(self, kernels: Kernels, spec: MoeSpec, experts: ExpertWeights, math: Arithmetic) -> None:
         super().__init__(kernels)
-        self._spec, self._first = spec, experts.first
+        self._spec, self._first, self._math = spec, experts.first, math
         self._gate_up = _bind_each(kernels, experts.gate_up, experts.gate_up_bias, spec.dtype)
         down, self._intermediate_size = experts.down, stack_shape(experts.down)[2]
         self._all_reduce_max = down.all_reduce_max if isinstance(down, ScaledMatrix) else None
@@ -92,19 +94,19 @@ class ReferenceMoe(MoeKernel):
         self.is_repacked = any(gemm.is_repacked for gemm in self._gate_up + self._down)
 
     def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
-        spec, routing = self._spec, self._spec.routing
+        spec, routing, math = self._spec, self._spec.routing, self._math
         router_input = x if router_input is None else router_input
-        logits = functional.linear(router_input.float(), spec.router_weight.float(), spec.logit_bias)
-        chosen, weights = route(logits, spec)
+        logits = math.linear(router_input.float(), spec.router_weight.float())
+        chosen, weights = route(logits if spec.logit_bias is None else logits + spec.logit_bias, spec, math)
         total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
         if spec.zero_experts:
             is_zero = chosen >= routing.num_experts - spec.zero_experts
-            total += x * (weights * is_zero).sum(-1, keepdim=True)
+            total += x * math.sum(weights * is_zero)
         counts = chosen.flatten().bincount(minlength=routing.num_experts).tolist()
         lists = torch.split(chosen.flatten().argsort(), counts)[self._first :]
         pairs_of = {expert: pairs for expert, pairs in enumerate(lists[: len(self._down)]) if len(pairs)}
         activations: Iterable[Tensor] = (
-            _activate(self._gate_up[expert].forward(x[pairs // routing.top_k]), spec.activation)
+            _activate(self._gate_up[expert].forward(x[pairs // routing.top_k]), spec.activation, math)
             for expert, pairs in pairs_of.items()
         )
         if self._all_reduce_max:

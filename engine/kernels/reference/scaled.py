@@ -6,7 +6,6 @@ It quantises activations as the GPU kernels do, and multiplies in the model's ow
 import torch
 from torch import Tensor
 
-from ..gemm.cpu import cpu_linear
 from ..interface import FP8, FP8_MAX, AllReduceMax, Kernels, LinearKernel, Norm, ScaledMatrix
 
 
@@ -82,7 +81,7 @@ class EmulatedScaledLinear(LinearKernel):
         super().__init__(kernels)
         unscaled = len(matrix.scales) == 1 and dtype == torch.float32
         weight = (matrix.values if unscaled else dequantised(matrix)).to(dtype)
-        self._gemm = cpu_linear(kernels, weight, None, False)
+        self._gemm = kernels.linear(weight, None)
         self._scales, self._bias = matrix.scales if unscaled else None, bias
         self._quantizes_inputs, self._input_scale = matrix.quantizes_inputs, matrix.input_scale
         self._input_dtype, self._all_reduce_max = matrix.values.dtype, matrix.all_reduce_max

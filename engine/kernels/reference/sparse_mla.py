@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..attention.interface import ForwardBatch
 from ..interface import FP8
 from ..mla.interface import IndexerRope, MlaHeadShape, SparseMlaBackend
-from .attention import rotate
+from .attention import rms_norm, rotate
 from .mla import ReferenceMlaBackend
 from .scaled import to_fp8
 
@@ -35,7 +35,8 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
         rope: IndexerRope,
     ) -> None:
         page_size, positions = cache.shape[1], batch.positions
-        key = layer_norm(key.float(), key.shape[1:], rope.weight.float(), rope.bias.float(), rope.eps)
+        math, wide = self._math, key.float()
+        key = rms_norm(wide - math.mean(wide), rope.weight, rope.eps, math) + rope.bias  # a LayerNorm
         for heads in (queries, key[:, None]):
             rotate(heads[:, :, : rope.cos_sin.shape[1]], rope.cos_sin, batch.cos_sin_rows, rope.interleaved)
         key = key.to(queries.dtype)
@@ -51,7 +52,8 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
             step = max(1, _SCRATCH_VALUES // (queries.shape[1] * len(context)))
             for begin in range(first, first + count, step):
                 own = slice(begin, min(begin + step, first + count))
-                scores = (weights[own, None].float() @ (queries[own].float() @ keys.T).relu())[:, 0]
+                by_head = math.linear(queries[own].float(), keys).relu()
+                scores = math.linear(weights[own, None].float(), by_head.mT)[:, 0]
                 scores.masked_fill_(context > positions[own, None], -torch.inf)
                 best = scores.argsort(dim=1, descending=True, stable=True)[:, :width]
                 selected[own, : best.shape[1]] = best.minimum(positions[own, None])
@@ -69,7 +71,9 @@ class ReferenceSparseMlaBackend(ReferenceMlaBackend, SparseMlaBackend):
             latents = cache[pages[own], selected[own] % page_size]
             if cache.dtype == FP8:
                 latents = self._dequantised(kv_scale, queries.dtype, latents)
-            output[own] = scaled_dot_product_attention(
-                queries[own], latents, latents, visible[own, None], scale=self._shape.scale
-            )
+            output[own] = self._attend_selected(queries[own], latents, visible[own, None])
         return output
+
+    def _attend_selected(self, queries: Tensor, latents: Tensor, visible: Tensor) -> Tensor:
+        """Attends [tokens, heads, size] to each token's own `latents`, [tokens, top_k, size]."""
+        return scaled_dot_product_attention(queries, latents, latents, visible, scale=self._shape.scale)

@@ -139,7 +139,9 @@ def test_the_router_lists_every_pair_under_its_expert(monkeypatch, dtype, router
     monkeypatch.setattr(routing_kernels, "FEW_TOKENS", few_tokens)
     x, spec, _ = expert_case(Routing(20, 3, True, True, 2.5, 4, 2), 11, dtype, hidden=264, width=8)
     spec = spec._replace(router_weight=(random(20, 264) / 16).to(router_dtype or dtype))
-    lists, weights = routing_kernels.route(x, spec, TopKConstants.of(spec, 4, 13))
+    constants = TopKConstants.of(spec, 4, 13)
+    tiling = routing_kernels.router_tiling(len(x), spec.router_weight, constants)
+    lists, weights = routing_kernels.route(x, spec, constants, tiling)
     chosen, expected = reference.route(x.float() @ spec.router_weight.float().T, spec)
     assert_close(weights.pairs, expected * ((chosen >= 4) & (chosen < 17)))
     for expert, (count, pairs) in enumerate(zip(lists.counts, lists.pairs, strict=True), 4):
