@@ -9,6 +9,7 @@ from support.gpu.kernel_cases import DEVICE, random, row_errors
 from twostroke.engine.kernels.interface import FP8, SILU, ExpertActivation, ScaledMatrix
 from twostroke.engine.kernels.moe.hopper import HopperGroupedGemm
 from twostroke.engine.kernels.moe.interface import ExpertLists
+from twostroke.engine.kernels.reference.arithmetic import TORCH_ARITHMETIC
 from twostroke.engine.kernels.reference.moe import _activate
 from twostroke.engine.kernels.reference.scaled import dequantised, quantise_rows
 
@@ -49,7 +50,7 @@ def expected_rows(x, order, matrix, bias, activation):
     inputs = (x[order // TOP_K] if activation else x[: len(order)]).float().split(COUNTS)
     biases = [0] * len(COUNTS) if bias is None else bias
     results = torch.cat([own @ w.float().T + b for own, w, b in zip(inputs, matrix, biases, strict=True)])
-    return _activate(results, activation) if activation else results
+    return _activate(results, activation, TORCH_ARITHMETIC) if activation else results
 
 
 def run(x, lists, order, matrix, bias, activation, sms):

@@ -54,6 +54,7 @@ def main():
         Routing,
         ScaledMatrix,
     )
+    from twostroke.engine.kernels.invariant.gpu_log_softmax import log_softmax
     from twostroke.engine.kernels.mla.interface import (
         IndexerRope,
         IndexerShape,
@@ -89,6 +90,7 @@ def main():
     sum_splits(floats(2, 3, 4096), "silu")
     kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
+    log_softmax(floats(3, 151_936))
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
 
     def mlp(gate_up, down, *rows):

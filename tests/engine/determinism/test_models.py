@@ -1,0 +1,120 @@
+"""In deterministic mode, a request gets the same bits alone as in a crowded engine with other settings."""
+
+import pytest
+import torch
+
+from support.harness.real_engine import LocalEngine
+from support.models import quantized_models as formats
+from support.models.tiny_adapters import lora_paths
+from support.models.tiny_models import random_prompts, reference_logits
+from twostroke.common.errors import SetupError
+from twostroke.common.protocol.engine import Sampling, Scoring
+from twostroke.engine.request import Request
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SHARED = random_prompts(34, seed=1)[0]
+PROMPTS = [SHARED + own for own in random_prompts(3, 11)] + random_prompts(1, 45, seed=2)
+SAMPLINGS = [
+    Sampling(7, scoring=Scoring(top=20)),
+    Sampling(9, 0.9, top_p=0.9, seed=1, scoring=Scoring(top=2)),
+    Sampling(18, 1.0, seed=2, frequency_penalty=0.5, scoring=Scoring()),
+    Sampling(6, 0.7, top_k=30, min_p=0.01, seed=3, scoring=Scoring(top=5, token_ids=(9,), prompt_from=1)),
+]
+ALONE = {"max_running_requests": 1, "disable_radix_cache": True, "disable_cuda_graph": True}
+CROWDED = {
+    "chunked_prefill_size": 19,
+    "page_size": 8,
+    "num_reserved_decode_tokens": 0,
+    "max_running_requests": 4,
+    "cpu_threads": 2,
+}
+
+
+def start(folder, **settings):
+    settings = {"dtype": "bfloat16", "context_length": 64, "max_total_tokens": 512} | settings
+    return LocalEngine(folder, enable_deterministic_inference=True, **settings)
+
+
+def answers(engine, adapters=(None,) * 4):
+    """Returns each request's tokens, with their logprobs and those of its prompt."""
+    work = zip(PROMPTS, SAMPLINGS, adapters, strict=True)
+    requests = [Request("r", list(prompt), sampling, adapter=adapter) for prompt, sampling, adapter in work]
+    for request in requests:
+        engine.scheduler.add(request)
+    while not engine.scheduler.idle:
+        assert engine.advance(), "the engine is stuck"
+    events, engine.scheduler.outbox = engine.scheduler.outbox, []
+    assert not any(event.failure for _, event in events)
+    return [
+        [(each.token, each.logprobs, each.prompt_logprobs) for owner, each in events if owner is request]
+        for request in requests
+    ]
+
+
+def assert_same_bits(folder, crowded=(), **settings):
+    expected, engine = (
+        answers(start(folder, **ALONE | settings)),
+        start(folder, **CROWDED | dict(crowded) | settings),
+    )
+    assert answers(engine) == expected
+    return expected, engine
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "longcat_flash", "gemma4_text", "gpt_oss"]
+)
+def test_each_kind_of_layer(tiny_model, family, device):
+    assert_same_bits(tiny_model(family), device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "glm_moe_dsa", "gemma4_text", "gpt_oss"])
+def test_float32_gives_the_same_bits_and_the_logprobs_of_transformers(tiny_model, family, device):
+    expected, _ = assert_same_bits(tiny_model(family), device=device, dtype="float32")
+    tokens, logprobs = [token for token, _, _ in expected[1]], [each.logprob for _, each, _ in expected[1]]
+    reference = reference_logits(tiny_model(family), PROMPTS[1], tokens).log_softmax(-1)
+    torch.testing.assert_close(torch.tensor(logprobs), reference[range(9), tokens], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_retraction_and_a_cached_prefix(tiny_model, device):
+    expected, engine = assert_same_bits(tiny_model("llama"), {"max_total_tokens": 72}, device=device)
+    assert engine.stats.num_retractions_total
+    assert answers(engine) == expected
+    assert engine.stats.prompt_tokens_cached_total
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_fp8_weights_and_an_fp8_cache(tiny_model, family, device):
+    assert_same_bits(tiny_model(family), device=device, quantization="fp8", kv_cache_dtype="fp8_e4m3")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpoint_that_mixes_the_4_bit_and_8_bit_formats(tiny_model, tmp_path, device):
+    scheme = formats.compressed(*formats.GROUPS)
+    assert_same_bits(formats.write_quantized(tiny_model("qwen3_moe"), tmp_path, scheme)[0], device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lora_adapters(tiny_model, tiny_adapters, device):
+    settings = {"device": device, "lora_paths": tuple(lora_paths(tiny_adapters))}
+    alone, crowded = (start(tiny_model("llama"), **each | settings) for each in (ALONE, CROWDED))
+    adapters = [None, *alone.loaded.adapters.values()]
+    assert answers(crowded, adapters) == answers(alone, adapters)
+    assert alone.loaded.fingerprint != start(tiny_model("llama"), device=device).loaded.fingerprint
+
+
+def test_equal_logprobs_are_listed_by_token_id(tiny_model):
+    greedy = answers(start(tiny_model("llama")))[0]
+    rankings = [
+        list(zip((-value for value in each.top), each.top_tokens, strict=True)) for _, each, _ in greedy
+    ]
+    assert any(len(set(each.top)) < len(each.top) for _, each, _ in greedy)
+    assert rankings == [sorted(ranking) for ranking in rankings]
+
+
+def test_the_transformers_back_end_is_refused_by_name(tiny_model):
+    with pytest.raises(SetupError, match="--enable-deterministic-inference does not cover the transformers"):
+        start(tiny_model("llama"), model_impl="transformers")
