@@ -120,6 +120,11 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
         """`shapes`, and then the draft head's if there is one, so that `DRAFT_HEAD` is its index."""
         return (*self.shapes, self.draft_head) if self.draft_head else self.shapes
 
+    @property
+    def shape_indices(self) -> list[int]:
+        """The index of each of `all_shapes`, which is also a group that has this shape."""
+        return [*range(len(self.shapes)), *([DRAFT_HEAD] if self.draft_head else [])]
+
     def attention_shape(self, kv_heads: int, head_size: int) -> GroupShape:
         """Returns the shape of a group that stores keys and values with this page size and data type."""
         item_bytes = 1 if self.is_fp8 else ITEM_BYTES[self.dtype]
@@ -144,16 +149,20 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
         """Returns the byte offset and size, within a page, of some heads of one of the `layer_slices`."""
         shape = self.shape_of(group)
         if group == DRAFT_HEAD:
-            start = len(self.held_layers) * self.shapes[0].heads * self.shapes[0].head_bytes
+            start = len(self.held_layers) * self.layer_bytes(0, ranks=1)
             return start + heads.start * shape.head_bytes, len(heads) * shape.head_bytes
         before = (layer_slice.start - self.held_layers.start) * shape.heads + heads.start * len(layer_slice)
         return before * shape.head_bytes, len(heads) * len(layer_slice) * shape.head_bytes
 
     def used_bytes(self, group: int, ranks: int) -> int:
         """Returns the bytes that a group uses of one page, summed over so many tensor-parallel ranks."""
-        shape, head = self.shape_of(group), self.draft_head
-        size = len(self.held_layers) * max(shape.heads, ranks) * shape.head_bytes
-        return size + max(head.heads, ranks) * head.head_bytes if head and group == 0 else size
+        size = len(self.held_layers) * self.layer_bytes(group, ranks)
+        return size + self.layer_bytes(DRAFT_HEAD, ranks) if self.draft_head and group == 0 else size
+
+    def layer_bytes(self, group: int, ranks: int) -> int:
+        """Returns the bytes of one layer of a group in a page, summed over so many tensor-parallel ranks."""
+        shape = self.shape_of(group)
+        return max(shape.heads, ranks) * shape.head_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -55,6 +55,15 @@ def _identify(images: Iterable[PromptImage]) -> bytes:
     return b"".join(image.offset.to_bytes(4) + image.hash for image in images)
 
 
+def with_next_token(page_hash: bytes, token: int) -> bytes:
+    """Returns what names a page, in place of its hash, on a worker that has an MTP or EAGLE-3 head.
+
+    The head's KV at a page's last position depends on the first token of the next page. That token goes into
+    bytes 8 to 11, so the page keeps its key and a router need not know which workers have a head.
+    """
+    return page_hash[:8] + (int.from_bytes(page_hash[8:12]) ^ token).to_bytes(4) + page_hash[12:]
+
+
 def page_name(page_hash: bytes, group: int) -> bytes:
     """Returns the name of one layer group's page. For group 0 the name is the hash itself."""
     return page_hash + group.to_bytes(2) if group else page_hash

@@ -56,6 +56,8 @@ def _validate_done(done: Done, request: Request, vocab_size: int) -> str | None:
     for name, (sent, wanted) in counts.items():
         if sent != wanted:
             return f"the requests differ: prefill sent {sent} {name}, and decode was asked for {wanted}"
+    if (token := max(done.draft, default=0)) >= vocab_size:
+        return f"the draft token {token} is outside the vocabulary of {vocab_size}"
     mask = request.constraint and request.constraint.mask
     for token in done.first_tokens:
         if token >= vocab_size:
@@ -358,5 +360,7 @@ class Importer:
         del self._by_request[request]
         entry.pages = []
         self._scheduler.stats.kv_transfer_bytes_total += self._coordinator.received_bytes(reserve.slots)
-        result = PrefillResult(done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens)
+        result = PrefillResult(
+            done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens, done.draft
+        )
         self._scheduler.add_prefilled(request, result)

@@ -103,7 +103,9 @@ class EngineLoop:
         self._holds_drain: dict[bytes, bool] = {}  # whether each client asks a drain to wait for it
         self._shared_sampling: dict[bytes, SharedSamplingReceiver] = defaultdict(SharedSamplingReceiver)
         self._image_files = ImageFileReceiver()
-        self._kv_events = KvEventPublisher(self._scheduler.pool, self._send, clock)
+        self._kv_events = KvEventPublisher(
+            self._scheduler.pool, self._send, clock, shares_keys=self._scheduler.config.has_draft_head
+        )
         # After a cancellation, a router sends `Settle` to learn when the steps now in flight have ended. Each
         # entry is an unanswered one: its client, its serial number, and those steps.
         self._settles: deque[tuple[bytes, int, tuple[ScheduledBatch, ...]]] = deque()

@@ -24,6 +24,7 @@ class PrefillResult(NamedTuple):
     logprobs: Sequence[Logprobs] = ()  # of the first tokens, if the request asks for them
     prompt_logprobs: Sequence[PackedLogprobs] = ()
     cached_tokens: int = 0  # the prompt tokens that were in the prefill worker's prefix cache
+    draft: Sequence[int] = ()  # what a draft head expects after sample 0's first token
 
 
 class KvConnector(Protocol):

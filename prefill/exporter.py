@@ -321,6 +321,7 @@ class Exporter:
             kv_writes.checksums,
             list(result.logprobs),
             list(result.prompt_logprobs),
+            list(result.draft),
         )
         self._send(export, done)
 

@@ -19,6 +19,7 @@ from ..engine.request import Request
 from ..transfer.protocol import Reserve, Slots
 from ..transfer.rank_agent import Pages
 from ..transfer.rank_coordinator import CommandResult, RankCoordinator, in_rank_order
+from ..transfer.reshard import contents_of_write
 from .peers import DecodePeer
 
 # Sending slice by slice takes more byte ranges, and keeps the step out of the CUDA graphs. It is worth that
@@ -135,8 +136,10 @@ class KvWrites:
     def _on_write_settled(self, pages: Pages, result: CommandResult) -> None:
         self.writes.remove(pages.sources)
         self.scheduler.pool.release(pages.sources)
-        layers = sum(map(len, self._slices[slice(*pages.slices)]))
-        size = self._bytes_of(pages.group, len(pages.sources)) * layers // self.ranks.layout.layers
+        size = len(pages.sources) * sum(
+            sum(map(len, slices)) * self.ranks.layout.layer_bytes(index, self.peer.tp_size)
+            for index, slices in contents_of_write(self.ranks.layout, pages.group, pages.slices)
+        )
         stats, landed_bytes = self.scheduler.stats, 0 if result.error else size
         stats.kv_transfer_bytes_total += landed_bytes
         stats.kv_transfer_ranges_total += result.ranges

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from ..common.kv_layout import DRAFT_HEAD
 from ..common.net.reactor import Post
 from .reshard import PoolShape
 from .side_stream import SideStream
@@ -81,4 +82,5 @@ class Checksums:
         words = torch.unflatten(words, 1, (len(heads), len(held), -1))
         words = words[:, :, layers.start - held.start : layers.stop - held.start]
         ends = ((layer - start) * words.shape[-1] for layer in (layers.start, layers.stop))
-        return words.flatten(2), _odd_numbers(torch.arange(*ends, device=words.device)), start
+        first_layer = shape.layout.layers if shape.group == DRAFT_HEAD else start
+        return words.flatten(2), _odd_numbers(torch.arange(*ends, device=words.device)), first_layer

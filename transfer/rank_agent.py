@@ -15,7 +15,7 @@ from ..common.distributed.ranks import RankPosition, Ranks
 from ..common.kv_layout import KvLayout
 from ..common.net.reactor import Post
 from .protocol import Endpoint
-from .reshard import Flow, PoolShape, flows_by_shape, page_ranges, part_ranges, pool_shapes
+from .reshard import Flow, PoolShape, contents_of_write, flows_by_shape, page_ranges, part_ranges, pool_shapes
 from .transports.interface import Channel, Transport, WriteResult
 
 TOPIC = b"kv"
@@ -77,7 +77,7 @@ class Revoke(Struct, frozen=True, tag=True):
 
 
 class Sum(Struct, frozen=True, tag=True):
-    """Computes the checksum of pages that have been received."""
+    """Computes the checksum of pages that have been received. It answers once for each shape in them."""
 
     serial: int
     group: int
@@ -116,7 +116,7 @@ class _Peer(NamedTuple):
     """How this rank writes to one decode worker."""
 
     channels: dict[int, Channel]  # by decode rank; all groups share them
-    flows: list[list[tuple[Flow, PoolShape]]]  # for each of `KvLayout.shapes`, with the decode rank's shape
+    flows: list[list[tuple[Flow, PoolShape]]]  # for each of `KvLayout.all_shapes`, with the target's shape
 
 
 class RankAgent:
@@ -136,7 +136,7 @@ class RankAgent:
         self.stages = stages
         self.answer: Callable[[Result], None] = lambda result: ranks.send(TOPIC, result)
         place = RankPosition.of(ranks.rank, ranks.size, stages)
-        self._shapes = [PoolShape.of(layout, place, group) for group in range(len(layout.shapes))]
+        self._shapes = [PoolShape.of(layout, place, group) for group in layout.shape_indices]
         self.transport = transport
         self._checksums = checksums
         self._post = post
@@ -148,8 +148,11 @@ class RankAgent:
                 self._peers[peer] = self._open(endpoints, stages)
             case Write():
                 channels, flows = self._peers[command.peer]
-                for flow, target_shape in flows[self.layout.shape_index(command.pages.group)]:
-                    self._write(command, flow, target_shape, channels[flow.target])
+                for index, slices in contents_of_write(
+                    self.layout, command.pages.group, command.pages.slices
+                ):
+                    for flow, target_shape in flows[index]:
+                        self._write(command, flow, slices, target_shape, channels[flow.target])
             case Close(peer):
                 for channel in self._peers[peer].channels.values():
                     channel.close()
@@ -164,13 +167,14 @@ class RankAgent:
             case Revoke(ticket):
                 self.transport.revoke(ticket)
             case Sum(serial, group, place, pages):
-                shape = self._shapes[self.layout.shape_index(group)]
                 done = self._checksum_callback(serial, self.ranks.rank)
-                self._checksums.compute(shape, pages, place, shape.slices, shape.heads, done)
+                for shape in (self._shapes[index] for index in self.layout.contents_of(group)):
+                    self._checksums.compute(shape, pages, place, shape.slices, shape.heads, done)
 
     def _open(self, endpoints: list[Endpoint], stages: int) -> _Peer:
         theirs, peer = (len(endpoints), stages), _Peer({}, [])
-        for group, flows in enumerate(flows_by_shape(self.layout, (self.ranks.size, self.stages), theirs)):
+        by_shape = flows_by_shape(self.layout, (self.ranks.size, self.stages), theirs)
+        for group, flows in zip(self.layout.shape_indices, by_shape, strict=True):
             shapes = pool_shapes(self.layout, *theirs, group)
             peer.flows.append(
                 [(each, shapes[each.target]) for each in flows if each.source == self.ranks.rank]
@@ -179,8 +183,10 @@ class RankAgent:
             peer.channels[target] = self.transport.open(endpoints[target])
         return peer
 
-    def _write(self, write: Write, flow: Flow, target_shape: PoolShape, channel: Channel) -> None:
-        pages, parts = write.pages, flow.parts_of(self.layout.layer_slices[slice(*write.pages.slices)])
+    def _write(
+        self, write: Write, flow: Flow, slices: list[range], target_shape: PoolShape, channel: Channel
+    ) -> None:
+        pages, parts = write.pages, flow.parts_of(slices)
         if not parts:
             return
         shape = self._shapes[target_shape.group]

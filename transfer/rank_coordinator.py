@@ -25,7 +25,7 @@ from .rank_agent import (
     Sum,
     Write,
 )
-from .reshard import Flow, flows_by_shape
+from .reshard import Flow, contents_of_write, flows_by_shape
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class RankCoordinator:
         self._agent = agent
         self._serials = itertools.count()
         self._pending: dict[int, CommandResult] = {}
-        self._flows: dict[int, list[list[Flow]]] = {}  # by peer, and by index in `KvLayout.shapes`
+        self._flows: dict[int, list[list[Flow]]] = {}  # by peer, and by index in `KvLayout.all_shapes`
         agent.answer = self._on_result
         agent.ranks.listen(reactor, TOPIC, Result, self._on_result)
 
@@ -86,9 +86,8 @@ class RankCoordinator:
         """Starts a write. It calls `failed` at the first error, and `settled` once the write is no longer in
         flight on any rank.
         """
-        slices = self.layout.layer_slices[slice(*pages.slices)]
-        of_group = self._flows[peer][self.layout.shape_index(pages.group)]
-        flows = sum(bool(flow.parts_of(slices)) for flow in of_group)
+        contents, by_shape = contents_of_write(self.layout, pages.group, pages.slices), self._flows[peer]
+        flows = sum(bool(flow.parts_of(slices)) for index, slices in contents for flow in by_shape[index])
         pending = CommandResult(flows * (1 + checksum), settled, failed)
         self._broadcast(Write(self._register(pending), peer, ticket, pages, checksum))
 
@@ -113,7 +112,8 @@ class RankCoordinator:
         return self._agent.transport.revoke(ticket)
 
     def checksum(self, reserved: list[Slots], done: Callable[[CommandResult], None]) -> None:
-        serial = self._register(CommandResult(self.size * len(reserved), done))
+        num_sums = sum(len(self.layout.contents_of(slots.group)) for slots in reserved)
+        serial = self._register(CommandResult(self.size * num_sums, done))
         for slots in reserved:
             self._broadcast(Sum(serial, slots.group, slots.place_of(slots.position), slots.pages))
 

@@ -2,7 +2,8 @@
 
 `flows_between` decides which prefill rank sends which layers and KV heads to which decode rank, and
 `part_ranges` turns a flow's pages into the byte ranges that a transport writes. No staging buffer is needed.
-Both work on one KV cache group at a time, because groups may differ in their heads.
+Both work on one KV cache group at a time, because groups may differ in their heads. A draft head's part of a
+page is mapped like one more group, which has a single layer.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..common.distributed.ranks import RankPosition
-from ..common.kv_layout import KvLayout, adjacent_runs, heads_of, overlap
+from ..common.kv_layout import DRAFT_HEAD, KvLayout, adjacent_runs, heads_of, overlap
 from .transports.interface import ByteRange
 
 
@@ -26,7 +27,11 @@ class PoolShape(NamedTuple):
     def of(cls, whole: KvLayout, place: RankPosition, group: int = 0) -> "PoolShape":
         layout = whole.of_stage(place.stage, place.stages).per_rank(place.ranks)
         heads = heads_of(whole.shape_of(group).heads, place.rank, place.ranks)
-        return cls(layout, heads, layout.layer_slices, group)
+        return cls(layout, heads, layout.slices_of(group), group)
+
+    @property
+    def layers(self) -> range:
+        return range(self.slices[0].start, self.slices[-1].stop)
 
     def slice_around(self, layers: range) -> range:
         """Returns the slice, as this rank holds it, in which `layers` start."""
@@ -66,11 +71,11 @@ def flows_between(sources: Sequence[PoolShape], targets: Sequence[PoolShape]) ->
     holders: dict[range, dict[int, list[int]]] = {}  # the source ranks, by a stage's layers and by head
     for rank, shape in enumerate(sources):
         for head in shape.heads:
-            holders.setdefault(shape.layout.held_layers, {}).setdefault(head, []).append(rank)
+            holders.setdefault(shape.layers, {}).setdefault(head, []).append(rank)
     flows = []
     for target, shape in enumerate(targets):
         for stage, copies in holders.items():
-            if layers := overlap(stage, shape.layout.held_layers):
+            if layers := overlap(stage, shape.layers):
                 senders = {head: copies[head][target % len(copies[head])] for head in shape.heads}
                 for source, group in groupby(senders, senders.__getitem__):
                     heads = list(group)
@@ -79,11 +84,22 @@ def flows_between(sources: Sequence[PoolShape], targets: Sequence[PoolShape]) ->
 
 
 def flows_by_shape(whole: KvLayout, sender: tuple[int, int], receiver: tuple[int, int]) -> list[list[Flow]]:
-    """Returns the flows for each of `whole.shapes`. Each worker is given as its ranks and its stages."""
+    """Returns the flows for each of `whole.all_shapes`. Each worker is given as its ranks and its stages."""
     return [
         flows_between(pool_shapes(whole, *sender, group), pool_shapes(whole, *receiver, group))
-        for group in range(len(whole.shapes))
+        for group in whole.shape_indices
     ]
+
+
+def contents_of_write(whole: KvLayout, group: int, slices: tuple[int, int]) -> list[tuple[int, list[range]]]:
+    """Returns what a write of some layer slices of a group carries: indices in `all_shapes`, with slices.
+
+    The draft head runs after the model's last layer, so its KV goes with the last slice.
+    """
+    contents = [(whole.shape_index(group), whole.layer_slices[slice(*slices)])]
+    if DRAFT_HEAD in whole.contents_of(group) and slices[1] == len(whole.layer_slices):
+        contents.append((DRAFT_HEAD, whole.slices_of(DRAFT_HEAD)))
+    return contents
 
 
 def part_ranges(

@@ -85,6 +85,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 CONFIGS["gpt-oss-120b"] = CONFIGS["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
 
+# The config.json of a shape's EAGLE-3 head, with the sizes of the heads that SpecForge trains.
+_EAGLE3_HEADS: dict[str, dict[str, Any]] = {
+    shape: CONFIGS[shape]
+    | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    | {"draft_vocab_size": 32_000}
+    for shape in ("Qwen3-0.6B", "Qwen3-8B", "Qwen3-32B")
+}
+
 # The `quantization_config` of each format that a checkpoint states.
 _CHECKPOINT_FORMATS: dict[str, dict[str, Any]] = {
     "block-fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
@@ -128,3 +136,14 @@ class Model(NamedTuple):
         if self.weight_format in _CHECKPOINT_FORMATS:
             config["quantization_config"] = _CHECKPOINT_FORMATS[self.weight_format]
         return write_dummy_model(folder, config)
+
+    def write_draft_head(self, folder: Path) -> dict[str, Any]:
+        """Returns the fields of `EngineSettings` that speculate with this shape's head.
+
+        A dense Qwen3 shape gets an EAGLE-3 head, whose folder this writes. Any other uses its own MTP head.
+        """
+        if self.shape not in _EAGLE3_HEADS:
+            return {"speculative_algorithm": "NEXTN"}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(_EAGLE3_HEADS[self.shape]))
+        return {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(folder)}

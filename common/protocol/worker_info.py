@@ -66,6 +66,7 @@ class WorkerInfo(Struct, frozen=True):
     checkpoint_interval: Count = 0
     images: ImageSpec | None = None  # None if the worker takes only text
     deterministic: str | None = None  # see `Fingerprint.deterministic`
+    draft_head: str | None = None  # see `Fingerprint.draft_head`
     # The API server fills in the remaining fields, because an engine does not know them.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that the other fields describe
@@ -81,8 +82,9 @@ class WorkerInfo(Struct, frozen=True):
 
     @property
     def precision(self) -> str:
-        """The dtypes, the quantisation and the deterministic mode, as text for a log line or an error."""
+        """The dtypes, the quantisation, the deterministic mode and the draft head, for a log or an error."""
         weights = f", quantization {self.quantization}" if self.quantization else ""
         kv_cache = "" if self.kv_cache_dtype == "auto" else f", KV cache {self.kv_cache_dtype}"
         mode = f", deterministic on {self.deterministic}" if self.deterministic else ""
-        return self.dtype + weights + kv_cache + mode
+        head = f", draft head {self.draft_head}" if self.draft_head else ""
+        return self.dtype + weights + kv_cache + mode + head

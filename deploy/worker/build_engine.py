@@ -77,6 +77,7 @@ def describe_worker(
         dtype=layout.dtype,
         quantization=fingerprint.quantization,
         deterministic=fingerprint.deterministic,
+        draft_head=fingerprint.draft_head,
         kv_cache_dtype=layout.kv_cache_dtype,
         page_size=config.page_size,
         kv_page_bytes=layout.page_bytes,

@@ -99,7 +99,7 @@ class KvAllocator:
         state always comes with the hand-off, so cached KV counts here even if it has no checkpoint.
         """
         num_tokens = len(request.tokens)
-        cached, skipped = num_tokens // self._page_size, self._out_of_window(num_tokens)
+        cached, skipped = self.prefix_lookup.num_named_pages(request), self._out_of_window(num_tokens)
         for groups in self._paged.groups_by_spec.values():
             held = range(skipped[groups[0]], cached)
             cached = self.prefix_lookup.first_miss(request, groups, held, self._pool.has)
@@ -196,6 +196,7 @@ class KvAllocator:
         self._pool.retain(kv.pages())
         sample.kv = replace(kv, page_table=kv.page_table.copy(), page_hashes=kv.page_hashes.copy())
         sample.kv.num_tokens_in_page_table = 0
+        sample.kv.is_cacheable = sample.sample == 0 or not self._config.has_draft_head
         sample.kv.borrows_last_page = not is_first and prompt.prompt_length % self._page_size > 0
         if state := kv.state:
             self._pool.retain(state.pages)
@@ -205,8 +206,9 @@ class KvAllocator:
     def cache_full_pages(self, request: Request) -> None:
         """Adds the request's full, computed pages to the prefix cache, and frees those behind its windows."""
         kv, computed = request.kv, request.num_computed_tokens
-        first, end = kv.num_cached_pages, computed // self._page_size
-        if end > first and self._config.prefix_cache:
+        first = kv.num_cached_pages
+        end = min(computed // self._page_size, self.prefix_lookup.num_named_pages(request))
+        if end > first and self._config.prefix_cache and kv.is_cacheable:
             self.prefix_lookup.hash_pages(request, end)
             names = self.prefix_lookup.names(request, first, end, kv.num_pages_out_of_window)
             self._pool.add_to_cache(kv.pages(first * self._num_groups, end * self._num_groups), names)

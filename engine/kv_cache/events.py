@@ -23,9 +23,12 @@ class KvEventPublisher:
     pool: PagePool
     send: Callable[[bytes, CacheNews], None]
     clock: Callable[[], float]
+    # With a draft head, pages that differ only in their next token share a key. See `with_next_token`.
+    shares_keys: bool = False
     # For each client, the id of its subscription and the serial numbers of its messages.
     subscribers: dict[bytes, tuple[int, Iterator[int]]] = field(default_factory=dict)
     _due_at: float = 0.0
+    _pages_by_key: dict[bytes, set[bytes]] = field(default_factory=dict)  # only if `shares_keys` is set
 
     def on_ping(self, client: bytes, subscription: int) -> None:
         """Handles the subscription id in a client's ping, where 0 means that it wants no events.
@@ -44,7 +47,7 @@ class KvEventPublisher:
 
     def unsubscribe(self, client: bytes) -> None:
         if self.subscribers.pop(client, None) and not self.subscribers:
-            self.pool.changes = None
+            self.pool.changes, self._pages_by_key = None, {}
 
     def publish(self, is_busy: bool) -> None:
         """Sends the changes if they are due. An idle engine is about to sleep, so it sends them at once."""
@@ -57,8 +60,26 @@ class KvEventPublisher:
 
     def _send_events(self, clients: list[bytes], added: Sequence[bytes], removed: Sequence[bytes]) -> None:
         added, removed = indexed_hashes(added), indexed_hashes(removed)
+        if self.shares_keys:
+            added, removed = self._one_for_each_key(added, removed)
         for start in range(0, max(1, len(added), len(removed)), PAGES_PER_MESSAGE):
             keys = [page_keys(hashes[start : start + PAGES_PER_MESSAGE]) for hashes in (added, removed)]
             for client in filter(self.subscribers.__contains__, clients):
                 subscription, serials = self.subscribers[client]
                 self.send(client, CacheNews(subscription, next(serials), *keys))
+
+    def _one_for_each_key(
+        self, added: Sequence[bytes], removed: Sequence[bytes]
+    ) -> tuple[list[bytes], list[bytes]]:
+        """Keeps one added page of each key, and only the removals that leave no page with their key."""
+        pages, new, gone = self._pages_by_key, {}, []
+        for page_hash in added:
+            pages.setdefault(key := page_keys([page_hash]), set()).add(page_hash)
+            new[key] = page_hash
+        for page_hash in removed:
+            if (sharers := pages.get(key := page_keys([page_hash]))) is not None:
+                sharers.discard(page_hash)
+                if not sharers:
+                    del pages[key]
+                    gone.append(page_hash)
+        return list(new.values()), gone

@@ -10,7 +10,7 @@ A model with recurrent layers can resume only where the cache also has every pag
 from collections.abc import Callable, Sequence
 from itertools import filterfalse, islice
 
-from ...common.page_hashes import checkpoint_suffixes, extend_page_hashes, page_name
+from ...common.page_hashes import checkpoint_suffixes, extend_page_hashes, page_name, with_next_token
 from ..request import Request
 from .specs import KvCacheSpecs
 
@@ -30,6 +30,7 @@ class PrefixLookup:
         self._suffixes = checkpoint_suffixes(specs.state_groups, state.num_pages) if state else []
         self._page_size = specs[0].layout.page_size
         self._is_enabled = is_enabled
+        self._covers_next_token = specs[0].layout.draft_head is not None
         num_distinct = len(self._specs.groups_by_spec)
         self._num_kv_rounds = 1 if num_distinct == 1 else num_distinct + 1  # see `names_to_read`
         self.num_storage_rounds = self._num_kv_rounds + (_CHECKPOINT_ROUNDS if state else 0)
@@ -44,13 +45,20 @@ class PrefixLookup:
             pages = length or len(tokens) // size
             extend_page_hashes(hashes, tokens, size, pages, request.hash_seed, request.images)
 
+    def num_named_pages(self, request: Request) -> int:
+        """Returns how many of the request's leading pages have a name, given the tokens that it knows.
+
+        With a draft head, a full page gets its name only when the token after it is known too.
+        """
+        return (len(request.tokens) - self._covers_next_token) // self._page_size
+
     def names(self, request: Request, first: int, end: int, skipped: Sequence[int]) -> list[bytes]:
         """Names the hashed pages from `first` to `end`, without each group's `skipped` leading positions."""
         if len(skipped) == 1:
-            return request.kv.page_hashes[max(first, skipped[0]) : end]
+            return self._hashes_for_names(request, max(first, skipped[0]), end)
         return [
             page_name(page_hash, group)
-            for position, page_hash in enumerate(request.kv.page_hashes[first:end], first)
+            for position, page_hash in enumerate(self._hashes_for_names(request, first, end), first)
             for group, start in enumerate(skipped)
             if position >= start
         ]
@@ -131,6 +139,14 @@ class PrefixLookup:
             end = self.first_miss(request, groups, range(spec.first_page_to_resume(end), end), is_cached)
         return self.names(request, 0, end, self._specs.first_pages_to_resume(end))
 
+    def _hashes_for_names(self, request: Request, first: int, end: int) -> list[bytes]:
+        """Returns the hashes of the pages from `first` to `end`, with the next token if names cover it."""
+        hashes, size = request.kv.page_hashes[first:end], self._page_size
+        if not self._covers_next_token:
+            return hashes
+        next_tokens = request.tokens[(first + 1) * size : (first + len(hashes)) * size + 1][::size]
+        return list(map(with_next_token, hashes, next_tokens))
+
     def _has_position(
         self, request: Request, groups: list[int], end: int, is_cached: IsCached
     ) -> Callable[[int], bool]:
@@ -140,8 +156,11 @@ class PrefixLookup:
         def has_position(position: int) -> bool:
             if position >= len(hashes):  # Most searches miss early, so the hashed part only doubles.
                 self.hash_pages(request, min(end, 2 * position + 1))
+            page_hash = hashes[position]
+            if self._covers_next_token:
+                (page_hash,) = self._hashes_for_names(request, position, position + 1)
             if is_first_group:  # This is the common case, and the name is the hash itself.
-                return is_cached(hashes[position])
-            return all(is_cached(page_name(hashes[position], group)) for group in groups)
+                return is_cached(page_hash)
+            return all(is_cached(page_name(page_hash, group)) for group in groups)
 
         return has_position if self._is_enabled else lambda position: False

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ....common.kv_layout import Fingerprint, KvLayout, heads_of
+from ....common.kv_layout import DRAFT_HEAD, Fingerprint, KvLayout, heads_of
 from ....common.page_hashes import hash_and_group
 from ..commands import CopyResult
 from .format import RecordFormat, is_intact, key_of, pack, unpack
@@ -47,7 +47,7 @@ OpenBackend = Callable[[ByteRows], StorageBackend]
 
 def pages_in_a_batch(layout: KvLayout) -> int:
     """Returns how many pages one storage command moves, given one rank's layout."""
-    heads = max(shape.heads for shape in layout.shapes)
+    heads = max(shape.heads for shape in layout.all_shapes)
     return max(1, min(_BATCH_BYTES // layout.page_bytes, _BATCH_RECORDS // heads))
 
 
@@ -55,6 +55,7 @@ class StorageIo:
     """Reads, writes and removes pages. Only one thread may use it at a time.
 
     A back end is opened for records of one size, so each distinct shape of a KV cache group gets its own.
+    So does a draft head, and a page then counts as stored only if both back ends have it.
     """
 
     def __init__(
@@ -62,10 +63,13 @@ class StorageIo:
     ) -> None:
         """`rank` and `ranks` count within a pipeline stage, and `fingerprint` has that stage's layout."""
         self._layout, shapes = fingerprint.layout, fingerprint.layout.shapes
-        self._ios = {
+        ios = {
             shape: _RecordIo(host, fingerprint, shapes.index(shape), rank, ranks, open_backend)
             for shape in dict.fromkeys(shapes)
         }
+        self._ios = [ios[shape] for shape in shapes]  # by index in `KvLayout.all_shapes`
+        if self._layout.draft_head:
+            self._ios.append(_RecordIo(host, fingerprint, DRAFT_HEAD, rank, ranks, open_backend))
 
     def read(self, hashes: Sequence[bytes], slots: Sequence[int]) -> CopyResult:
         """Reads the named pages into the slots, up to the first page that is missing or damaged."""
@@ -88,10 +92,11 @@ class StorageIo:
         return CopyResult(len(hashes))
 
     def _by_shape(self, hashes: Sequence[bytes]) -> Iterable[tuple["_RecordIo", list[int]]]:
-        """Sorts the indices of `hashes` by the shape of their groups."""
+        """Sorts the indices of `hashes` by the shapes that their pages hold."""
         indices: dict[_RecordIo, list[int]] = {}
         for index, name in enumerate(hashes):
-            indices.setdefault(self._ios[self._layout.shape_of(hash_and_group(name)[1])], []).append(index)
+            for shape_index in self._layout.contents_of(hash_and_group(name)[1]):
+                indices.setdefault(self._ios[shape_index], []).append(index)
         return indices.items()
 
 
@@ -109,10 +114,13 @@ class _RecordIo:
     ) -> None:
         layout, shape = fingerprint.layout.per_rank(ranks), fingerprint.layout.shape_of(group)
         self._host = host
-        self._format = RecordFormat(fingerprint, shape)
+        self._format = RecordFormat(fingerprint, group)
         self._heads = heads_of(shape.heads, rank, ranks)
         self._extents = [
-            [layout.extent(layer_slice, range(head, head + 1), group) for layer_slice in layout.layer_slices]
+            [
+                layout.extent(layer_slice, range(head, head + 1), group)
+                for layer_slice in layout.slices_of(group)
+            ]
             for head in range(len(self._heads))
         ]
         num_rows = pages_in_a_batch(layout) * len(self._heads)

@@ -2,6 +2,8 @@
 
 Storing heads separately lets workers of any `--tp-size` share records. What is written under a version number
 must never change, because later releases read it.
+
+The KV heads of a draft head have records of their own, which are numbered after the model's KV heads.
 """
 
 import struct
@@ -11,7 +13,7 @@ from hashlib import sha256
 import msgspec
 from xxhash import xxh3_128
 
-from ....common.kv_layout import Fingerprint, GroupShape
+from ....common.kv_layout import DRAFT_HEAD, Fingerprint
 from ....common.page_hashes import hash_and_group
 
 VERSION = 1
@@ -21,16 +23,20 @@ _KV_START = _HEADER.size + 16  # after the checksum
 
 
 class RecordFormat:
-    """The size and the headers of one model's records, for the groups with one shape."""
+    """The size and the headers of one model's records, for the groups with the shape of `group`."""
 
-    def __init__(self, fingerprint: Fingerprint, shape: GroupShape) -> None:
+    def __init__(self, fingerprint: Fingerprint, group: int) -> None:
+        layout = fingerprint.layout
         self._model = sha256(msgspec.json.encode(fingerprint)).digest()
-        self._kv_bytes = len(fingerprint.layout.held_layers) * shape.head_bytes
+        self._kv_bytes = sum(map(len, layout.slices_of(group))) * layout.shape_of(group).head_bytes
+        self._first_head = layout.shapes[0].heads if group == DRAFT_HEAD else 0
         self.size_bytes = _KV_START + self._kv_bytes
 
     def header(self, name: bytes, head: int) -> bytes:
         page_hash, group = hash_and_group(name)
-        return _HEADER.pack(_MAGIC, VERSION, head, group, self._kv_bytes, self._model, page_hash)
+        return _HEADER.pack(
+            _MAGIC, VERSION, self._first_head + head, group, self._kv_bytes, self._model, page_hash
+        )
 
 
 def key_of(header: bytes) -> str:
