@@ -38,7 +38,7 @@ MAX_PEERS = 512
 _RESERVED_STATES = (State.RESERVING, State.RECEIVING, State.CHECKING)
 
 
-def _validate_done(done: Done, request: Request, vocab_size: int) -> str | None:
+def _validate_done(done: Done, request: Request, vocab_size: int, draft_state_bytes: int) -> str | None:
     """Returns why the first tokens in `done` do not answer this request, or None if they do.
 
     The two workers receive the request separately, so nothing else would show that its sampling parameters
@@ -49,6 +49,7 @@ def _validate_done(done: Done, request: Request, vocab_size: int) -> str | None:
         "first tokens": (len(done.first_tokens), samples),
         "logprobs of first tokens": (len(done.logprobs), samples if scoring else 0),
         "prompt logprobs": (len(done.prompt_logprobs), request.prompt_length - request.next_scored),
+        "bytes of the draft head's input": (len(done.draft_state), draft_state_bytes),
     }
     if scoring and done.logprobs:
         counts["top logprobs"] = len(done.logprobs[0].top), min(scoring.top, vocab_size)
@@ -56,8 +57,6 @@ def _validate_done(done: Done, request: Request, vocab_size: int) -> str | None:
     for name, (sent, wanted) in counts.items():
         if sent != wanted:
             return f"the requests differ: prefill sent {sent} {name}, and decode was asked for {wanted}"
-    if (token := max(done.draft, default=0)) >= vocab_size:
-        return f"the draft token {token} is outside the vocabulary of {vocab_size}"
     mask = request.constraint and request.constraint.mask
     for token in done.first_tokens:
         if token >= vocab_size:
@@ -272,7 +271,8 @@ class Importer:
             case Closed():
                 self._fire(entry, Event.CLOSED, body.failure)
             case Done() if entry.reserve is not None and body.ticket == entry.reserve.ticket:
-                if reason := _validate_done(body, entry.request, self._vocab_size):
+                state_bytes = self._scheduler.config.draft_state_bytes
+                if reason := _validate_done(body, entry.request, self._vocab_size, state_bytes):
                     self._fire(entry, Event.FAIL, Failure(502, reason))
                 entry.done = body
                 self._fire(entry, Event.DONE)
@@ -361,6 +361,7 @@ class Importer:
         entry.pages = []
         self._scheduler.stats.kv_transfer_bytes_total += self._coordinator.received_bytes(reserve.slots)
         result = PrefillResult(
-            done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens, done.draft
+            done.first_tokens, done.logprobs, done.prompt_logprobs, done.cached_tokens, done.draft_state
         )
+        request.draft_state = result.draft_state
         self._scheduler.add_prefilled(request, result)

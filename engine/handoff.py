@@ -24,7 +24,7 @@ class PrefillResult(NamedTuple):
     logprobs: Sequence[Logprobs] = ()  # of the first tokens, if the request asks for them
     prompt_logprobs: Sequence[PackedLogprobs] = ()
     cached_tokens: int = 0  # the prompt tokens that were in the prefill worker's prefix cache
-    draft: Sequence[int] = ()  # what a draft head expects after sample 0's first token
+    draft_state: bytes = b""  # see `Request.draft_state`
 
 
 class KvConnector(Protocol):

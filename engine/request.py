@@ -152,6 +152,9 @@ class Request:
     constraint: Constraint | None = None
     processor_state: ProcessorState | None = None  # None if it needs no logits processor
     speculation: RequestSpecState = field(default_factory=RequestSpecState)
+    # A draft head's input at the prompt's last position, in the model's dtype. The head's KV there depends on
+    # the first output token, so it is written after a hand-off or a fork, by the first decode step.
+    draft_state: bytes = b""
     timing: RequestTiming = field(default_factory=RequestTiming)
     callbacks: PrefillCallbacks = field(default_factory=PrefillCallbacks)
 
@@ -233,6 +236,7 @@ class Request:
         fork.hash_seed, fork.adapter, fork.images = self.hash_seed, self.adapter, self.images
         fork.cached_tokens, fork.next_scored = self.cached_tokens, self.prompt_length
         fork.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        fork.draft_state = self.draft_state
         fork.constraint = self.constraint and self.constraint.fork(fork)
         return fork
 

@@ -228,10 +228,13 @@ class Exporter:
 
     def _on_progress(self, export: _Export, tokens: list[int], logprobs: list[Logprobs]) -> None:
         """Handles the end of one of the request's steps. Only the last prefill chunk has `tokens`."""
-        assert export.request is not None
+        request = export.request
+        assert request is not None
         if tokens:
-            prompt_logprobs, cached_tokens = export.request.prompt_logprobs, export.request.cached_tokens
-            export.result = PrefillResult(tokens, logprobs, prompt_logprobs or [], cached_tokens or 0)
+            prompt_logprobs, cached_tokens = request.prompt_logprobs or [], request.cached_tokens or 0
+            export.result = PrefillResult(
+                tokens, logprobs, prompt_logprobs, cached_tokens, request.draft_state
+            )
         self._fire(export, Event.PROMPT_COMPUTED if tokens else Event.CHUNK_COMPUTED)
 
     def _on_layer_slices(self, export: _Export, tokens: int, slices: int) -> None:
@@ -321,7 +324,7 @@ class Exporter:
             kv_writes.checksums,
             list(result.logprobs),
             list(result.prompt_logprobs),
-            list(result.draft),
+            result.draft_state,
         )
         self._send(export, done)
 

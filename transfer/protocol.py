@@ -13,7 +13,6 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from ..common.config.engine import MAX_DRAFT_TOKENS
 from ..common.kv_layout import Fingerprint
 from ..common.net.address import Address
 from ..common.protocol.engine import Count, Failure, Id, Int63, Logprobs, PackedLogprobs
@@ -152,8 +151,7 @@ class Done(Struct, frozen=True, tag=True):
     checksums: list[int] | None = None  # one for each decode rank, if either worker asked for them
     logprobs: list[Logprobs] = []  # of the first tokens, if the request asks for them
     prompt_logprobs: list[PackedLogprobs] = []
-    # What the draft head expects after sample 0's first token, so that the first decode step has a draft.
-    draft: Annotated[list[Count], Meta(max_length=MAX_DRAFT_TOKENS)] = []
+    draft_state: bytes = b""  # with a draft head, its input at the prompt's last position
 
 
 class Abort(Struct, frozen=True, tag=True):

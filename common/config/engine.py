@@ -11,7 +11,6 @@ from .lora import parse_adapter_paths
 DEFAULT_MEM_FRACTION = {"cuda": 0.88, "cpu": 0.5}
 DEFAULT_DRAFT_TOKENS = 4
 DEFAULT_HEAD_DRAFT_TOKENS = 3
-MAX_DRAFT_TOKENS = 31
 MAX_RANKS = 64
 SpeculativeAlgorithm = Literal["NEXTN", "EAGLE", "EAGLE3", "NGRAM", "STANDALONE"]
 Quantization = Literal[
@@ -148,13 +147,13 @@ class EngineSettings(Settings):
         f"head, and otherwise {DEFAULT_DRAFT_TOKENS})",
         None,
         low=1,
-        high=MAX_DRAFT_TOKENS,
+        high=31,
     )
     speculative_num_draft_tokens: int | None = Group.SPECULATION.setting(
         "The number of tokens verified: --speculative-num-steps plus 1",
         None,
         low=2,
-        high=MAX_DRAFT_TOKENS + 1,
+        high=32,
     )
     grammar_cache_size_mb: int = Group.SCHEDULING.setting(
         "The host memory for compiled grammars in MiB; evicted ones are compiled again", 80, low=1

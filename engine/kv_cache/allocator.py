@@ -115,8 +115,13 @@ class KvAllocator:
     def allocate_forked_state(self, request: Request) -> bool:
         """Gives a prefilled request a recurrent state of its own, if it has none. Returns False if none fits.
 
-        The last sample that holds its prompt's state takes it over, which needs no copy.
+        The last sample that holds its prompt's state takes it over, which needs no copy. A sample that
+        borrows a full page gets its next page here too, because a step has only one page for each request.
         """
+        if request.kv.borrows_last_page and request.kv.num_allocated_tokens == request.prompt_length:
+            if self._pool.available < self._num_groups:
+                return False
+            self.extend(request, request.prompt_length + 1)
         if (state := request.kv.state) is None or state.pages:
             return True
         if not any(map(self._pool.is_shared, state.source)):
@@ -176,8 +181,9 @@ class KvAllocator:
                 output.page_copies += zip(kv.state.source, kv.state.pages, strict=True)
                 kv.state.source = []
         if kv.borrows_last_page:
-            borrowed, own = kv.page_table[-num_groups:], self._pool.allocate(num_groups)
-            kv.page_table[-num_groups:], kv.borrows_last_page = own, False
+            end = self.pages_for(request.prompt_length) * num_groups
+            borrowed, own = kv.page_table[end - num_groups : end], self._pool.allocate(num_groups)
+            kv.page_table[end - num_groups : end], kv.borrows_last_page = own, False
             output.page_copies += zip(borrowed, own, strict=True)
         for group, skipped in enumerate(kv.num_pages_out_of_window):
             first = max(kv.num_tokens_in_page_table // self._page_size, skipped)
@@ -191,13 +197,16 @@ class KvAllocator:
         The first sample goes on writing in a partly full last page. The others borrow that page and copy it
         before their first step, which is safe because the prompt's part of it never changes. Every sample
         borrows the prompt's recurrent state, until `allocate_forked_state`.
+
+        With a draft head even a full last page is borrowed, because each sample writes the head's KV at the
+        prompt's last position from its own first token.
         """
         kv = prompt.kv
         self._pool.retain(kv.pages())
         sample.kv = replace(kv, page_table=kv.page_table.copy(), page_hashes=kv.page_hashes.copy())
         sample.kv.num_tokens_in_page_table = 0
-        sample.kv.is_cacheable = sample.sample == 0 or not self._config.has_draft_head
-        sample.kv.borrows_last_page = not is_first and prompt.prompt_length % self._page_size > 0
+        writes_last_page = prompt.prompt_length % self._page_size > 0 or self._config.has_draft_head
+        sample.kv.borrows_last_page = writes_last_page and not is_first
         if state := kv.state:
             self._pool.retain(state.pages)
             sample.kv.state = RecurrentState(state.num_tokens, [], state.pages, state.last_checkpoint)
@@ -208,7 +217,7 @@ class KvAllocator:
         kv, computed = request.kv, request.num_computed_tokens
         first = kv.num_cached_pages
         end = min(computed // self._page_size, self.prefix_lookup.num_named_pages(request))
-        if end > first and self._config.prefix_cache and kv.is_cacheable:
+        if end > first and self._config.prefix_cache:
             self.prefix_lookup.hash_pages(request, end)
             names = self.prefix_lookup.names(request, first, end, kv.num_pages_out_of_window)
             self._pool.add_to_cache(kv.pages(first * self._num_groups, end * self._num_groups), names)

@@ -33,9 +33,7 @@ class RequestPages:
     num_allocated_tokens: int = 0  # the tokens that the allocated pages have room for
     num_pages_out_of_window: tuple[int, ...] = ()  # for each group, the leading positions without a page
     num_cached_pages: int = 0  # the leading positions whose pages have been offered to the prefix cache
-    # False for a sample whose draft head has another sample's first token in its KV at the prompt's end.
-    is_cacheable: bool = True
-    borrows_last_page: bool = False  # the last page belongs to another sample, and is copied before a write
+    borrows_last_page: bool = False  # the prompt's last page is another sample's, and is copied before use
     num_tokens_in_page_table: int = 0  # the tokens that the device's copy of the table has room for
     is_detached: bool = False  # a hand-off owns the pages, so ending the request does not free them
     state: RecurrentState | None = None  # set while it holds pages, if the model has recurrent layers

@@ -86,6 +86,7 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         chunked_prefill=chunk != -1,
         itl_target_s=settings.gap_target_ms / 1000,
         draft_tokens=settings.draft_tokens,
+        draft_state_bytes=model.head.sharding.config.hidden_size * model.dtype.itemsize if model.head else 0,
         weight_tokens=1 + model.weight_bytes * model.layout.page_size // _position_bytes(model),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
         has_lm_head=model.has_lm_head,

@@ -24,6 +24,7 @@ class SchedulerConfig:
     itl_target_s: float = 0.025  # see prefill_budget.py
     weight_tokens: int = 1  # the number of tokens whose KV takes as many bytes as the weights
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
+    draft_state_bytes: int = 0  # the size of `Request.draft_state`
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
     has_lm_head: bool = True  # if False, only embeddings and health checks are served
 
