@@ -201,6 +201,8 @@ class EngineLoop:
             self._send(client, replace(self._status(0), settled=serial))
 
     def _on_flushed(self, client: bytes, serial: int, flushed: bool) -> None:
+        if flushed and self._scheduler.images:
+            self._scheduler.images.flush()
         self._send(client, self._status(serial, flushed))
 
     def _on_assigned(self, client: bytes, serial: int, refusal: str | None) -> None:

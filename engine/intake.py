@@ -16,6 +16,7 @@ from .handoff import KvConnector
 from .request import Request, RequestTiming, sampling_of
 from .sampling.grammar import Grammars
 from .scheduler.config import SchedulerConfig
+from .scheduler.images import check_images
 from .scheduler.scheduler import Scheduler
 
 
@@ -61,6 +62,8 @@ def validate_request(
             "the request shares with its batch; send the request again",
         )
     reason = _check_token_ids(submit, vocab_size) or _check_limits(request, vocab_size, config.context_length)
+    if request.images:
+        reason = reason or check_images(request, config.images)
     if submit.adapter is not None and submit.adapter not in config.adapters:
         reason = (
             f"this worker has no adapter with the digest {submit.adapter!r}; "
@@ -135,7 +138,9 @@ class OpenRequests:
         self._boot_id = boot_id
         self._vocab_size = vocab_size
         self._multi_sample: list[Request] = []  # those with several samples; pruned by `count_queued`
-        scheduler.nan_guard.report_failure = self._on_nan_failure
+        scheduler.nan_guard.report_failure = self._on_stopped
+        if scheduler.images:
+            scheduler.images.report_failure = self._on_stopped
 
     def submit(self, client: bytes, submit: Submit) -> None:
         request = build_request(submit, client, self._grammars.eos_token_ids)
@@ -199,7 +204,7 @@ class OpenRequests:
             return Failure(429, f"this worker's queue is full, at {limit} requests; try again later")
         return None
 
-    def _on_nan_failure(self, request: Request, failure: Failure) -> None:
+    def _on_stopped(self, request: Request, failure: Failure) -> None:
         """Tells the client and the hand-off peer why the scheduler has stopped the request."""
         self._scheduler.report_failure(request, replace(failure, source=self._boot_id))
         self._end(request, failure)

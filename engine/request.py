@@ -206,6 +206,11 @@ class Request:
         return self.num_scheduled_tokens >= len(self.tokens) - 1 and self.max_length > self.prompt_length + 1
 
     @property
+    def has_images_left(self) -> bool:
+        """Whether a request with `images` has yet to schedule a token of one."""
+        return self.num_scheduled_tokens < self.images[-1].end
+
+    @property
     def awaits_mask(self) -> bool:
         return self.constraint is not None and self.constraint.mask is None
 

@@ -70,6 +70,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Returns a function that takes a vision-language family and returns its tiny checkpoint's folder."""
+    from support.models.vision_models import write_vision_model
+
+    return functools.cache(lambda family: write_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def tiny_adapters(tiny_model, tmp_path_factory):
     """Returns the folders of three LoRA adapters for the tiny Llama, by name."""
     from support.models.tiny_adapters import write_kinds  # which imports torch

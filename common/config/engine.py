@@ -40,6 +40,11 @@ class EngineSettings(Settings):
     model_impl: Literal["auto", "native", "transformers"] = Group.MODEL.setting(
         "The model's implementation; `auto` uses transformers' modules if there is no native one", "auto"
     )
+    language_model_only: bool = Group.MODEL.setting(
+        "Leave out a multimodal model's vision tower, and serve only text",
+        False,
+        aliases=("--disable-multimodal",),
+    )
     device: Literal["auto", "cpu", "cuda"] = Group.PARALLELISM.setting(
         "The device type; `auto` uses a GPU if there is one", "auto"
     )
@@ -154,6 +159,9 @@ class EngineSettings(Settings):
         None,
         low=2,
         high=32,
+    )
+    encoder_cache_size_mb: int = Group.SCHEDULING.setting(
+        "The device memory for the vision tower's outputs in MiB; evicted ones are encoded again", 256, low=0
     )
     grammar_cache_size_mb: int = Group.SCHEDULING.setting(
         "The host memory for compiled grammars in MiB; evicted ones are compiled again", 80, low=1

@@ -188,6 +188,22 @@ class Idefics3Layout(ImageLayout):
         return Expansion(self._text(rows=[[rows]], cols=[[columns]]))
 
 
+class PixtralLayout(ImageLayout):
+    """Pixtral and Mistral 3: the image keeps its size up to a longest side, and each square is a token."""
+
+    def _expand(self, size: Size, options: Options) -> Expansion:
+        from transformers.image_utils import ChannelDimension
+        from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+
+        limit, no_pixels = self._image_processor.size, np.empty((0, size.height, size.width))
+        if not (self._image_processor.do_resize and limit.longest_edge):
+            return super()._expand(size, options)
+        resized = get_resize_output_image_size(
+            no_pixels, limit.longest_edge, self._processor.token_pixels, ChannelDimension.FIRST
+        )
+        return Expansion(self._text(image_sizes=[resized]))
+
+
 _LAYOUTS: dict[str, type[ImageLayout]] = {
     "Qwen2VLProcessor": QwenLayout,
     "Qwen2_5_VLProcessor": QwenLayout,
@@ -195,6 +211,7 @@ _LAYOUTS: dict[str, type[ImageLayout]] = {
     "Gemma3Processor": Gemma3Layout,
     "Gemma4Processor": Gemma4Layout,
     "Idefics3Processor": Idefics3Layout,
+    "PixtralProcessor": PixtralLayout,
 }
 
 

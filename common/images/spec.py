@@ -18,6 +18,7 @@ from PIL import Image
 
 from ..errors import SetupError
 from ..protocol.images import ImageSpec
+from .pixtral import PixtralProcessor
 
 _MAX_CACHED_SPECS = 16
 # SmolVLM's own processor writes the same text for an image, but needs a further package for videos.
@@ -109,6 +110,8 @@ def _build_processor(encoded_spec: bytes) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     spec = msgspec.json.decode(encoded_spec, type=ImageSpec)
+    if spec.processor == "PixtralProcessor":
+        return PixtralProcessor(_build_image_processor(encoded_spec), spec.processor_config)
     base = _transformers_class(spec.processor, "Processor")
     # A processor checks the classes of its parts, and would refuse None for the parts that images do not use.
     unchecked = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})

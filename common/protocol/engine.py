@@ -313,6 +313,10 @@ class EngineStats(Struct):
     prompt_tokens_computed_total: Annotated[int, Meta(description="Prompt tokens run through the model")] = 0
     prompt_tokens_cached_total: Annotated[int, Meta(description="Prompt tokens found in a cache")] = 0
     generation_tokens_total: Annotated[int, Meta(description="Tokens sampled")] = 0
+    images_encoded_total: Annotated[int, Meta(description="Images run through the vision tower")] = 0
+    encoder_cache_hits_total: Annotated[
+        int, Meta(description="Images that were prefilled from an earlier output of the vision tower")
+    ] = 0
     spec_drafts_total: Annotated[int, Meta(description="Speculative drafts verified")] = 0
     spec_drafted_tokens_total: Annotated[int, Meta(description="Draft tokens verified")] = 0
     spec_accepted_tokens_total: Annotated[int, Meta(description="Draft tokens accepted")] = 0

@@ -23,7 +23,6 @@ WORKER_FLAGS = rule_table(
         --disaggregation-decode-enable-radix-cache --enable-priority-scheduling --disable-priority-preemption
         --enable-response-store --lora-strict-loading""",
     ),
-    (Implied("only a model's language part is ever loaded"), "--disable-multimodal --language-model-only"),
     (
         Implied("there is no such feature to turn off"),
         """--no-enable-tf32-matmul --no-enable-decoder-swa-bounded-replay --no-enable-fused-qk-norm-rope

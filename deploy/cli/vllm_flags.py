@@ -124,7 +124,6 @@ VLLM_FLAGS = rule_table(
         Implied("tool calls and reasoning are parsed by default, in the format of the chat template"),
         "--enable-auto-tool-choice --enable-reasoning",
     ),
-    (Implied("only a model's language part is ever loaded"), "--language-model-only"),
     (Implied("LoRA is off unless adapters are given"), "--no-enable-lora --disable-lora"),
     (Ignored("a host with a `--node-rank` above 0 serves no API"), "--headless --headless-*"),
     (Ignored("code from a model's repository is never run"), "--trust-remote-code --code-revision"),

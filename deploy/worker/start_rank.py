@@ -72,7 +72,11 @@ def start_rank(
     threads = engine_settings.cpu_threads or min(torch.get_num_threads(), usable_cores())
     own_threads = max(1, threads // engine_settings.ranks_per_host)
     loaded = load_rank(
-        replace(engine_settings, cpu_threads=own_threads), ranks, cache / "weight-digests", progress
+        replace(engine_settings, cpu_threads=own_threads),
+        ranks,
+        cache / "weight-digests",
+        progress,
+        settings.tokenizer_path,
     )
     if ranks.rank:
         if handoff_io:
@@ -118,6 +122,7 @@ def _with_loaded_model(info: WorkerInfo, loaded: LoadedRank, threads: int) -> Wo
         device=str(loaded.kv.device),
         adapters=loaded.adapters,
         cpu_threads=threads,
+        images=loaded.image_spec,
     )
 
 

@@ -120,7 +120,7 @@ def _open_connections(collectives: Collectives, pipeline: Pipeline | None, devic
             pipeline.recv_hidden_states(probe)
         if not pipeline.is_last:
             pipeline.send_hidden_states(probe)
-        pipeline.broadcast_tokens(probe)
+        pipeline.broadcast_from_last_stage(probe)
     if probe.is_cuda:
         torch.cuda.synchronize()
 

@@ -21,13 +21,13 @@ class Pipeline:
         self._ranks = [place._replace(stage=stage).worker_rank for stage in range(place.stages)]
         self._group = group
 
-    def broadcast_tokens(self, last_sampled: Tensor) -> None:
-        """Overwrites `last_sampled` in every stage with that of the last stage."""
+    def broadcast_from_last_stage(self, tensor: Tensor) -> None:
+        """Overwrites the tensor in every stage with that of the last stage."""
         if self.is_last:
             for rank in self._ranks[:-1]:
-                self._group.send([last_sampled], rank, 0).wait()
+                self._group.send([tensor], rank, 0).wait()
         else:
-            self._group.recv([last_sampled], self._ranks[-1], 0).wait()
+            self._group.recv([tensor], self._ranks[-1], 0).wait()
 
     def recv_hidden_states(self, into: Tensor) -> Tensor:
         self._group.recv([into], self._ranks[self._stage - 1], 0).wait()

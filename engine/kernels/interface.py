@@ -318,6 +318,28 @@ class Kernels(Protocol):
         `gate` is [tokens, heads, size], with any strides.
         """
 
+    def encoder_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        bounds: Tensor,
+        max_length: int,
+        scale: float,
+    ) -> None:
+        """Writes to `out` the attention, without a mask, within each of a vision tower's sequences.
+
+        The four tensors are [patches, heads, size], and a patch's heads are contiguous. `bounds` is int32,
+        with each sequence's first patch and then the end. No sequence is longer than `max_length`.
+        """
+
+    def rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """Applies a vision tower's RoPE in place to `x`, which is laid out as for `encoder_attention`.
+
+        `cos` and `sin` are contiguous [patches, size], with two equal halves.
+        """
+
     def group_by_adapter(self, ids: Tensor, adapters: int) -> AdapterWork:
         """Groups the tokens into tiles by adapter. `ids` has each token's adapter, or -1 for none."""
 

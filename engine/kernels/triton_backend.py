@@ -31,6 +31,8 @@ from .packed import tiling as packed_tiling
 from .packed.dispatch import PackedLinear
 from .reference.arithmetic import TORCH_ARITHMETIC
 from .selection import has_tuned_kernels, triton_is_tested
+from .vision.attention import encoder_attention
+from .vision.rope import rotate_halves
 
 if triton_is_tested():
     from .attention import hopper_backend
@@ -44,6 +46,8 @@ class TritonKernels:
     act_and_mul = staticmethod(activation.act_and_mul)
     sigmoid_mul = staticmethod(activation.sigmoid_mul)
     soft_cap = staticmethod(TORCH_ARITHMETIC.soft_cap)
+    encoder_attention = staticmethod(encoder_attention)
+    rotate_halves = staticmethod(rotate_halves)
     add_adapters = staticmethod(lora.add_adapters)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -42,7 +42,12 @@ class Attention(Layer):
         )
         self._kv_heads = sharding.split_heads(kv_heads)
         shape = sharding.num_heads, len(self._kv_heads.kept), self._head_size
-        spec = MhaHeadShape(*shape, is_gated=self.is_gated, has_fp8_cache=self.ctx.has_kv_scales)
+        spec = MhaHeadShape(
+            *shape,
+            is_gated=self.is_gated,
+            has_fp8_cache=self.ctx.has_kv_scales,
+            is_bidirectional=config.layer_type_at(self.index) in self.ctx.bidirectional_layers,
+        )
         self._backend = self.ctx.kernels.attention.for_mha(spec)
         self.sinks: Tensor | None = None  # [heads]
         self.kv_scales: Tensor | None = None  # [key or value, KV heads]

@@ -24,6 +24,8 @@ class LayerContext(WeightContext):
     collectives: Collectives = field(default_factory=Collectives)
     cos_sin: Sequence[Tensor] = ()  # from `ModelSource.cos_sin`
     has_kv_scales: bool = False  # whether the KV cache is quantised
+    # The layer types in which an image's tokens all see each other.
+    bidirectional_layers: frozenset[str] = frozenset()
 
 
 class Layer:

@@ -26,7 +26,7 @@ from .weight_digest import digest_files
 _BYTES_BEFORE_CLOSING = 2**26
 _MAX_HEADER_BYTES = 10**8  # the limit of the safetensors format
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
-_TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
+_TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?(?:language|text)_model\.(?:model\.)?(lm_head\.)?")
 _WITHOUT_PREFIX = re.compile(r"^(?!lm_head\.|model\.)")
 # transformers saves Kimi K2.5's decoder layers under the first prefix, and Moonshot under the second.
 _KIMI_K25_LAYERS = "language_model.model.blocks.", "language_model.model.layers."

@@ -18,6 +18,7 @@ from ...common.distributed.ranks import RankPosition, Ranks
 from ...common.errors import SetupError
 from ...common.kv_layout import Fingerprint
 from ...common.protocol.engine import EngineStats
+from ...common.protocol.images import ImageSpec
 from ..core import Engine, Executor
 from ..distributed.collectives import Collectives, connect_ranks
 from ..distributed.executor import BroadcastExecutor
@@ -37,6 +38,7 @@ from ..runner.model_runner import ModelRunner
 from ..runner.torch_threads import AdaptiveThreads
 from ..runner.warmup import warm_up_gpu
 from ..scheduler.config import SchedulerConfig
+from ..scheduler.images import ImageScheduler
 from ..scheduler.scheduler import Scheduler
 from ..speculation.draft_config import build_draft_config, draft_model_errors
 from ..speculation.draft_model import ModelDrafter
@@ -45,6 +47,7 @@ from ..speculation.speculator import Drafter, Speculator
 from .hub import download_weights
 from .memory_plan import MemoryPlan, plan_memory
 from .rank_config import RankConfig, build_rank_config
+from .vision import load_images
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +67,7 @@ class LoadedRank:
     sm_partitions: list[SmPartition]
     draft: "LoadedRank | None"  # the draft model, on rank 0
     adapters: dict[str, str]  # each LoRA adapter's digest, by name
+    image_spec: ImageSpec | None = None  # None if only text is served
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:
@@ -81,7 +85,11 @@ def choose_device(settings: EngineSettings, rank: int) -> torch.device:
 
 
 def load_rank(
-    settings: EngineSettings, ranks: Ranks, cache_folder: Path, progress: Callable[[str], None]
+    settings: EngineSettings,
+    ranks: Ranks,
+    cache_folder: Path,
+    progress: Callable[[str], None],
+    tokenizer_path: str | None = None,
 ) -> LoadedRank:
     """Loads this rank's slice of the model, and on rank 0 any draft model. All ranks call it together."""
     device = choose_device(settings, ranks.rank)
@@ -91,7 +99,7 @@ def load_rank(
     torch.set_num_threads(1)
 
     def configure() -> tuple[RankConfig, RankConfig | None]:
-        model = build_rank_config(settings, ranks, device, cache_folder)
+        model = build_rank_config(settings, ranks, device, cache_folder, tokenizer_path)
         return model, None if ranks.rank else build_draft_config(model, cache_folder)
 
     try:
@@ -121,6 +129,9 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     if count := loaded.limits.draft_tokens:
         scheduler.speculator = Speculator(_build_drafter(loaded), count, scheduler.stats, time.monotonic)
+    if loaded.limits.images and loaded.runner.images and (encoder := loaded.runner.images.encoder):
+        encoder.preprocessor.wake = wake
+        scheduler.images = ImageScheduler(scheduler, loaded.limits.images, encoder.preprocessor)
     if loaded.uses_pdmux:
         partitions = loaded.sm_partitions or partition_cores(loaded.runner, loaded.threads, wake)
         return PdmuxEngine(scheduler, partitions, time.monotonic)
@@ -168,6 +179,9 @@ def _load(
     row_pages = layout.pages_for(limits.context_length)
     runner = ModelRunner(model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline)
     runner.draft = draft.runner if draft else None
+    runner.images = load_images(config, model.ctx, ranks, pipeline, plan.rows + 1, limits.context_length)
+    vision = config.files.vision if runner.images else None
+    limits = limits if vision else replace(limits, images=None)
     quantization = config.quantization
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"
@@ -201,6 +215,7 @@ def _load(
         partitions,
         draft,
         digests_of(config.adapters),
+        vision and vision.spec,
     )
 
 
@@ -209,7 +224,9 @@ def _load_weights(
 ) -> tuple[CausalLM, str]:
     """Returns the model and its weights' digest, which the first rank of each host computes meanwhile."""
     checkpoint = config.open_weights()
-    cos_sin = [table.to(config.device) for table in config.cos_sin(plan.limits.context_length)]
+    positions, images = plan.limits.context_length, plan.limits.images
+    positions += plan.step_tokens if images and images.has_mrope else 0  # rows for a step's image tokens
+    cos_sin = [table.to(config.device) for table in config.cos_sin(positions)]
     ctx = replace(config.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
     is_first_on_host = ranks.rank % config.settings.ranks_per_host == 0
     # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.

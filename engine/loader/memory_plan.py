@@ -24,6 +24,7 @@ from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MAX_SPEC_SPANS
 from .fit_advice import suggest_flags
 from .rank_config import RankConfig
+from .vision import image_limits, image_scratch_bytes
 
 _DEFAULT_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FIXED_SCRATCH_BYTES = {"cuda": 2**30, "cpu": 2**28}  # CUDA graphs, library workspaces and staging buffers
@@ -90,8 +91,9 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         weight_tokens=1 + model.weight_bytes * model.layout.page_size // _position_bytes(model),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
         has_lm_head=model.has_lm_head,
+        images=image_limits(model),
     )
-    step_tokens = max(limits.chunk_tokens, limits.context_length if chunk == -1 else 0)
+    step_tokens = max(limits.max_chunk_tokens, limits.context_length if chunk == -1 else 0)
     rows = max(settings.max_running_requests, MAX_SPEC_SPANS if settings.draft_tokens else 0)
     return MemoryPlan(0, step_tokens, rows, limits)
 
@@ -145,6 +147,7 @@ def _scratch_bytes(model: RankConfig) -> int:
         + _large_graph_bytes(model, plan)
         + rope_bytes
         + sampler_bytes
+        + image_scratch_bytes(model, plan.step_tokens + plan.rows, partitions)
     )
 
 

@@ -31,6 +31,7 @@ from ..models.sharding import Sharding
 from ..models.source import ModelSource, read_model
 from ..quantization.base import UNQUANTIZED
 from ..quantization.configs.reader import choose_quant_config
+from ..vision.config import VisionConfig, read_vision_config
 from .checkpoint import Checkpoint, DummyWeights
 from .determinism import check_is_covered, describe_arithmetic
 from .head_config import HeadConfig, HeadFiles, configure_head, find_head
@@ -45,6 +46,7 @@ class ModelFiles:
     cache_folder: Path  # for the weights' digests
     checkpoint: Checkpoint | None  # None if the weights are random, or are not in the folder
     head: HeadFiles | None = None
+    vision: VisionConfig | None = None  # None if only text is served
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class RankConfig:
     layout: KvLayout  # of this rank's part of a page
     ctx: LayerContext  # the loader adds the real checkpoint, the collectives and the RoPE tables
     files: ModelFiles
-    weight_bytes: int  # including the LoRA adapters and the draft head
+    weight_bytes: int  # including the LoRA adapters, the draft head, and on rank 0 the vision tower
     adapters: dict[str, Adapter]  # by name
     has_lm_head: bool  # if False, the embedding stands in for it, so that warm-up and health checks can run
     head: HeadConfig | None = None
@@ -102,7 +104,11 @@ class RankConfig:
 
 
 def build_rank_config(
-    settings: EngineSettings, ranks: Ranks, device: torch.device, cache_folder: Path
+    settings: EngineSettings,
+    ranks: Ranks,
+    device: torch.device,
+    cache_folder: Path,
+    tokenizer_path: str | None = None,
 ) -> RankConfig:
     """Decides what this rank will load.
 
@@ -113,7 +119,8 @@ def build_rank_config(
     has_weights = settings.load_format != "dummy" and all(map(Path.exists, weight_files(folder)))
     checkpoint = Checkpoint(folder, cache_folder) if has_weights else None
     head = find_head(settings, source, folder, checkpoint, cache_folder)
-    files = ModelFiles(folder, cache_folder, checkpoint, head)
+    vision = read_vision_config(settings, folder, source.config, tokenizer_path)
+    files = ModelFiles(folder, cache_folder, checkpoint, head, vision)
     model = _configure(settings, ranks.rank, ranks.size, device, source, files, adapters=None)
     ranks.agree(
         {
@@ -126,6 +133,7 @@ def build_rank_config(
             "kv_cache_dtype": model.layout.kv_cache_dtype,
             "dtype": model.layout.dtype,
             "config": source.config.digest(),
+            "the inputs that the model's folder allows": "text and images" if vision else "text",
         }
     )
     ranks.agree({"--lora-paths": str(digests_of(model.adapters))})
@@ -162,11 +170,14 @@ def _configure(
     )
     no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(settings, device, dtype)
     ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
+    if files.vision:
+        ctx = replace(ctx, bidirectional_layers=files.vision.bidirectional_layers)
     model = _build_for_sizing(source, ctx, files.checkpoint)
     adapters = _read_adapters(settings, source, ctx) if adapters is None else adapters
     size = model.total_bytes() + adapter_bytes(adapters.values(), model.linears(), dtype)
     head = files.head and configure_head(files.head, settings, model, ctx, whole)
     size += head.weight_bytes if head else 0
+    size += files.vision.num_weights * dtype.itemsize if files.vision and rank == 0 else 0
     return RankConfig(
         settings,
         device,

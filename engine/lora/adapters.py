@@ -24,9 +24,11 @@ from .peft_config import PeftConfig, read_config
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_TEXT_MODEL_PREFIX = re.compile(r"(?:base_model\.model\.)?((?:model\.)?language_model\.(?:model\.)?)layers\.")
+_TEXT_MODEL_PREFIX = re.compile(
+    r"(?:base_model\.model\.)?((?:model\.)?(?:language|text)_model\.(?:model\.)?)layers\."
+)
 _VISION_MODULE = re.compile(
-    r"(^|\.)(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(^|\.)(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|connector|embed_vision|embed_audio)\."
 )
 
 Shapes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each module that an adapter may target
@@ -48,6 +50,7 @@ class LoraWeights(NamedTuple):
 class Adapter:
     modules: dict[str, LoraWeights]  # by the module's name in the base model
     digest: str
+    changes_tower: bool = False  # it has weights for a vision tower, which are not applied
 
 
 def read_adapters(
@@ -58,11 +61,11 @@ def read_adapters(
     adapters = {}
     for name, path in settings.adapter_paths.items():
         try:
-            modules = _read_adapter(adapter_folder(path, [_CONFIG, _WEIGHTS]), shapes)
+            modules, changes_tower = _read_adapter(adapter_folder(path, [_CONFIG, _WEIGHTS]), shapes)
             _check_values(modules, settings.max_lora_rank, dtype)
         except SetupError as error:
             raise SetupError(f"cannot use the adapter {name!r}: {error}") from None
-        adapters[name] = Adapter(modules, _digest(modules))
+        adapters[name] = Adapter(modules, _digest(modules), changes_tower)
     return adapters
 
 
@@ -70,12 +73,15 @@ def digests_of(adapters: Mapping[str, Adapter]) -> dict[str, str]:
     return {name: adapter.digest for name, adapter in adapters.items()}
 
 
-def _read_adapter(folder: Path, shapes: Shapes) -> dict[str, LoraWeights]:
-    """Reads an adapter's weights, keyed by the names of the base model's modules.
+def _read_adapter(folder: Path, shapes: Shapes) -> tuple[dict[str, LoraWeights], bool]:
+    """Returns an adapter's weights by the base model's module names, and whether it has any for a tower.
 
     An adapter names modules as PEFT saw them, which may be inside a model that has a vision tower.
     """
-    config, stored = read_config(folder / _CONFIG), _read_tensors(folder)
+    config, everything = read_config(folder / _CONFIG), _read_tensors(folder)
+    stored = {name: tensor for name, tensor in everything.items() if not _VISION_MODULE.search(name)}
+    # A `lora_B` stays zero if the training data had no images.
+    changes_tower = any(everything[name].any() for name in everything.keys() - stored if "lora_A" not in name)
     prefix = next((match[1] for name in stored if (match := _TEXT_MODEL_PREFIX.match(name))), "model.")
     shapes = {prefix + module.removeprefix("model."): shape for module, shape in shapes.items()}
     tensors = _group_by_module(stored, shapes)
@@ -87,18 +93,18 @@ def _read_adapter(folder: Path, shapes: Shapes) -> dict[str, LoraWeights]:
         raise SetupError(f"its {_CONFIG} has the invalid pattern {error.pattern!r}: {error}") from None
     if not modules:
         raise SetupError("its target_modules and layers_to_transform leave nothing for it to change")
-    return {"model." + module.removeprefix(prefix): weights for module, weights in modules.items()}
+    return {
+        "model." + module.removeprefix(prefix): weights for module, weights in modules.items()
+    }, changes_tower
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Returns the adapter's tensors, without those for a vision tower, which is not served."""
     if not (folder / _WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise SetupError(f"adapter_model.bin is a pickle, which is never read; save it again as {_WEIGHTS}")
     try:
-        stored = load_file(folder / _WEIGHTS)
+        return load_file(folder / _WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read {folder / _WEIGHTS}: {error}") from None
-    return {name: tensor for name, tensor in stored.items() if not _VISION_MODULE.search(name)}
 
 
 def _group_by_module(stored: dict[str, Tensor], shapes: Shapes) -> dict[tuple[str, str], Tensor]:

@@ -116,8 +116,13 @@ class Decoder(CausalLM):
         batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
         keeps_all_tokens = capture or (target_states and target_states.needs_last_layer)
+        images = batch.images
+        if images and self.embedding:
+            residual = images.replace_embeddings(residual)
         for index, layer in self.layers.items():
             position = index - self.ctx.sharding.layers.start
+            if images and 0 < index < len(images.by_layer):
+                residual += images.by_layer[index]
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position], layer_batch)
             if target_states:  # The attention block has added `update`, so `residual` is the layer's input.

@@ -13,6 +13,10 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Qwen2VLForConditionalGeneration": "qwen_vl",
+    "Qwen2_5_VLForConditionalGeneration": "qwen_vl",
+    "Qwen3VLForConditionalGeneration": "qwen_vl",
+    "Qwen3VLMoeForConditionalGeneration": "qwen_vl",
     "Qwen3NextForCausalLM": "qwen3_5",
     "Qwen3_5ForCausalLM": "qwen3_5",
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
@@ -35,6 +39,8 @@ ARCHITECTURES = {
     "Gemma4ForConditionalGeneration": "gemma4",
     "GptOssForCausalLM": "gpt_oss",
 }
+# The model types that put a vision tower in front of any language model, whose own type selects the family.
+VISION_WRAPPERS = ("idefics3", "internvl", "llava", "llava_next", "smolvlm")
 
 
 def causal_lm_name(architecture: str) -> str:
@@ -59,12 +65,18 @@ def is_native(architecture: str | None, model_type: str, is_multimodal: bool) ->
     """
     if architecture and (is_multimodal or architecture not in ARCHITECTURES):
         return architecture in ARCHITECTURES
+    if has_native_family(model_type):
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow to import
+
+    return bool(architecture) and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def has_native_family(model_type: str) -> bool:
     try:
         find_family(model_type)
     except SetupError:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow to import
-
-        return bool(architecture) and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        return False
     return True
 
 

@@ -26,7 +26,14 @@ from .causal_lm import CausalLM
 from .config import FULL, SLIDING, ModelConfig, config_of_layers, require
 from .decoder import Decoder
 from .hf_config import load_hf_config
-from .registry import causal_lm_name, check_architecture, find_family, is_native
+from .registry import (
+    VISION_WRAPPERS,
+    causal_lm_name,
+    check_architecture,
+    find_family,
+    has_native_family,
+    is_native,
+)
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +71,10 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     names, model_type, read_source = raw.get("architectures"), str(raw.get("model_type")), _read_source
     architecture = causal_lm_name(str(names[0] if isinstance(names, list) else names)) if names else None
     has_family = is_native(architecture, model_type, is_multimodal="text_config" in raw)
+    if is_wrapper := model_type in VISION_WRAPPERS:
+        with _config_errors(folder):
+            text_type = load_hf_config(folder, raw).get_text_config().model_type
+        has_family = has_native_family(text_type)
     if model_impl == "transformers" or (model_impl == "auto" and not has_family):
         from .transformers_backend.source import check_is_causal_lm  # native models do not wait for it
 
@@ -71,6 +82,8 @@ def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
         reason = "has no native implementation, so it runs" if model_impl == "auto" else "runs"
         log.info("%s %s on the transformers back end", architecture or model_type, reason)
         read_source = _read_transformers_source
+    elif is_wrapper:
+        find_family(text_type)
     elif architecture:
         check_architecture(architecture)
     else:

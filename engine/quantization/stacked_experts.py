@@ -36,13 +36,15 @@ class StackedExperts(TensorSource):
     """Slices the stacked tensors of one MoE layer, which have one of two layouts.
 
     - Trainers save what transformers has in memory: `gate_up_proj` is [experts, 2 * intermediate, hidden]
-      with the gate rows first, and `down_proj` is [experts, hidden, intermediate].
+      with the gate rows first, and `down_proj` is [experts, hidden, intermediate]. Qwen3-VL is published
+      with each matrix transposed. As in transformers, only a stack's shape says so.
     - gpt-oss alternates gate and up outputs, and has biases. Its unquantised matrices are transposed. Its
       MXFP4 matrices are `*_blocks`, [experts, outputs, groups, 16 bytes], with `*_scales` beside them.
     """
 
     def __init__(self, source: TensorSource, shard: ExpertShard) -> None:
         self._source, self._prefix, self._stacks = source, f"{shard.prefix}.", _stacks_of(shard)
+        self._may_be_transposed = not shard.is_interleaved
 
     def dtype_of(self, name: str) -> str | None:
         return self._source.dtype_of(self.stored_name(name))
@@ -54,6 +56,9 @@ class StackedExperts(TensorSource):
         if (stack := self._stack_of(name)) is None:
             return self._source.read(name)
         expert = int(name.removeprefix(self._prefix).partition(".")[0])
+        transposed = (stack.shape[0], *stack.shape[:0:-1])
+        if self._may_be_transposed and stack.shape != transposed == self._source.read(stack.name).shape:
+            return stack.select(self._source.view(stack.name, transposed, *stack.dtypes)[expert].T)
         return stack.select(self._source.view(stack.name, stack.shape, *stack.dtypes)[expert])
 
     def _stack_of(self, name: str) -> _Stack | None:

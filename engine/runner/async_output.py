@@ -23,11 +23,13 @@ class AsyncRunnerOutput:
     embeddings: tuple[list[int], Tensor] | None = None  # request rows, and a vector for each
     # The step's spans, and for each of their tokens the sum of its hidden state, in which any NaN shows.
     hidden_sums: tuple[list[TokenSpan], Tensor] | None = None
+    image_errors: dict[bytes, str] = field(default_factory=dict)
 
     def read(self, tokens: list[int]) -> RunnerOutput:
         """Builds the step's output. `tokens` is the host's copy of what `ModelRunner.sample` returned."""
         count = len(tokens) - len(self.extra_sample_rows)
         output = RunnerOutput(tokens[:count], read_by_row(self.logprobs), read_by_row(self.prompt_logprobs))
+        output.image_errors = self.image_errors
         for row, token in zip(self.extra_sample_rows, tokens[count:], strict=True):
             output.extra_samples.setdefault(row, []).append(token)
         for row, logprobs in output.prompt_logprobs.items():

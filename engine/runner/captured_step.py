@@ -107,4 +107,5 @@ class CapturedStep:
         """Returns the batch in `buffer`, all of whose tokens it sets to padding."""
         batch = self.shape.unpack(self._buffer.zero_(), self._page_table, Sequences.empty())
         batch.rows.fill_(self._scratch_row)
+        batch.is_prefill_graph = self.shape.has_prefill
         return batch

@@ -63,18 +63,22 @@ def max_graph_tokens(config: ModelConfig, tp_size: int) -> int:
     In a larger step the GPU takes longer over a layer than the host does, so a graph would only add its
     padding. The result is 4,096 for Qwen3-1.7B, 2,048 for Qwen3-8B and 1,024 for Qwen3-32B on one GPU.
     """
-    moe, mla = config.arch.moe, config.arch.mla
+    mla = config.arch.mla
     if mla and mla.indexer:  # In a graph, the indexer's scores take room for the longest possible context.
         return BASE_GRAPH_TOKENS
+    most = max(BASE_GRAPH_TOKENS, _LAYER_LAUNCH_FLOPS * tp_size / layer_flops(config))
+    return max(size for size in _MIXED_TOKENS if size <= most)
+
+
+def layer_flops(config: ModelConfig) -> int:
+    """Returns the arithmetic of one layer's GEMMs for one token."""
+    moe, mla = config.arch.moe, config.arch.mla
     attention_width, mlp_width = (config.heads + config.kv_heads) * config.head_size, config.mlp_size
     if mla:
         attention_width = config.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
     if moe:
         mlp_width = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size
-    token_flops = 2 * config.hidden_size * (2 * attention_width + 3 * mlp_width) / tp_size
-    return max(
-        size for size in _MIXED_TOKENS if size <= max(BASE_GRAPH_TOKENS, _LAYER_LAUNCH_FLOPS / token_flops)
-    )
+    return 2 * config.hidden_size * (2 * attention_width + 3 * mlp_width)
 
 
 class CudaGraphs:

@@ -31,6 +31,7 @@ from ..scheduler.output import (
     TokenSpan,
 )
 from ..speculation.draft_model import passes_of
+from ..vision.step_inputs import ImageInputs, StepImages
 from .async_output import AsyncRunnerOutput
 from .cuda_graphs import CudaGraphs
 from .input_batch import BatchShape, HostBatch, download, upload
@@ -58,6 +59,7 @@ class ModelRunner:
         self.max_running = max_running
         self.logits = torch.empty(0)  # of the latest forward pass, one row for each span that samples
         self.draft: ModelRunner | None = None  # the draft model's runner, which only rank 0 has
+        self.images: ImageInputs | None = None  # the loader sets it for a model that takes images
         self.graph_shapes: list[BatchShape] = []
         self._model = model
         self._kernels = kernels
@@ -122,6 +124,11 @@ class ModelRunner:
             if self.draft:
                 self._draft_tokens = self.draft._run_draft_passes(step)
             return
+        if self.images and step.images:
+            self._output.image_errors = self.images.start_step(step.images)
+            if not step.spans:
+                self._sampling_metadata = None
+                return
         # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
         # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
         prepares_first = len(step.spans[-1].tokens) == 1
@@ -135,6 +142,7 @@ class ModelRunner:
             self._model.adapters.update_rows(step)
         computed = self._kept_hidden.mask_resampled(step) if step.resampled_spans else step
         host = HostBatch.of(computed, self._kernels)
+        images = self.images.prepare(step.images, host) if self.images else None
         received = self._receive_from_stages(self._pipeline, host) if self._pipeline else None
         first_tokens, _, _, counts = host.sequences
         # Only the hidden states of tokens that sample, embed or score go on to the LM head.
@@ -143,11 +151,12 @@ class ModelRunner:
         if has_prompt_outputs:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
         drops_tokens = num_sampled != len(host.tokens) and self._has_logits
-        replayed = self._graphs.replay(host, wanted, after_layer) if self._graphs else None
+        graphs = None if images and not host.has_prefill else self._graphs  # a decode graph takes no images
+        replayed = graphs.replay(host, wanted, after_layer) if graphs else None
         if replayed is None:
             logits_indices = upload(wanted, self.device) if drops_tokens else None
             batch = host.to_device(self._page_table)
-            hidden = self._run(batch, logits_indices, after_layer, received, check_for_nan)
+            hidden = self._run(batch, logits_indices, after_layer, received, check_for_nan, images)
         else:
             hidden, hidden_sums = replayed
             if hidden_sums is not None:
@@ -299,7 +308,7 @@ class ModelRunner:
         Both happen before the forward pass, because a CUDA graph contains no transfer between stages.
         """
         if LAST_SAMPLED in host.tokens:
-            pipeline.broadcast_tokens(self._last_sampled)
+            pipeline.broadcast_from_last_stage(self._last_sampled)
         if pipeline.is_first:
             return None
         count, states = len(host.tokens), self._graph_hidden
@@ -331,7 +340,8 @@ class ModelRunner:
         """
         states = self._graph_hidden
         received = None if states is None else states[: len(batch.tokens)].clone()
-        return self._run(batch, logits_indices, after_layer, received, check_for_nan)
+        images = self.images.graph_inputs if self.images and batch.is_prefill_graph else None
+        return self._run(batch, logits_indices, after_layer, received, check_for_nan, images)
 
     def _run(
         self,
@@ -340,7 +350,10 @@ class ModelRunner:
         after_layer: Callable[[int], None] = lambda _: None,
         received: Tensor | None = None,
         check_for_nan: Callable[[Tensor], None] = lambda _: None,
+        images: StepImages | None = None,
     ) -> Tensor:
+        if self.images:
+            self.images.apply(batch, images)
         if self._model.adapters:
             self._model.adapters.select(batch.rows)
         sampled = self._last_sampled.index_select(0, batch.rows)

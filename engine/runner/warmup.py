@@ -46,6 +46,9 @@ def warm_up_gpu(
     )
     shapes = graph_shapes(kernels, rows, min(max_tokens, memory.step_tokens + rows)) if graphs else []
 
+    if runner.images:
+        runner.images.reserve_graph_inputs(max((shape.num_tokens for shape in shapes), default=0))
+
     def dry_run() -> None:
         with runner.only_representative_layers():
             runner.warm_up(lengths, context_length - 1)

@@ -31,6 +31,9 @@ class ScheduledBatch:
         self.num_decodes = 0
         self.num_prefill_tokens = 0
         self.is_itl_limited = False  # the ITL target limited the prefill tokens
+        self.encoder_tokens = 0  # the vision encoder's work, in the unit of `scheduler/images.py`
+        self.has_itl_limited_slice = False  # the ITL target limited that work
+        self.num_waiting_for_images = 0  # requests that the batch has passed over while an image is decoded
         self.drafts: dict[Request, list[int]] = {}
         self.is_speculative = False  # speculation has spent time on this step, even if it found no draft
         self.has_grammars = False

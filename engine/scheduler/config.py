@@ -13,6 +13,22 @@ PDMUX_PREFILL_TOKENS = 1792
 
 
 @dataclass(frozen=True)
+class ImageLimits:
+    """What the scheduler knows of a model that takes images."""
+
+    token_id: int  # of the image token
+    max_tokens: int  # of one image
+    cache_tokens: int  # the size of the encoder's cache
+    token_flops: (
+        int  # the language model's arithmetic for one token, which is the unit of the encoder's budget
+    )
+    has_mrope: bool = False
+    # If an image's tokens all see each other, one step computes them all. This is the most that there may be.
+    max_block_tokens: int = 0
+    text_only_adapters: frozenset[str] = frozenset()  # the digests of adapters that would change the tower
+
+
+@dataclass(frozen=True)
 class SchedulerConfig:
     kv_specs: KvCacheSpecs  # one for each group of layers
     context_length: int  # never more than the pool holds, so any one request can run alone
@@ -27,6 +43,7 @@ class SchedulerConfig:
     draft_state_bytes: int = 0  # the size of `Request.draft_state`
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
     has_lm_head: bool = True  # if False, only embeddings and health checks are served
+    images: ImageLimits | None = None  # None if only text is served
 
     def __post_init__(self) -> None:
         if self.draft_tokens and self.kv_specs.state:
@@ -44,6 +61,11 @@ class SchedulerConfig:
         """Whether every step must also write the KV of an MTP or EAGLE-3 head."""
         return self.kv_specs[0].layout.draft_head is not None
 
+    @property
+    def max_chunk_tokens(self) -> int:
+        """The most prefill tokens in one step. An image that cannot be cut may exceed the budget."""
+        return max(self.chunk_tokens, self.images.max_block_tokens if self.images else 0)
+
     def tokens_in(self, pages: int) -> int:
         """Returns how many tokens fit in `pages`, if every group of attention layers keeps every token."""
         return pages // len(self.kv_specs.paged) * self.page_size
@@ -57,4 +79,4 @@ class SchedulerConfig:
         return self.kv_specs.paged.max_pages(tokens, self._tokens_in_flight(tokens))
 
     def _tokens_in_flight(self, tokens: int) -> int:
-        return 2 * self.chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens
+        return 2 * self.max_chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens

@@ -45,6 +45,36 @@ class PromptLogprobsSpan(Struct, array_like=True, gc=False):
     scoring: Scoring
 
 
+class EncoderSlice(Struct, array_like=True, gc=False):
+    """Work for the vision tower on one image. A large image takes a slice in each of several steps."""
+
+    key: bytes  # under which the encoder keeps the output
+    ticket: int  # under which the preprocessor holds the tower's inputs
+    total_flops: int | None  # pause after this much work since the image's start; None runs to its end
+
+
+class ImageSpan(Struct, array_like=True, gc=False):
+    """The positions of one image that a step computes. Those that hold the image token get its features."""
+
+    row: int
+    start: int
+    length: int
+    key: bytes
+    first_feature: int  # how many of the image's features belong to earlier positions
+    rope_offset: int  # for M-RoPE: what the earlier images add to a position
+    columns: int  # for M-RoPE: of the image's grid of tokens
+
+
+class ImageStep(Struct, array_like=True):
+    """What a step does about images, in this order. Only rank 0 runs the encoder."""
+
+    evicted: list[bytes] = field(default_factory=list)  # the keys of outputs to drop
+    slices: list[EncoderSlice] = field(default_factory=list)
+    # For M-RoPE: what its images add to a row's positions from now on, if that has changed.
+    rope_offsets: dict[int, int] = field(default_factory=dict)
+    spans: list[ImageSpan] = field(default_factory=list)
+
+
 class SchedulerOutput(Struct, array_like=True):
     """What one step computes. Rank 0 broadcasts it to all other ranks."""
 
@@ -58,6 +88,7 @@ class SchedulerOutput(Struct, array_like=True):
     draft_tokens: int = 0  # if positive, the draft model runs the step and proposes this many tokens a row
     adapters: dict[int, str] = field(default_factory=dict)  # the digest of each row's LoRA adapter, if any
     processed_rows: set[int] = field(default_factory=set)  # these sample through the logits processors
+    images: ImageStep | None = None  # A step with a slice of the vision tower may have no spans.
     # The rest is only for models with recurrent layers, whose `page_copies` also bring in a row's state, from
     # a checkpoint or from another sample. A span at position 0 starts from a zero state instead.
     checkpoint_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), after the pass
@@ -96,3 +127,4 @@ class RunnerOutput(Struct):
     # Rows with NaN or infinity in a prompt's hidden states, its logprobs or its embedding. NaN in the logits
     # of a sampled token shows as `NO_TOKEN` in `tokens` instead.
     nan_rows: set[int] = field(default_factory=set)
+    image_errors: dict[bytes, str] = field(default_factory=dict)  # why the tower has failed, by image key

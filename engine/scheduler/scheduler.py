@@ -24,6 +24,7 @@ from ..request_queue import RequestQueue
 from ..speculation.speculator import AcceptedToken, Speculator
 from .batch import BatchKind, ScheduledBatch
 from .config import PDMUX_PREFILL_TOKENS, SchedulerConfig
+from .images import ImageScheduler
 from .output import RunnerOutput
 from .prefill_budget import PrefillBudget
 from .timing import StageTimer
@@ -52,6 +53,7 @@ class Scheduler:
         self.stages = StageTimer(stats, clock)
         self.prefill_budget = PrefillBudget(config.itl_target_s)
         self.speculator: Speculator | None = None
+        self.images: ImageScheduler | None = None
         self.nan_guard = NanGuard(self)
         self.outbox: list[tuple[Request, TokenEvent]] = []  # events that the event loop has yet to send
         self.waiting: RequestQueue[Request] = RequestQueue()
@@ -93,10 +95,12 @@ class Scheduler:
             self._start_prefilled()
         if not self._make_room_to_decode():
             return None
+        if self.images:
+            self.images.drop_unneeded_jobs()
         batch, prefills, decodes = ScheduledBatch(self.allocator, kind), [], []
         for request in self.running if kind is BatchKind.ALL else self._running_available_to(kind):
             known = len(request.tokens) + request.num_pending_outputs
-            if known - request.num_scheduled_tokens > 1:
+            if known - request.num_scheduled_tokens > 1 or (request.images and request.has_images_left):
                 prefills.append(request)
             elif known < request.max_length and (request.processor_state is None or not request.skips_step):
                 decodes.append(request)
@@ -120,7 +124,9 @@ class Scheduler:
             self._add_prefills(batch, prefills)
         if speculator:
             speculator.add_drafts(batch)
-        if not batch.requests:
+        if self.images:
+            self.images.describe(batch)
+        if not (batch.requests or batch.encoder_tokens):
             return None
         if self.allocator.checkpoints:
             batch.advance_states(self.allocator.checkpoints)
@@ -151,6 +157,11 @@ class Scheduler:
             if end > request.kv.num_allocated_tokens:  # Sliding-window pages are allocated chunk by chunk.
                 page_end = self.allocator.pages_for(start + 1) * self.config.page_size
                 end = min(end, max(page_end, self.allocator.max_tokens(request, len(self.running))))
+            if self.images and request.images:
+                if (fitting := self.images.fit(batch, request, end, is_first=not spent)) is None:
+                    break
+                if (end := fitting) == start:
+                    continue
             if spent and not 0 < end - start <= budget - spent:
                 break
             batch.add(request, end - start)
@@ -198,7 +209,7 @@ class Scheduler:
             if not self.allocator.allocate_forked_state(request):
                 if self.running or self._in_flight:
                     return
-                self._retract(next(reversed(self.prefilled)))  # Nothing else would free a page.
+                self.retract(next(reversed(self.prefilled)))  # Nothing else would free a page.
                 continue
             self._start(request)
             if spare_pages is not None:
@@ -229,10 +240,11 @@ class Scheduler:
                 return False
             # Prefilled requests that have not started must not starve the last running request of pages.
             victims = self.prefilled if len(self.running) == 1 and self.prefilled else self.running
-            self._retract(next(reversed(victims)))
+            self.retract(next(reversed(victims)))
         return True
 
-    def _retract(self, request: Request) -> None:
+    def retract(self, request: Request) -> None:
+        """Frees the pages of a request that no batch in flight contains, and queues it again."""
         self._free(request)
         request.num_computed_tokens = request.num_scheduled_tokens = 0
         self.put_first(request)
@@ -262,11 +274,16 @@ class Scheduler:
                 request.callbacks.on_layer_slices(span.start + len(span.tokens), num_slices)
 
     def _update_requests(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
+        if self.images and batch.output.images:
+            self.images.update_from_output(batch, output, duration_s)
+            if not batch.requests:
+                return
         self.nan_guard.check(batch, output)
         self.stats.generation_tokens_total += len(output.tokens)
         if batch.kind is not BatchKind.PREFILL:  # A pdmux prefill step ends between two decode tokens.
             self.stages.record_step(len(output.tokens))
-        self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_itl_limited, duration_s)
+        if not batch.encoder_tokens:
+            self.prefill_budget.record_step(batch.num_prefill_tokens, batch.is_itl_limited, duration_s)
         self.pool.release([source for source, _ in batch.output.page_copies])
         if checkpoints := self.allocator.checkpoints:
             for checkpoint in batch.checkpoints:

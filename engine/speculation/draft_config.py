@@ -53,6 +53,7 @@ def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -
     return EngineSettings(
         model_path=path,
         load_format=settings.load_format,
+        language_model_only=True,
         device=settings.device,
         dtype=settings.dtype,
         page_size=settings.page_size,

@@ -72,6 +72,18 @@ class Sequences:
         return Sequences(firsts + offsets, rows, starts + offsets, counts // pieces.repeat(pieces))
 
 
+class ImageFeatures(NamedTuple):
+    """The vision tower's outputs, at the rows of a step's image tokens. The other rows are zero."""
+
+    is_image: Tensor  # [tokens, 1], bool
+    # [1 + DeepStack layers, tokens, hidden size]. Entry 0 replaces the embeddings, and entry n is added to
+    # the input of layer n.
+    by_layer: Tensor
+
+    def replace_embeddings(self, embeddings: Tensor) -> Tensor:
+        return self.by_layer[0].where(self.is_image, embeddings)
+
+
 @dataclass(eq=False)
 class ForwardBatch:
     """The inputs of one forward pass. All tensors are int32 and on the device.
@@ -95,6 +107,8 @@ class ForwardBatch:
     # [rows of the page table], for recurrent layers: how many tokens of the row's previous span were kept, if
     # that span was speculative, and otherwise 0. Only a step with speculative spans needs it.
     num_accepted: Tensor | None = None
+    images: ImageFeatures | None = None  # None if no token can be an image's
+    is_prefill_graph: bool = False  # whether a CUDA graph for steps with prefill is built with this batch
     # A back end may keep here what it computes in one layer and reuses in the later layers of the same group.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

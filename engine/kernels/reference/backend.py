@@ -33,6 +33,7 @@ from .moe import ReferenceMoe
 from .packed import unpacked
 from .scaled import EmulatedScaledLinear
 from .sparse_mla import ReferenceSparseMlaBackend
+from .vision import encoder_attention, rotate_halves
 
 _ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
 _LOW_32 = 0xFFFFFFFF
@@ -116,6 +117,8 @@ class TorchKernels:
 
     is_batch_invariant = False
     math = TORCH_ARITHMETIC
+    encoder_attention = staticmethod(encoder_attention)
+    rotate_halves = staticmethod(rotate_halves)
     group_by_adapter = staticmethod(group_by_adapter)
 
     def __init__(self) -> None:

@@ -57,6 +57,6 @@ class Gemma3ForCausalLM(LlamaForCausalLM):
 
 
 class Gemma3ForConditionalGeneration(Gemma3ForCausalLM):
-    """A multimodal checkpoint. Only its text model is served, and the vision tower is not loaded."""
+    """A multimodal checkpoint. This is its text model, and `engine/vision/` runs its vision tower."""
 
     model_types = ("gemma3",)

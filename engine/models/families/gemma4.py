@@ -59,7 +59,7 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
 
     @classmethod
     def read_arch(cls, hf: Any) -> ArchConfig:
-        # With "vision", only the tokens of an image attend both ways, and images are not served.
+        # With "vision", only the tokens of an image attend both ways, which `engine/vision/` arranges.
         require(hf, use_bidirectional_attention=("vision",), hidden_size_per_layer_input=(0,))
         if (cap := hf.final_logit_softcapping) is not None and cap <= 0:
             raise SetupError(f"final_logit_softcapping must be positive, not {cap}")
@@ -123,6 +123,6 @@ class Gemma4ForCausalLM(LlamaForCausalLM):
 
 
 class Gemma4ForConditionalGeneration(Gemma4ForCausalLM):
-    """A multimodal checkpoint. Only its text model is served, and its towers are not loaded."""
+    """A multimodal checkpoint. This is its text model, and `engine/vision/` runs its vision tower."""
 
     model_types = ("gemma4",)

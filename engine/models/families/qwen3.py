@@ -1,6 +1,6 @@
 """Qwen3: Llama with an RMSNorm on each query and key head."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from ...layers.norm import RmsNorm
 from ...layers.rope import RotaryEmbedding
@@ -9,7 +9,7 @@ from .llama import LlamaForCausalLM
 
 
 class Qwen3ForCausalLM(LlamaForCausalLM):
-    model_types = ("qwen3",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
 
     @classmethod
     def read_arch(cls, hf: Any) -> ArchConfig:

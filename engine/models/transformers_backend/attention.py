@@ -19,6 +19,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from ...kernels.attention.interface import ForwardBatch, MhaHeadShape, Rope
 from ...layers.base import LayerContext
+from ..config import FULL, SLIDING
 
 PAGED_ATTENTION = "twostroke"  # the name under which transformers knows `_paged_attention`
 
@@ -44,7 +45,10 @@ class PagedAttention:
         sharding, config = ctx.sharding, ctx.sharding.config
         self.call, self.head_size, self._collectives = call, config.head_size, ctx.collectives
         self._heads, self._kv_heads = sharding.split(call.heads), sharding.kv_heads
-        shape = MhaHeadShape(len(self._heads.kept), len(self._kv_heads.kept), config.head_size, call.softcap)
+        shape = MhaHeadShape(
+            *(len(self._heads.kept), len(self._kv_heads.kept), config.head_size, call.softcap),
+            is_bidirectional=(SLIDING if call.window else FULL) in ctx.bidirectional_layers,
+        )
         self._backend, self._identity_tables = ctx.kernels.attention.for_mha(shape), ctx.cos_sin
         # The kernels scale the scores by 1 / sqrt(head size), so the queries carry any other scale.
         self.query_scale = round(call.scale * math.sqrt(config.head_size), 12)

@@ -20,7 +20,7 @@ from ...layers.parameter import WeightSource
 from ..causal_lm import CausalLM
 from ..heads.target_states import TargetStates
 from ..tensor_dump import HiddenStates
-from .attention import PagedAttention, Step
+from .attention import CURRENT_STEP, PagedAttention, Step
 from .fusion import fuse_modules, use_engine_gemms
 from .probe import ModelProbe, build_on_meta, is_experts
 from .self_check import InFloat32, ScratchCache, check_against_eager
@@ -69,6 +69,7 @@ class TransformersDecoder(CausalLM):
         except Exception as error:  # a model's code has no single exception type
             raise refusal(found.hf, error) from error
         use_engine_gemms(model, ctx)
+        model.get_input_embeddings().register_forward_hook(_replace_image_embeddings)
         fused = ", ".join(["linear layers", *self.fused_modules])
         log.info("%s has passed the self-check; the engine's kernels run its %s", type(model).__name__, fused)
 
@@ -126,6 +127,12 @@ class TransformersDecoder(CausalLM):
         if step.calls_made != len(step.layers):
             raise SetupError("the number of the model's attention calls depends on its input")
         return hidden[:, 0].contiguous()
+
+
+def _replace_image_embeddings(_module: nn.Module, _inputs: object, embeddings: Tensor) -> Tensor:
+    """Gives image tokens the vision tower's features. `embeddings` is [tokens, 1, hidden size]."""
+    images = step.batches[0].images if (step := CURRENT_STEP.get(None)) else None
+    return images.replace_embeddings(embeddings[:, 0])[:, None] if images else embeddings
 
 
 def _avoid_host_syncs(module: Any) -> None:

@@ -16,12 +16,14 @@ from transformers.models.auto.modeling_auto import (
 
 from ....common.errors import SetupError
 from ..config import FULL, SLIDING, ArchConfig, ModelConfig
+from ..registry import VISION_WRAPPERS
 from .probe import ModelProbe, probe
 
 log = logging.getLogger(__name__)
 
 _LAYER_TYPES = FULL, SLIDING, "chunked_attention", "attention"
-_TEXT_MODEL_WRAPPERS = ("mistral3",)  # not causal LMs in transformers, but they pass text through unchanged
+# These are not causal LMs in transformers, but they pass text through to one unchanged.
+_TEXT_MODEL_WRAPPERS = ("mistral3", *VISION_WRAPPERS)
 _LENGTH_FIELDS = "max_position_embeddings", "max_target_positions", "max_seq_len"
 _MIN_HEAD_SIZE = 16  # of the GPU kernels, whose head sizes are powers of two
 

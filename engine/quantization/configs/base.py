@@ -118,6 +118,7 @@ def _published_names(module: str) -> Iterator[str]:
     yield f"language_model.{module}"
     if module.startswith("model."):
         yield module.replace("model.", "model.language_model.", 1)
+        yield module.replace("model.", "model.text_model.", 1)
 
 
 def every_module(name: str) -> bool:

@@ -47,16 +47,22 @@ class LocalEngine:
         """Runs the prompts together, and returns the output tokens of each.
 
         `samplings` is one `Sampling` for all prompts, one for each, or a number of greedy tokens.
+        A prompt is a list of tokens, or a `Prompt` of `vision_models.py`.
         """
         if isinstance(samplings, int):
             samplings = Sampling(samplings)
         if isinstance(samplings, Sampling):
             samplings = [samplings] * len(prompts)
-        requests = [Request("r", list(p), s) for p, s in zip(prompts, samplings, strict=True)]
+        requests = [
+            Request("r", list(getattr(p, "tokens", p)), s, images=getattr(p, "images", ()))
+            for p, s in zip(prompts, samplings, strict=True)
+        ]
         for request in requests:
             self.scheduler.add(request)
         while not self.scheduler.idle:
-            assert self.advance(), "the engine is stuck"
+            assert (
+                self.advance() or self.scheduler.idle or (self.scheduler.images and self._woken.wait(60))
+            ), "the engine is stuck"
         self.scheduler.outbox.clear()
         self.scheduler.pool.audit([])
         return [request.tokens[request.prompt_length :] for request in requests]

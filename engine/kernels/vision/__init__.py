@@ -1,0 +1,1 @@
+"""The Triton kernels of a vision tower, whose attention has no mask and no KV cache."""
