@@ -9,6 +9,7 @@ import random
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
@@ -24,8 +25,11 @@ _NAME_LENGTH = 32
 _LAST_KERNEL_OF_STEP = _best_of_row.__name__  # sampling's final kernel
 
 
-def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> None:
-    """Prints the mean of the last half of a batch's decode steps, or if `tokens` is 1, its prefill."""
+def profile_step(generate: Generate, batch: int, prompt: int, tokens: int) -> dict[str, float]:
+    """Returns each kernel's µs in one step, longest first.
+
+    That is the mean of the last half of the batch's decode steps, or if `tokens` is 1, its prefill.
+    """
     prompts = [random.choices(range(PROMPT_VOCAB_SIZE), k=prompt) for _ in range(batch)]
     if tokens > 1:
         generate(prompts, [1] * batch)  # caches the prompts, so that all requests decode together
@@ -45,9 +49,21 @@ def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> No
         spent_us["idle"] += max(0, start - now)
         spent_us[name] += end - max(start, now)
         now = end
-    parts = ", ".join(f"{name} {time_us / steps:.0f}" for name, time_us in spent_us.most_common(12))
+    return {name: time_us / steps for name, time_us in spent_us.most_common()}
+
+
+def show_profile(generate: Generate, batch: int, prompt: int, tokens: int) -> None:
+    spent_us = profile_step(generate, batch, prompt, tokens)
+    parts = ", ".join(f"{name} {time_us:.0f}" for name, time_us in list(spent_us.items())[:12])
     work = f"Decode step, batch {batch}" if tokens > 1 else f"Prefill of {prompt:,} tokens"
-    print(f"{work}: {spent_us.total() / steps:.0f} µs. {parts}", flush=True)
+    print(f"{work}: {sum(spent_us.values()):.0f} µs. {parts}", flush=True)
+
+
+def start_dummy_engine(model: Model, **settings: Any) -> Generate:
+    """Starts an engine with random weights that samples at temperature 1."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(model.write(Path(folder)))
+        return start_engine(EngineSettings(model_path=path, **model.engine_settings, **settings), 1.0)
 
 
 def main() -> None:
@@ -59,10 +75,7 @@ def main() -> None:
         "--prompts", type=int, nargs="*", default=[128, 2048], help="prompt lengths for prefill"
     )
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        model = Model.from_arguments(options)
-        settings = EngineSettings(model_path=str(model.write(Path(folder))), **model.engine_settings)
-        generate = start_engine(settings, temperature=1.0)
+    generate = start_dummy_engine(Model.from_arguments(options))
     for batch in options.batches:
         show_profile(generate, batch, options.context, _STEPS)
     for length in options.prompts:
