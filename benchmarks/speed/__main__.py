@@ -28,18 +28,13 @@ from .rows import DEFAULT_ROWS, Row, measure_rows, parse_row
 Seconds = Mapping[str, float]  # by the row's name
 
 
-def serve_command(model: Model, folder: Path) -> list[str]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in model.engine_settings.items()]
-    return [*TWOSTROKE, "serve", "--model", str(folder), *flags]
-
-
 def measure_twostroke(model: Model, rows: Sequence[Row], flags: Sequence[str]) -> tuple[Seconds, Seconds]:
     """Returns the rows' times, and their floors if there is a GPU."""
     hardware = run_in_subprocess(measure_hardware)
     print(hardware, flush=True)
     with tempfile.TemporaryDirectory() as temporary:
         folder = model.write(Path(temporary))
-        with serving(*serve_command(model, folder), *flags) as server:
+        with serving(*TWOSTROKE, "serve", *model.serve_flags(folder), *flags) as server:
             times = uvloop.run(measure_rows(server.url, rows))
         if hardware.rates is None:
             return times, {}

@@ -129,6 +129,11 @@ class Model(NamedTuple):
         fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"} if self.weight_format == "fp8" else {}
         return {"load_format": "dummy", **fp8}
 
+    def serve_flags(self, folder: Path) -> list[str]:
+        """Returns the flags with which a worker runs this model from the `folder` that `write` made."""
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.engine_settings.items()]
+        return ["--model", str(folder), *flags]
+
     def write(self, folder: Path) -> Path:
         """Writes the model's folder, which has no weights, and returns it."""
         config = CONFIGS.get(self.shape) or json.loads(Path(self.shape).read_bytes())

@@ -67,7 +67,7 @@ class InvariantCollectives(Collectives):
         flat, padding = part.reshape(-1), -part.numel() % self.size
         shards = functional.pad(flat, (0, padding)) if padding else flat
         received = torch.empty_like(shards).view(self.size, -1)
-        distributed.all_to_all_single(received, shards.view_as(received), group=self._group)
+        distributed.all_to_all(list(received), list(shards.view_as(received)), group=self._group)
         total = received[0].float() + received[1]
         for shard in received[2:]:
             total += shard

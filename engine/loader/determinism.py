@@ -1,8 +1,10 @@
 """Decides what `--enable-deterministic-inference` covers, and what two workers in that mode must share.
 
-`rank_config.py` calls it before any weight is downloaded.
+The loader calls it before any weight is downloaded.
 """
 
+import logging
+import os
 import platform
 from hashlib import sha256
 
@@ -15,7 +17,18 @@ from ..lora.adapters import Adapter, digests_of
 from ..models.config import LINEAR, ModelConfig
 from ..models.source import ModelSource
 
+log = logging.getLogger(__name__)
+
 _FLAG = "--enable-deterministic-inference"
+
+
+def warn_of_vllm_switch(settings: EngineSettings) -> None:
+    """Tells a user who has set vLLM's switch for this mode that it does nothing here."""
+    if (
+        os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
+        and not settings.enable_deterministic_inference
+    ):
+        log.warning("VLLM_BATCH_INVARIANT has no effect on Twostroke; use %s", _FLAG)
 
 
 def check_is_covered(settings: EngineSettings, config: ModelConfig) -> None:

@@ -44,6 +44,7 @@ from ..speculation.draft_config import build_draft_config, draft_model_errors
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Drafter, Speculator
+from .determinism import warn_of_vllm_switch
 from .hub import download_weights
 from .memory_plan import MemoryPlan, plan_memory
 from .rank_config import RankConfig, build_rank_config
@@ -92,6 +93,7 @@ def load_rank(
     tokenizer_path: str | None = None,
 ) -> LoadedRank:
     """Loads this rank's slice of the model, and on rank 0 any draft model. All ranks call it together."""
+    warn_of_vllm_switch(settings)
     device = choose_device(settings, ranks.rank)
     settings = replace(settings, cpu_threads=settings.cpu_threads or torch.get_num_threads())
     # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep

@@ -118,3 +118,9 @@ def test_equal_logprobs_are_listed_by_token_id(tiny_model):
 def test_the_transformers_back_end_is_refused_by_name(tiny_model):
     with pytest.raises(SetupError, match="--enable-deterministic-inference does not cover the transformers"):
         start(tiny_model("llama"), model_impl="transformers")
+
+
+def test_vllms_switch_gets_a_warning_that_names_the_flag(tiny_model, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert LocalEngine(tiny_model("llama")).loaded.fingerprint.deterministic is None
+    assert "no effect on Twostroke; use --enable-deterministic-inference" in caplog.text

@@ -92,6 +92,18 @@ def test_a_request_with_output_is_retried_only_on_the_same_weights():
     assert [failure.status for failure in harness.failures] == [503]
 
 
+@pytest.mark.parametrize(("mode", "has_moved"), [(None, False), ("H200, TP 1", True)])
+def test_a_request_without_output_moves_to_another_version_only_in_its_deterministic_mode(mode, has_moved):
+    old = [worker(role, fingerprint="old", deterministic="H100, TP 1") for role in ("prefill", "decode")]
+    new = [worker(role, fingerprint="new", deterministic=mode) for role in ("prefill", "decode")]
+    harness = DispatchHarness(old + new)
+    assert harness.submit() == tuple(old)
+    harness.lose(old[1]), harness.lose(old[0])
+    harness.wait(NO_WORKER_TIMEOUT_S)
+    assert (harness.latest() == tuple(new)) == has_moved
+    assert [failure.status for failure in harness.failures] == ([] if has_moved else [503])
+
+
 def test_the_decode_worker_prefills_a_retry_that_exceeds_the_prefill_workers_context():
     harness = DispatchHarness(
         workers := [worker("prefill", context_length=3), worker("decode"), worker("decode")]

@@ -1,6 +1,23 @@
 {{- if and (not .Values.rdma.enabled) (or .Values.rdma.resources .Values.rdma.networks) }}
 {{- fail "rdma.resources and rdma.networks need rdma.enabled" }}
 {{- end }}
+{{- /* Deterministic workers pair only with each other, and only at one TP size, which `args` may override. */}}
+{{- $arithmetic := dict }}
+{{- range list "prefill" "decode" }}
+{{- $pool := include "twostroke.pool" (list $ .) | fromYaml }}
+{{- $tpSize := max 1 (div (mul $pool.hosts (max 1 $pool.gpus)) $pool.stages) }}
+{{- $setsTp := regexMatch "(^| )(--tp-size|--tensor-parallel-size|--?tp)[= ]" (join " " $pool.args) }}
+{{- $isOn := has "--enable-deterministic-inference" $pool.args }}
+{{- $_ := set $arithmetic . (dict "isOn" $isOn "tpSize" (ternary 0 $tpSize $setsTp)) }}
+{{- end }}
+{{- with $arithmetic }}
+{{- if ne .prefill.isOn .decode.isOn }}
+{{- fail "only one pool has --enable-deterministic-inference; put it in workers.args" }}
+{{- end }}
+{{- if and .prefill.isOn .prefill.tpSize .decode.tpSize (ne .prefill.tpSize .decode.tpSize) }}
+{{- fail "--enable-deterministic-inference needs one TP size; give both pools the same GPUs for each stage" }}
+{{- end }}
+{{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := include "twostroke.pool" (list $ $role) | fromYaml }}
 {{- $first := dict "root" $ "role" $role "own" $pool "isFirst" true }}
