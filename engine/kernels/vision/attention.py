@@ -112,7 +112,7 @@ def _encoder_attention(
 
 def _tiling(size: int, itemsize: int) -> Tiling:
     """Returns the queries (M) and keys (N) of a block. Its stages must fit any GPU's shared memory."""
-    return Tiling(128, 64, size, 4, 3) if size * itemsize <= 256 else Tiling(32, 32, size, 4, 1)
+    return Tiling(128, 64, size, 4, 3) if size <= 128 and itemsize == 2 else Tiling(32, 32, size, 4, 1)
 
 
 def encoder_attention(

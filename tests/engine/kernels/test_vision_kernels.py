@@ -1,0 +1,43 @@
+"""The vision tower's attention and RoPE kernels against their references."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from support.gpu.kernel_cases import DEVICE, assert_close, random
+from twostroke.engine.kernels.reference import vision as reference
+from twostroke.engine.kernels.vision.attention import encoder_attention
+from twostroke.engine.kernels.vision.rope import rotate_halves
+
+GPU_SIZES = [(72, torch.bfloat16), (64, torch.bfloat16), (80, torch.float16), (104, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "lengths"),
+    [(20, torch.float32, [37, 3]), (12, torch.float32, [32])]
+    + [pytest.param(*each, [1031, 1, 64, 200], marks=pytest.mark.gpu) for each in GPU_SIZES],
+)
+def test_attention_within_each_sequence(size, dtype, lengths):
+    torch.manual_seed(0)
+    query, key, value = random(sum(lengths), 6, size, dtype=dtype).split(2, 1)
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+    out, expected = query.new_empty(query.shape), query.new_empty(query.shape, dtype=torch.float32)
+    encoder_attention(query, key, value, out, bounds, max(lengths), 0.2)
+    reference.encoder_attention(
+        query.float(), key.float(), value.float(), expected, bounds, max(lengths), 0.2
+    )
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(12, torch.float32), *(pytest.param(*each, marks=pytest.mark.gpu) for each in GPU_SIZES)],
+)
+def test_rope_turns_only_the_queries_and_keys(size, dtype):
+    torch.manual_seed(0)
+    qkv, angles = random(5, 48, size, dtype=dtype), random(5, size // 2).repeat(1, 2)
+    expected = qkv.clone()
+    rotate_halves(qkv[:, :32], angles.cos(), angles.sin())
+    reference.rotate_halves(expected[:, :32], angles.cos(), angles.sin())
+    assert_close(qkv, expected)
