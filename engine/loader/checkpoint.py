@@ -189,7 +189,8 @@ class DummyWeights(WeightSource):
 
     def fill(self, name: str, target: Tensor, shards: Sequence[ShardRange]) -> None:
         shape = [shard.length for shard in shards]
-        whole = target if list(target.shape) == shape else target.new_empty(shape)
+        # A tensor is drawn in the order of its memory, so a transposed target would get other values.
+        whole = target if list(target.shape) == shape and target.is_contiguous() else target.new_empty(shape)
         self._generator.manual_seed(zlib.crc32(name.encode()))
         whole.normal_(1.0 if "norm" in name else 0.0, DUMMY_WEIGHT_STD, generator=self._generator)
         target.copy_(whole[tuple(shard.slice for shard in shards)])

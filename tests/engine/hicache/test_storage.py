@@ -24,7 +24,7 @@ from support.system.valkey import PASSWORD, PORT, valkey
 from twostroke.common.auth.allowed_peers import ANY_PEER, AllowedPeers
 from twostroke.common.config.hicache import parse_redis_path
 from twostroke.common.errors import SetupError
-from twostroke.common.kv_layout import Fingerprint, GroupShape, KvLayout, heads_of
+from twostroke.common.kv_layout import DRAFT_HEAD, Fingerprint, GroupShape, KvLayout, heads_of
 from twostroke.common.page_hashes import page_name
 from twostroke.engine.hicache.commands import CopyResult
 from twostroke.engine.hicache.storage.base import StorageIo
@@ -101,6 +101,29 @@ def store(request, tmp_path):
             client.get,
             client.set,
         )
+
+
+def test_a_draft_heads_kv_is_stored_with_its_page_and_shared_between_tp_sizes(tmp_path):
+    """The model has one layer, so only their numbers tell its records from those of the head."""
+    layout = replace(LAYOUT, layers=1, draft_head=LAYOUT.attention_shape(4, LAYOUT.head_size))
+    model = Fingerprint("config", "weights", layout, draft_head="MTP")
+    whole = np.random.default_rng(0).integers(256, size=(3, layout.page_bytes), dtype=np.uint8)
+    StorageIo(whole, model, 0, 1, files_in(tmp_path)).write(HASHES[:3], range(3))
+
+    def read_on(rank):
+        host = np.zeros((3, layout.per_rank(4).page_bytes), np.uint8)
+        return StorageIo(host, model, rank, 4, files_in(tmp_path)).read(HASHES[:3], range(3)).num_pages, host
+
+    for rank in range(4):
+        parts = [
+            layout.extent(range(1), heads_of(layout.shape_of(n).heads, rank, 4), n) for n in (0, DRAFT_HEAD)
+        ]
+        count, host = read_on(rank)
+        assert count == 3 and (host == np.hstack([whole[:, at : at + size] for at, size in parts])).all()
+    last_head_of_page_1 = whole[1, -layout.draft_head.head_bytes :].tobytes()
+    (record,) = (path for path in tmp_path.glob("*/*") if path.read_bytes().endswith(last_head_of_page_1))
+    record.unlink()
+    assert [read_on(rank)[0] for rank in range(4)] == [3, 3, 3, 1]
 
 
 def test_groups_of_different_shapes_are_shared_between_tp_sizes(store):

@@ -9,7 +9,13 @@ import pytest
 
 from support.harness.dispatcher import DispatchHarness, pools, worker
 from support.servers.processes import wait_until
-from twostroke.common.page_hashes import checkpoint_suffixes, extend_page_hashes, indexed_hashes, page_keys
+from twostroke.common.page_hashes import (
+    checkpoint_suffixes,
+    extend_page_hashes,
+    indexed_hashes,
+    page_keys,
+    with_next_token,
+)
 from twostroke.common.protocol.engine import (
     CacheNews,
     EngineStats,
@@ -38,10 +44,10 @@ def cache(harness, holder, prompt):
 class Link:
     """An engine's page pool with its cache events, and a router's `WorkerCache` that follows them."""
 
-    def __init__(self):
+    def __init__(self, has_draft_head=False):
         self.now, self.is_enabled, self.is_cut, self.sent = 0.0, True, False, []
         self.pool, self.random = PagePool(20), Random(0)
-        self.feed = events.KvEventPublisher(self.pool, self.carry, lambda: self.now)
+        self.feed = events.KvEventPublisher(self.pool, self.carry, lambda: self.now, has_draft_head)
         self.cache = PrefixIndex(lambda: self.is_enabled).watch(worker("decode"))
 
     def carry(self, client, news):
@@ -55,7 +61,10 @@ class Link:
     def compute(self):
         """Caches and evicts pages at random, from a small set of hashes so that pages recur."""
         for page in (pages := self.pool.allocate(self.random.randint(1, 8))):
-            self.pool.add_to_cache([page], [bytes([self.random.randrange(40)]) * 32])
+            name = bytes([self.random.randrange(40)]) * 32
+            if self.feed.shares_keys:
+                name = with_next_token(name, self.random.randrange(3))
+            self.pool.add_to_cache([page], [name])
         self.pool.release(pages)
 
     @property
@@ -63,9 +72,10 @@ class Link:
         return set(self.cache.keys) == set(array("Q", page_keys(self.pool.cached_hashes())))
 
 
-def test_two_pings_repair_the_index_after_any_missed_message(monkeypatch):
+@pytest.mark.parametrize("has_draft_head", [False, True])
+def test_two_pings_repair_the_index_after_any_missed_message(monkeypatch, has_draft_head):
     monkeypatch.setattr(events, "PAGES_PER_MESSAGE", 3)
-    link, healed = Link(), 0
+    link, healed = Link(has_draft_head), 0
     for _ in range(300):
         for _ in range(4):
             link.is_cut = link.random.random() < 0.2
