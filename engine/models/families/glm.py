@@ -1,6 +1,6 @@
 """GLM-4.5 and later: DeepSeek V3's MoE layers, with GQA in most models and with MLA in GLM-4.7-Flash.
 
-A checkpoint also has a multi-token prediction (MTP) layer after its last decoder layer. It is never read.
+A checkpoint also has a multi-token prediction (MTP) layer after its last decoder layer. See `heads/mtp.py`.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 Their attention has a gate on its output and RoPE on a part of each head, and their norms multiply by
 `1 + weight`. Their M-RoPE gives a text token the same position on all three axes, so it is plain RoPE here.
-Of a multimodal checkpoint only the text model is loaded, without the vision tower and the MTP head.
+This file has only the text model. The vision tower and the MTP head are built and loaded apart from it.
 """
 
 from collections.abc import Sequence

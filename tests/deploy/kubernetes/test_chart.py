@@ -134,6 +134,8 @@ def test_an_empty_peer_list_admits_nobody(helm):
         ({"decode": {"gpus": 4, "stages": 3}}, "3 stages cannot divide the 4 GPUs of a decode worker"),
         ({"router": {"podSpec": {"volumes": []}}}, "cannot hold volumes"),
         ({"rdma": {"networks": "fabric"}}, "need rdma.enabled"),
+        ({"decode": {"args": ["--speculative-algorithm", "NEXTN"]}}, "only one pool has an MTP"),
+        ({"prefill": {"args": ['--speculative-config={"method": "eagle3"}']}}, "only one pool has an MTP"),
         ({"decode": {"args": ["--enable-deterministic-inference"]}}, "only one pool has"),
         ({"workers": {"args": ["--enable-deterministic-inference"]}, "decode": {"gpus": 2}}, "one TP size"),
     ],

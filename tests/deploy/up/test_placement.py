@@ -221,3 +221,9 @@ def test_only_decode_workers_speculate():
     flags = "--speculative-algorithm STANDALONE --speculative-draft-model-path d --speculative-num-steps 2"
     assert engines("speculative_draft_model_path", flags) == [None, "d"]
     assert engines("draft_tokens", flags) == [0, 2]
+
+
+def test_prefill_workers_get_a_draft_head_too():
+    flags = "--speculative-algorithm EAGLE3 --speculative-draft-model-path h"
+    assert engines("speculative_draft_model_path", flags) == ["h", "h"]
+    assert engines("draft_tokens", "--speculative-algorithm NEXTN") == [3, 3]

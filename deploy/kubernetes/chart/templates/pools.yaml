@@ -18,6 +18,16 @@
 {{- fail "--enable-deterministic-inference needs one TP size; give both pools the same GPUs for each stage" }}
 {{- end }}
 {{- end }}
+{{- /* Prefill computes the KV of an MTP or EAGLE-3 head, so both pools need the head. */}}
+{{- $headFlags := "(?i)--speculative-algo(rithm)?[= ](nextn|eagle)|method[\"=: ]+(eagle3|[a-z0-9_]*mtp)" }}
+{{- $hasHead := dict }}
+{{- range list "prefill" "decode" }}
+{{- $pool := include "twostroke.pool" (list $ .) | fromYaml }}
+{{- $_ := set $hasHead . (regexMatch $headFlags (join " " $pool.args)) }}
+{{- end }}
+{{- if ne $hasHead.prefill $hasHead.decode }}
+{{- fail "only one pool has an MTP or EAGLE-3 head; put the speculation flags in workers.args" }}
+{{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := include "twostroke.pool" (list $ $role) | fromYaml }}
 {{- $first := dict "root" $ "role" $role "own" $pool "isFirst" true }}
