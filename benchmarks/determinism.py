@@ -94,7 +94,8 @@ class Cluster(NamedTuple):
             await asyncio.sleep(0.2)
         workers = await self._workers()
         victims = {
-            role: self._processes_of(rng.choice([w for w in workers if w["worker_type"] == role])) for role in KILLS
+            role: self._processes_of(rng.choice([w for w in workers if w["worker_type"] == role]))
+            for role in KILLS
         }
         requests = (generate(self.session, self.server.url, body, rng.uniform(0, BURST_S)) for body in bodies)
         tasks = list(map(asyncio.create_task, requests))

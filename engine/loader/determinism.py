@@ -70,5 +70,15 @@ def describe_arithmetic(
     return ", ".join(parts)
 
 
+def lora_split_bytes(adapters: dict[str, Adapter]) -> int:
+    """Returns the memory for one token's partial sums in a GPU's LoRA GEMM, which here always splits K."""
+    if not adapters:
+        return 0
+    from ..kernels.lora import SPLITS  # a CPU build of torch comes without Triton
+
+    rank = max(weights.rank for adapter in adapters.values() for weights in adapter.modules.values())
+    return SPLITS * 3 * -(-rank // 16) * 16 * torch.float32.itemsize  # Q, K and V each have a padded rank
+
+
 def _short_digest(value: object) -> str:
     return sha256(repr(value).encode()).hexdigest()[:8]

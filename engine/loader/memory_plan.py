@@ -22,6 +22,7 @@ from ..runner.cuda_graphs import BASE_GRAPH_TOKENS, max_graph_tokens
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
 from ..speculation.speculator import MAX_SPEC_SPANS
+from .determinism import lora_split_bytes
 from .fit_advice import suggest_flags
 from .rank_config import RankConfig
 from .vision import image_limits, image_scratch_bytes
@@ -137,6 +138,10 @@ def _scratch_bytes(model: RankConfig) -> int:
         activations += 2 * MLA_WORKSPACE_VALUES
     if model.source.quant and not model.source.quant.is_fp8 and kind == "cuda":
         activations += 2 * SCRATCH_WEIGHTS  # long prompts dequantise weight-only matrices, in graphs or not
+    if model.settings.enable_deterministic_inference and kind == "cuda":
+        activations += (
+            (plan.step_tokens + plan.rows) * lora_split_bytes(model.adapters) // model.dtype.itemsize
+        )
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
     if model.head and not model.head.files.source.shares_rope:
