@@ -19,7 +19,7 @@ from .launch import kernel_for_any_rows, pdl_launch_and_wait, pdl_options
 
 _FEW_ROWS = 512  # a step with no more tokens than this gets small tiles
 SMALL_TILE, _LARGE_TILE = 16, 64
-SPLITS = 8  # the split-K factor for small tiles, which would otherwise occupy only a few SMs
+SMALL_TILE_SPLITS = 8  # the split-K factor for small tiles, which would otherwise occupy only a few SMs
 _BLOCK_K, _BLOCK_N, _SCAN_BLOCK = 64, 128, 1024
 
 
@@ -145,7 +145,7 @@ def group_by_adapter(ids: Tensor, adapters: int, tile: int | None = None) -> Ada
 def add_adapters(out: Tensor, x: Tensor, stack: AdapterStack, work: AdapterWork) -> Tensor:
     """Implements `Kernels.add_adapters`."""
     (rows, n), (_, parts, rank, k), (tiles, tile) = out.shape, stack.down.shape, work.tokens.shape
-    split_k = -(-k // (_BLOCK_K * (SPLITS if tile == SMALL_TILE else 1))) * _BLOCK_K
+    split_k = -(-k // (_BLOCK_K * (SMALL_TILE_SPLITS if tile == SMALL_TILE else 1))) * _BLOCK_K
     splits, width, ranks, launch = -(-k // split_k), parts * rank, math.gcd(rank, 64), pdl_options(x.device)
     shrunk = x.new_empty(splits, rows, width, dtype=torch.float32)
     _lora_shrink[(tiles, width // ranks, splits)](

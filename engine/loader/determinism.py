@@ -74,10 +74,11 @@ def lora_split_bytes(adapters: dict[str, Adapter]) -> int:
     """Returns the memory for one token's partial sums in a GPU's LoRA GEMM, which here always splits K."""
     if not adapters:
         return 0
-    from ..kernels.lora import SPLITS  # a CPU build of torch comes without Triton
+    from ..kernels.lora import SMALL_TILE_SPLITS  # a CPU build of torch comes without Triton
 
     rank = max(weights.rank for adapter in adapters.values() for weights in adapter.modules.values())
-    return SPLITS * 3 * -(-rank // 16) * 16 * torch.float32.itemsize  # Q, K and V each have a padded rank
+    # Each of Q, K and V has its own rank, which is padded to a multiple of 16.
+    return SMALL_TILE_SPLITS * 3 * -(-rank // 16) * 16 * torch.float32.itemsize
 
 
 def _short_digest(value: object) -> str:
