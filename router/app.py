@@ -22,7 +22,6 @@ from ..common.api.errors import ApiError
 from ..common.api.http.body import openapi_body
 from ..common.api.http.drain import Drainer
 from ..common.api.http.middleware import AuthMiddleware
-from ..common.api.responses.store.responses import ResponseStore
 from ..common.api.status_routes import add_status_routes, flush_all
 from ..common.api.timeouts import with_timeouts
 from ..common.auth.cluster_key import ClusterKeys
@@ -81,9 +80,7 @@ def create_router_app(
             await (pools.run() if pools else run_cluster())
 
     backend = with_timeouts(pools.backend if pools else dispatcher, settings)
-    app = create_app(
-        backend, drainer, cluster.request_log, ResponseStore(settings), run, metrics, degradation
-    )
+    app = create_app(backend, drainer, cluster.request_log, settings, run, metrics, degradation)
     app.add_middleware(AuthMiddleware, access=access)
     add_status_routes(app, dispatcher, cluster.engines, ModelProbes(cluster).check)
     _add_worker_routes(app, cluster, Membership(cluster, access))

@@ -17,6 +17,7 @@ from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 
 from ... import __version__
+from ..config.server import ServerSettings
 from ..observability.metrics import CONTENT_TYPE
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
@@ -25,6 +26,7 @@ from .http.drain import Drainer
 from .http.middleware import BudgetedRoute, DrainableApp
 from .http.request_log import RequestLog
 from .http.response import StreamScheduler
+from .images.loading import ImageLoader
 from .inputs.request import adapter_in
 from .responses.routes import add_store_routes
 from .responses.store.responses import ResponseStore
@@ -43,7 +45,7 @@ def create_app(
     backend: Backend,
     drainer: Drainer,
     request_log: RequestLog,
-    response_store: ResponseStore,
+    settings: ServerSettings,
     background: Callable[[], Coroutine[None, None, None]],
     backend_metrics: Callable[[], Awaitable[Iterable[Metric]]],
     degradation: Callable[[str | None], str | None],
@@ -66,9 +68,10 @@ def create_app(
 
     app = DrainableApp(title="Twostroke", version=__version__, lifespan=lifespan, redoc_url=None)
     app.state.stream_scheduler, app.state.drainer = StreamScheduler(), drainer
-    app.state.body_budget, app.router.route_class = BodyBudget(), BudgetedRoute
+    app.state.body_budget = BodyBudget(int(10**6 * settings.images.image_memory_mb))
+    app.state.image_loader, app.router.route_class = ImageLoader(settings), BudgetedRoute
     add_model_routes(app, backend, request_log)
-    add_store_routes(app, response_store)
+    add_store_routes(app, ResponseStore(settings))
 
     def adapter_id(model: ServedModel, adapter: str) -> str:
         """Returns the adapter's name, or `MODEL:ADAPTER` if the name alone would select another model."""

@@ -18,6 +18,7 @@ from ..config.api import ApiOptions, SamplingDefaults
 from ..engine_client import EngineClient
 from ..errors import SetupError
 from ..protocol.engine import Refuse, Role, Submit, TokenEvent
+from ..protocol.images import ImageSpec
 from ..protocol.worker_info import WorkerInfo
 from .text.tokenizer import Tokenizer
 
@@ -61,6 +62,7 @@ class ServedModel:
     scope: str | None = None  # which of a router's workers may serve it; see `router/routing/model_names.py`
     aliases: frozenset[str] = frozenset()  # other names that it answers for, such as a former model path
     max_queued_requests: int = 4096  # the queue limit of one of its workers
+    images: ImageSpec | None = None  # None if it takes only text
     is_deterministic: bool = False  # whether its workers run with --enable-deterministic-inference
 
     @classmethod
@@ -82,6 +84,7 @@ class ServedModel:
             info.fingerprint,
             info.adapters,
             max_queued_requests=info.max_queued_requests,
+            images=info.images,
             is_deterministic=info.deterministic is not None,
         )
 
@@ -133,12 +136,16 @@ class Backend(Protocol):
         """
 
     def choose_model(
-        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+        self,
+        name: str | None = None,
+        chosen: ServedModel | None = None,
+        adapters: Collection[str] = (),
+        has_images: bool = False,
     ) -> ServedModel:
         """Chooses the version of `model(name)` that a request is tokenised for.
 
         The API calls this again after tokenising, with its earlier result as `chosen`. That version is
-        returned again unless it has left, or only another version has the named `adapters`.
+        returned again unless it has left, or only another version has the named `adapters` or takes images.
         """
 
     def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:

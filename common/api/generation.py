@@ -4,15 +4,18 @@ Each API subclasses `GenerationBody` with its own fields, and `GenerationRequest
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 from ..protocol.engine import Priority, Role
+from ..protocol.images import PromptImage
 from .backend import ServedModel
 from .conversation.messages import Conversation
 from .conversation.turn import prepare_turn
 from .errors import ApiError
+from .images.sources import ImageSource, RequestImages
 from .inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
 from .inputs.prompt import TEMPLATED_PROMPT, CacheSalt, Rid, TokenizeOptions
 from .inputs.request import ApiRequest, LoraPath
@@ -38,7 +41,7 @@ def reasoning_field_advice(off: str, effort: str) -> dict[str, str]:
     return dict.fromkeys(("enable_thinking", "thinking", "think", "reasoning", "reasoning_effort"), advice)
 
 
-class GenerationBody(SamplingFields, kw_only=True):
+class GenerationBody(SamplingFields, kw_only=True, dict=True):
     """The fields that all four APIs accept. Most are SGLang's extensions."""
 
     model: str | None = None
@@ -52,6 +55,15 @@ class GenerationBody(SamplingFields, kw_only=True):
     bootstrap_host: Hosts = None
     bootstrap_port: Ports = None
     bootstrap_room: Rooms = None
+    mm_processor_kwargs: dict[str, Any] | None = None  # vLLM's options for the image processor
+
+    @cached_property
+    def images(self) -> RequestImages:
+        return RequestImages(self.mm_processor_kwargs or {})
+
+    def image_sources(self) -> list[ImageSource]:
+        """Returns the images that the route must load into `images`."""
+        return []
 
     def either(self, first: str, second: str) -> FieldValue:
         """Returns the value of a field that has two names. Raises a 400 if both are given and differ."""
@@ -71,7 +83,13 @@ class GenerationRequest(ApiRequest):
         self._body = body
         self._role = role
 
-    def _add_prompts(self, prompts: Sequence[list[int]], max_tokens: FieldValue, **more: Any) -> None:
+    def _add_prompts(
+        self,
+        prompts: Sequence[list[int]],
+        max_tokens: FieldValue,
+        images: tuple[PromptImage, ...] = (),
+        **more: Any,
+    ) -> None:
         """Adds the tokenised prompts. `more` holds the route's own fields of `SamplingInputs`."""
         body, options = self._body, self.model.options
         inputs = SamplingInputs(
@@ -87,7 +105,7 @@ class GenerationRequest(ApiRequest):
         sides = handoffs(body, self._role, options.default_bootstrap_port, count, count * body.n)
         shared = shared_fields(self.model, inputs, count)
         for tokens, side in zip(prompts, sides, strict=True):
-            self._add(make_prompt(self.model, inputs, shared, self.id, tokens, side), count)
+            self._add(make_prompt(self.model, inputs, shared, self.id, tokens, side, images), count)
 
     def _add_conversation(
         self,
@@ -109,8 +127,9 @@ class GenerationRequest(ApiRequest):
             separates_reasoning=separates_reasoning,
         )
         self._add_prompts(
-            [turn.tokens],
+            [turn.prompt.tokens],
             max_tokens,
+            turn.prompt.images,
             default_max_tokens=None,
             grammar=turn.grammar,
             kept_tokens=turn.kept_tokens,

@@ -1,15 +1,16 @@
 """The routes that use the model or its tokenizer. A request enters a router or a worker here.
 
-A generation route reads and parses the body, picks the model, and builds an `ApiRequest`, which validates the
-fields and tokenises the prompts. The route then returns a `RequestHandler`, which submits the prompts and
-writes the response. Slow steps run on a thread, because work on the event loop delays every open stream.
+A generation route reads and parses the body, picks the model, loads any images, and builds an `ApiRequest`,
+which validates the fields and tokenises the prompts. The route then returns a `RequestHandler`, which submits
+the prompts and writes the response. Slow steps run on a thread, because work on the event loop delays every
+open stream.
 """
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import FastAPI, Request, Response
 
@@ -18,11 +19,14 @@ from .anthropic.body import CountTokensBody, MessagesBody
 from .anthropic.messages import MessagesRequest, count_tokens
 from .backend import Backend, ServedModel
 from .errors import ApiError, internal_error
+from .generation import GenerationBody
 from .http.body import Fields, Schema, openapi_body, parse
+from .http.body_budget import check_text_size
 from .http.drain import draining_error
 from .http.json_encoding import json_slices
-from .http.middleware import ARRIVED_BEFORE_DRAIN, REQUEST_ID, read_body
+from .http.middleware import ARRIVED_BEFORE_DRAIN, REQUEST_ID, body_lease, read_body
 from .http.request_log import RequestLog, RequestRecord
+from .images.sources import ImageSource
 from .inputs.bootstrap_fields import first_handoff, handoff_role
 from .inputs.request import ApiRequest
 from .openai.chat import ChatBody, ChatRequest
@@ -41,6 +45,9 @@ _MAX_INLINE_BYTES = 4096  # a larger body takes over a millisecond to tokenise, 
 # A body of up to this size is parsed on the event loop, because a thread would take longer than the work. A
 # prompt of token ids needs no tokenising, so it does not count towards `_MAX_INLINE_BYTES`.
 _MAX_INLINE_PARSE_BYTES = 32_768
+_MAX_INLINE_SEARCH_BYTES = (
+    2**20
+)  # a larger body may have so many parts that a thread must look for its images
 _BYTES_PER_TOKEN_ID = 8  # six digits, a comma and a space
 
 # These bodies are the examples in the OpenAPI document.
@@ -55,6 +62,21 @@ _GENERATE = {"text": "Three rivers:", "sampling_params": {"max_new_tokens": 16}}
 _grammar_threads = ThreadPoolExecutor(2 * MAX_SLOW_CHECKS, "grammar")
 
 T = TypeVar("T")
+
+
+class _ParsedBody(NamedTuple):
+    body: Any
+    num_bytes: int
+    is_large: bool  # whether it is too large to process on the event loop
+
+
+class _Inputs(NamedTuple):
+    """A request's body with everything that it refers to, and the model version that can take it."""
+
+    loaded: Any  # the body, or for the Responses API a `LoadedBody`
+    model: ServedModel
+    is_large: bool
+    has_images: bool
 
 
 class AbortBody(Fields):
@@ -117,7 +139,7 @@ def add_model_routes(app: FastAPI, backend: Backend, request_log: RequestLog) ->
         "/abort_request", summary="End requests early", openapi_extra=openapi_body(AbortBody, {"rid": "mine"})
     )
     async def abort(request: Request) -> Response:
-        body, _ = await _parse_body(request, AbortBody)
+        body = (await _parse_body(request, AbortBody)).body
         for handler in running:
             handler.abort(None if body.abort_all else body.rid)
         return Response()
@@ -141,9 +163,8 @@ async def _answer_from_tokenizer(
     request: Request, backend: Backend, schema: type[Fields], run: Callable[[Any, ServedModel], Any]
 ) -> Response:
     """Answers a request that needs no engine with the JSON of what `run` returns."""
-    body, is_large = await _parse_body(request, schema)
-    model = backend.model(body.model)
-    loaded, is_large = await _with_stored_input(request, body, is_large)
+    body = (parsed := await _parse_body(request, schema)).body
+    loaded, model, is_large, _ = await _load_inputs(request, backend, parsed, backend.model(body.model))
     reply = await _run(lambda: b"".join(json_slices(run(loaded, model))), body, is_large)
     return Response(reply, media_type="application/json")
 
@@ -153,7 +174,7 @@ async def _prepare(
 ) -> ApiRequest:
     """Turns an HTTP request into a validated and tokenised `ApiRequest`, or raises an `ApiError`."""
     role = handoff_role(backend.role, request.headers)
-    body, is_large = await _parse_body(request, schema)
+    body = (parsed := await _parse_body(request, schema)).body
     model = backend.choose_model(body.model)
 
     def build() -> ApiRequest:
@@ -162,11 +183,13 @@ async def _prepare(
     try:
         if not request.scope[ARRIVED_BEFORE_DRAIN]:  # checked this late so that the peer can be told below
             raise draining_error()
-        loaded, is_large = await _with_stored_input(request, body, is_large)
+        loaded, model, is_large, has_images = await _load_inputs(request, backend, parsed, model)
         api_request = await _run(build, body, is_large)
         # While the request was built, its model version may have left, or may turn out to lack its adapter.
         # It is then built again, with the tokenizer and chat template of another version.
-        while (latest := backend.choose_model(body.model, model, api_request.adapters)) is not model:
+        while (
+            latest := backend.choose_model(body.model, model, api_request.adapters, has_images)
+        ) is not model:
             model = latest
             api_request = await _run(build, body, is_large=True)
     except ApiError as error:
@@ -177,21 +200,40 @@ async def _prepare(
     return api_request
 
 
-async def _parse_body(request: Request, schema: type[Schema]) -> tuple[Any, bool]:
-    """Returns the parsed body, and whether it is too large to process on the event loop."""
+async def _parse_body(request: Request, schema: type[Schema]) -> _ParsedBody:
     raw = await read_body(request)
     if len(raw) > _MAX_INLINE_PARSE_BYTES:
-        return await asyncio.to_thread(parse, raw, schema), True
+        return _ParsedBody(await asyncio.to_thread(parse, raw, schema), len(raw), True)
     body = parse(raw, schema)
-    return body, len(raw) - _BYTES_PER_TOKEN_ID * body.num_plain_token_ids > _MAX_INLINE_BYTES
+    is_large = len(raw) - _BYTES_PER_TOKEN_ID * body.num_plain_token_ids > _MAX_INLINE_BYTES
+    return _ParsedBody(body, len(raw), is_large)
 
 
-async def _with_stored_input(request: Request, body: Fields, is_large: bool) -> tuple[Any, bool]:
-    """Adds to a Responses body the stored items that it refers to, which count towards its size."""
-    if not isinstance(body, ResponsesBody):
-        return body, is_large
-    loaded = await load_body(request, body)
-    return loaded, is_large or loaded.stored.num_bytes > _MAX_INLINE_BYTES
+async def _load_inputs(
+    request: Request, backend: Backend, parsed: _ParsedBody, model: ServedModel
+) -> _Inputs:
+    """Loads any images, and the stored items that a Responses body refers to, which add to its size."""
+    loaded, num_bytes, is_large = parsed
+    body, num_copies = parsed.body, 1
+    if isinstance(body, ResponsesBody):
+        loaded, num_copies = await load_body(request, body), 2  # the request keeps its items as JSON too
+        num_bytes += loaded.stored.num_bytes
+        is_large = is_large or loaded.stored.num_bytes > _MAX_INLINE_BYTES
+    sources: list[ImageSource] = []
+    if isinstance(body, GenerationBody | GenerateBody):
+        sources = (
+            await asyncio.to_thread(loaded.image_sources)
+            if num_bytes > _MAX_INLINE_SEARCH_BYTES
+            else loaded.image_sources()
+        )
+    image_chars = sum(len(source.location) for source in sources)
+    check_text_size(num_bytes - image_chars)
+    if sources:
+        if (model := backend.choose_model(body.model, model, (), True)).images is None:
+            raise sources[0].error(f"the model {model.name!r} takes no images")
+        (lease := body_lease(request)).charge_images(num_copies * image_chars, from_body_bytes=image_chars)
+        body.images.by_marker = await request.app.state.image_loader.load(sources, lease)
+    return _Inputs(loaded, model, is_large or bool(sources), bool(sources))
 
 
 async def _run(work: Callable[[], T], body: Fields, is_large: bool) -> T:

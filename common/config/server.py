@@ -11,6 +11,7 @@ from .api import DEFAULT_BOOTSTRAP_PORT, ApiSettings
 from .base import ClientSettings, Group, flag_of
 from .engine import EngineSettings
 from .hicache import HiCacheSettings
+from .images import ImageSettings
 from .response_store import ResponseStoreSettings
 from .telemetry import TelemetrySettings
 
@@ -35,6 +36,7 @@ class ServerSettings(ClientSettings):
     )
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
     response_store: ResponseStoreSettings = field(default_factory=ResponseStoreSettings)
+    images: ImageSettings = field(default_factory=ImageSettings)
     allowed_peers: AllowedPeers = Group.SECURITY.setting(
         "The addresses and CIDR networks that may be dialled (default: all but link-local)", ANY_PEER
     )

@@ -125,7 +125,8 @@ def argparse_options(declared: Field[Any]) -> dict[str, Any]:
             return {"action": "append", "nargs": "+", "metavar": ("URL", "PORT")}
         return {"action": "append", "nargs": 1, "metavar": "URL"}
     if kind == tuple[str, ...]:
-        return {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE"}
+        is_allow_list = declared.name.startswith("allowed_")
+        return {"action": "extend", "nargs": "+", "metavar": "TEXT" if is_allow_list else "KEY=VALUE"}
     if kind == tuple[float, ...]:
         return {"action": "extend", "nargs": "+", "type": _with_error_text(_parse_float), "metavar": "X"}
     if kind is AllowedPeers:

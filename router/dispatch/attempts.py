@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ...common.api.http.request_log import Fields, RequestLog
 from ...common.observability.request_timing import TraceMark
 from ...common.protocol.engine import Cancel, Export, Failure, Import, Settle, Submit, ToEngine
+from ...common.protocol.image_files import without_files
 from ..workers.worker import Worker
 from .batches import OpenBatches
 from .request_state import Attempt, Placement, RequestState
@@ -106,7 +107,7 @@ class Attempts:
         trace = self.attempt_log and self.attempt_log.begin(state)
         for samples, submit in submits:
             self.by_engine_id[submit.request_id] = state
-            self._send_submit(replace(submit, trace=trace) if trace else submit, placement)
+            self._send_submit(replace(submit, trace=trace) if trace else submit, placement, state)
             if not submit.resume and len(samples) < submit.sampling.samples:  # some were cancelled earlier
                 for sample in sorted(set(range(submit.sampling.samples)) - set(samples)):
                     self._send(decode_worker, Cancel(submit.request_id, sample))
@@ -157,7 +158,7 @@ class Attempts:
             attempt.awaiting_first_token.discard(engine_id)
             attempt.on_prefill_done(engine_id)
 
-    def _send_submit(self, submit: Submit, placement: Placement) -> None:
+    def _send_submit(self, submit: Submit, placement: Placement, state: RequestState) -> None:
         decode_worker, prefill_worker, is_local = placement
         if prefill_worker is None:
             self._send(decode_worker, replace(submit, paced=is_local))
@@ -166,7 +167,8 @@ class Attempts:
         room, bootstrap = self._random.getrandbits(63), prefill_worker.address(prefill_worker.bootstrap_port)
         # The decode worker is told first, because the prefill worker waits for its page reservation.
         handoff = Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)
-        self._send(decode_worker, replace(submit, handoff=handoff))
+        for_decode = submit if state.decode_needs_images else without_files(submit)
+        self._send(decode_worker, replace(for_decode, handoff=handoff))
         self._send(prefill_worker, replace(submit, handoff=Export(room)))
 
     def _cancel_on_both(self, attempt: Attempt, cancel: Cancel) -> None:

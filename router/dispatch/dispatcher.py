@@ -50,6 +50,7 @@ class Dispatcher:
         self.placer = Placer(workers, settings, random, clock)
         self.attempts = Attempts(send, random, clock)
         self.failover = Failover(self.placer, self.attempts, settings, clock, call_later, self._fail)
+        self._disables_retries = settings.disable_retries
         self._clock = clock
         self._call_later = call_later
         self._requests: dict[str, RequestState] = {}  # by the API's request id
@@ -63,9 +64,13 @@ class Dispatcher:
         return self.placer.model(name)
 
     def choose_model(
-        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+        self,
+        name: str | None = None,
+        chosen: ServedModel | None = None,
+        adapters: Collection[str] = (),
+        has_images: bool = False,
     ) -> ServedModel:
-        return self.placer.choose_model(name, chosen, adapters)
+        return self.placer.choose_model(name, chosen, adapters, has_images)
 
     def announce_batch(self, requests: Sequence[Submit], model: ServedModel) -> None:
         self.attempts.open_batches.add(Batch(requests, model))
@@ -75,6 +80,7 @@ class Dispatcher:
         outputs: dict[int, list[int]] = {sample: [] for sample in range(request.sampling.samples)}
         state = RequestState(request, listener, outputs, model, self.placer.match_prefix(request, model))
         state.batch = self.attempts.open_batches.by_request_id.get(request.request_id)
+        state.decode_needs_images = self._disables_retries  # a retry is how a decode worker would get them
         self._start(state)
         self._requests[request.request_id] = state
 

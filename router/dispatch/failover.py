@@ -29,7 +29,7 @@ SPARE_WORKER_TIMEOUT_S = 30.0  # how long an isolated request waits for a second
 QUARANTINE_TIMEOUT_S = 60.0  # how long a request may wait for quarantined KV pages without using a retry
 _POLL_INTERVAL_S = 0.1
 
-RetryCause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed"]
+RetryCause = Literal["worker_lost", "worker_drained", "worker_error", "handoff_failed", "images_needed"]
 CallLater = Callable[[float, Callable[[], None]], object]  # takes a delay in seconds, and a callback
 
 
@@ -72,6 +72,9 @@ class Failover:
             if state.request.sampling.samples == 1:
                 self._placer.on_queue_full(at_fault)
             self._place(state, failure)
+        elif failure.needs_images and not state.decode_needs_images:
+            state.decode_needs_images = True
+            self.retry(state, failure, "images_needed", is_free=True)
         elif failure.is_nan and not state.had_nan:
             # A corrupt cached page or a transient hardware fault looks the same, so there is one retry.
             state.had_nan = True

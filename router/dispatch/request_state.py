@@ -97,6 +97,7 @@ class RequestState:
     has_output: bool = False
     waiting_since: float | None = None  # is set while no worker can take the request
     refused_by: set[Worker] = field(default_factory=set)  # workers whose queue was full
+    decode_needs_images: bool = False  # a decode worker has had to recompute them, so it now gets the files
 
     # `reset_retries` clears the remaining fields whenever the request has made progress.
     num_failures: int = 0
@@ -196,7 +197,7 @@ class RequestState:
         mode.
         """
         model = worker.model
-        if not self.adapter_is_in(model):
+        if not self.is_supported_by(model):
             return False
         if batch := self.pinned_batch:
             return batch.can_run_on(worker)
@@ -204,15 +205,21 @@ class RequestState:
         may_switch = not self.has_output and is_same_mode and model.has_same_text_handling(self.model)
         return may_switch or model.fingerprint == self.model.fingerprint
 
-    def adapter_is_in(self, model: ServedModel) -> bool:
-        """Returns whether the model has the request's LoRA adapter. The digest counts, not the name."""
+    def is_supported_by(self, model: ServedModel) -> bool:
+        """Returns whether the model has the request's LoRA adapter, and its image processor if it has images.
+
+        An adapter's digest counts, not its name.
+        """
+        if self.request.images and model.images != self.model.images:
+            return False
         return self.request.adapter is None or self.request.adapter in model.adapters.values()
 
     def describe_weights(self) -> str:
         """Names the weights and the adapter that the request must use, for an error message."""
         weights, adapter = f"the model {(self.pinned_batch or self.model).fingerprint}", self.request.adapter
         names = " or ".join(repr(name) for name, digest in self.model.adapters.items() if digest == adapter)
-        return f"{weights} with the adapter {names} ({adapter})" if adapter else weights
+        weights = f"{weights} with the adapter {names} ({adapter})" if adapter else weights
+        return f"{weights} on workers that take its images" if self.request.images else weights
 
     def fits_in(self, worker: Worker) -> bool:
         """Returns whether the worker's context holds the prompt, the output so far and one more token.

@@ -95,7 +95,15 @@ class ServingSet:
         known = _adapters_of([each for each in self.listed if each.boot])
         known |= _adapters_of([*self.partners, *self.unsplit_workers])
         for version in versions.values():
-            version.model = replace(version.model, adapters=known | version.own_adapters)
+            # Workers of an older release, or without a vision tower, pair with the others for text.
+            alike = (
+                each.model
+                for each in self.listed
+                if each.boot and each.model.version == version.model.version
+            )
+            specs = (*(each.model.images for each in version.prefills), *(each.images for each in alike))
+            images = next(filter(None, specs), None)
+            version.model = replace(version.model, adapters=known | version.own_adapters, images=images)
         return versions
 
     def narrowed_to(self, version: VersionKey) -> "ServingSet":

@@ -89,15 +89,20 @@ class Placer:
         return _oldest_model(self._serving_set(self.names.current_scope(scope)))
 
     def choose_model(
-        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+        self,
+        name: str | None = None,
+        chosen: ServedModel | None = None,
+        adapters: Collection[str] = (),
+        has_images: bool = False,
     ) -> ServedModel:
         """Implements `Backend.choose_model`."""
         serving = self._serving_set(self.names.resolve(name))
         if chosen and chosen.scope != serving.scope:
             chosen = None
-        if chosen and adapters:
-            capable = {key: each for key, each in serving.versions.items() if each.has_adapters(adapters)}
-            if capable and chosen.version not in capable:
+        if chosen and (adapters or has_images):
+            versions = (each for each in serving.versions.values() if each.model.images or not has_images)
+            capable = {each.model.version: each for each in versions if each.has_adapters(adapters)}
+            if capable and (chosen.version not in capable or (has_images and not chosen.images)):
                 return max(capable.values(), key=lambda each: len(each.decodes)).model
         if chosen and any(each.model.has_same_text_handling(chosen) for each in serving.versions.values()):
             return chosen
@@ -218,7 +223,7 @@ class Placer:
         match, policies = state.prefix_match, self._policies
 
         def is_eligible(worker: Worker) -> bool:
-            can_run = state.can_run_on(worker) if state.batch else state.adapter_is_in(worker.model)
+            can_run = state.can_run_on(worker) if state.batch else state.is_supported_by(worker.model)
             return can_run and has_queue_space(worker)
 
         prefills = list(filter(is_eligible, policies.prefill.shortlist(version.prefills, match)))

@@ -31,8 +31,8 @@ def cluster(servers, mini_lb, monkeypatch):
     prefill, decode = servers.worker("prefill"), servers.worker("decode")
     budgets, usage, create, add = [], [0], BodyBudget.__init__, BodyBudget.add
 
-    def record_budget(budget):
-        create(budget)
+    def record_budget(budget, *arguments):
+        create(budget, *arguments)
         budgets.append(budget)
 
     def record_usage(budget, *, unparsed_bytes, held_bytes):

@@ -15,6 +15,7 @@ from ..errors import ApiError
 from ..generation import GenerationBody, TemplateVariables, reasoning_field_advice
 from ..http.body import Fields
 from ..http.json_decoding import encode_exactly
+from ..images.sources import ImageSource, find_images
 from ..inputs.sampling_params import MAX_STOP_CHARS, MAX_STOP_STRINGS, Natural
 from .input_blocks import EffortConfig, InputMessage, Tagged, TextBlock, system_messages
 
@@ -136,6 +137,9 @@ class ConversationBody(GenerationBody, kw_only=True):
         '"thinking": {"type": "disabled"}', "output_config.effort"
     )
 
+    def image_sources(self) -> list[ImageSource]:
+        return list(find_images(self.messages, "messages"))
+
     def conversation(self) -> Conversation:
         messages = self._messages()
         choice = self.tool_choice.translate() if self.tool_choice else ToolChoice()
@@ -151,6 +155,7 @@ class ConversationBody(GenerationBody, kw_only=True):
             reasoning_budget=thinking.budget_tokens if thinking and thinking.type != "disabled" else None,
             continue_final_message=bool(messages[-1].text) and not messages[-1].calls,
             template_variables=self.chat_template_kwargs,
+            images=self.images,
         )
 
     def _last_effort(self) -> tuple[str, str | None]:

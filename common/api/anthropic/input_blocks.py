@@ -1,20 +1,22 @@
 """The schemas of a Messages request's messages and content blocks, and their translation into `Message`s.
 
-`body.py` calls `InputMessage.translate`. A block type that has no class here, such as an image, is refused by
+`body.py` calls `InputMessage.translate`. A block type that has no class here, such as audio, is refused by
 name when the body is parsed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from ..conversation.messages import Message, ToolCall, join_text
 from ..errors import ApiError
 from ..http.body import Fields
+from ..images.sources import ImagePart, ImageSource
 from .signature import reasoning_in
 
 # Claude Code begins its system prompt with this line. The line changes with each request, so it would make
 # the whole prompt miss the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
+_IMAGE_REFUSAL = "Could not process image: "
 
 
 class Tagged(Fields, tag_field="type", kw_only=True):
@@ -24,7 +26,7 @@ class Tagged(Fields, tag_field="type", kw_only=True):
     # On these words, Claude Code removes the block from its history and goes on. After any other error, the
     # block would stay there, and every later request of the session would fail too.
     refusal_prefixes: ClassVar[Mapping[str, str]] = {
-        "image": "Could not process image: ",
+        "image": _IMAGE_REFUSAL,
         "base64": "Could not process PDF: ",
     }
 
@@ -34,6 +36,26 @@ class TextBlock(Tagged, tag="text"):
 
     # The `anthropic` client adds `parsed_output` to a reply that it has parsed.
     without_effect: ClassVar[frozenset[str]] = Tagged.without_effect | {"citations", "parsed_output"}
+
+
+class Base64ImageSource(Tagged, tag="base64"):
+    data: str
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"media_type"})  # the file itself says that
+    refusal_prefixes: ClassVar[Mapping[str, str]] = {"file": _IMAGE_REFUSAL}
+
+
+class UrlImageSource(Tagged, tag="url"):
+    url: str
+
+
+class ImageBlock(Tagged, ImagePart, tag="image"):
+    source: Base64ImageSource | UrlImageSource
+
+    def image_source(self, param: str) -> ImageSource:
+        if isinstance(source := self.source, UrlImageSource):
+            return ImageSource(self.text, param, source.url, error_prefix=_IMAGE_REFUSAL)
+        return ImageSource(self.text, param, source.data, is_base64=True, error_prefix=_IMAGE_REFUSAL)
 
 
 class Citations(Fields):
@@ -46,7 +68,7 @@ class TextSource(Tagged, tag="text"):
 
 
 class ContentSource(Tagged, tag="content"):
-    content: str | list[TextBlock]
+    content: str | list[TextBlock | ImageBlock]
 
 
 class DocumentBlock(Tagged, tag="document"):
@@ -85,7 +107,7 @@ class ToolReferenceBlock(Tagged, tag="tool_reference"):
 
 class ToolResultBlock(Tagged, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock] = ""
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock] = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -120,6 +142,7 @@ class RedactedThinkingBlock(Tagged, tag="redacted_thinking"):
 
 Block = (
     TextBlock
+    | ImageBlock
     | DocumentBlock
     | SearchResultBlock
     | ToolResultBlock
@@ -127,10 +150,11 @@ Block = (
     | ThinkingBlock
     | RedactedThinkingBlock
 )
+_BlockWithText = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 _BLOCKS_BY_ROLE = {
     "system": (TextBlock,),
-    "user": (TextBlock, DocumentBlock, SearchResultBlock, ToolResultBlock),
-    "assistant": (TextBlock, ToolUseBlock, ThinkingBlock, RedactedThinkingBlock),
+    "user": (TextBlock, ImageBlock, DocumentBlock, SearchResultBlock, ToolResultBlock),
+    "assistant": (TextBlock, ImageBlock, ToolUseBlock, ThinkingBlock, RedactedThinkingBlock),
 }
 
 
@@ -154,7 +178,7 @@ class InputMessage(Fields):
         """Returns the entry as neutral messages. Each tool result is one, and comes before the text."""
         self._check(param)
         blocks = self.blocks
-        texts = [b.text for b in blocks if isinstance(b, TextBlock | DocumentBlock | SearchResultBlock)]
+        texts = [b.text for b in blocks if isinstance(b, _BlockWithText)]
         if self.role == "system":
             return system_messages(texts, param)
         if self.role == "user":
@@ -197,7 +221,7 @@ def system_messages(texts: list[str], param: str) -> list[Message]:
     return [Message("system", text, param=param)] if text else []
 
 
-def _text_of(content: str | list[TextBlock]) -> str:
+def _text_of(content: str | Sequence[TextBlock | ImageBlock]) -> str:
     return content if isinstance(content, str) else join_text(block.text for block in content)
 
 

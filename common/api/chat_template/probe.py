@@ -43,8 +43,10 @@ CONTINUED = ">"
 
 _ROLES = {"S": "system", "U": "user", "T": "tool"}
 _NUM_CALLS = {"C": 1, "P": 2, "E": 1, "B": 1, "R": 1, "X": 1}
+_SHAPE_WITH_ROLE = {"system": "SU", "user": "U", "assistant": "UAU", "tool": "UAT"}
 _TOOL_NAME = f"f{FIRST_SENTINEL - 1}"
 _EXTRA_SENTINEL = str(FIRST_SENTINEL - 2)
+_AROUND_IMAGE = str(FIRST_SENTINEL - 3), str(FIRST_SENTINEL - 4)
 _TOOL = {
     "type": "function",
     "function": {
@@ -77,6 +79,7 @@ class ChatTemplate:
         self._override = override
         self._sample_tools = [_TOOL] if has_tools else None
         self._findings: dict[object, bool] = {}
+        self._image_samples: dict[str, str] = {}  # by role
 
     @classmethod
     def of(
@@ -99,7 +102,7 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt. Raises a 400 if the template refuses its input."""
         return self._tokenizer.render_chat(
-            messages,
+            list(map(_with_text_as_part, messages)) if self._takes_only_parts else messages,
             template=self._override,
             tools=tools,
             continue_final_message=continues,
@@ -121,11 +124,21 @@ class ChatTemplate:
     def shows_name(self, role: str) -> bool:
         """Returns whether the template shows the `name` of a message with this role."""
         if ("name", role) not in self._findings:
-            shape = {"system": "SU", "user": "U", "assistant": "UAU", "tool": "UAT"}[role]
-            messages = self._sample(shape).messages
+            messages = self._sample(_SHAPE_WITH_ROLE[role]).messages
             next(each for each in messages if each["role"] == role)["name"] = _EXTRA_SENTINEL
             self._findings["name", role] = _EXTRA_SENTINEL in self._try_render(messages)
         return self._findings["name", role]
+
+    def shows_image(self, role: str, placeholder: str) -> bool:
+        """Returns whether the template writes the placeholder for an image part in a message of this role."""
+        prompt = self._render_image(role)
+        return prompt.count(placeholder) == 1 and all(each in prompt for each in _AROUND_IMAGE)
+
+    def text_around_image(self, placeholder: str) -> tuple[str, str]:
+        """Returns what the template writes before and after the placeholder of a user's image."""
+        between = self._render_image("user").partition(_AROUND_IMAGE[0])[2].rpartition(_AROUND_IMAGE[1])[0]
+        before, found, after = between.partition(placeholder)
+        return (before, after) if found else ("", "")
 
     def drops_inline_reasoning(self, opener: str, closer: str) -> bool:
         """Returns whether the template removes a reasoning section from the text of an earlier reply."""
@@ -208,6 +221,34 @@ class ChatTemplate:
     def _shows_tool_names(self) -> bool:
         return _TOOL_NAME in self._try_render(self._sample("U").messages)
 
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether the template loses a message's text unless it is in a list of parts, as LLaVA's does."""
+
+        def shows(message: Json) -> bool:
+            try:
+                return _EXTRA_SENTINEL in self._tokenizer.render_chat([message], template=self._override)
+            except ApiError:
+                return False
+
+        question = {"role": "user", "content": _EXTRA_SENTINEL}
+        return "image" in self.source and not shows(question) and shows(_with_text_as_part(question))
+
+    def _render_image(self, role: str) -> str:
+        """Returns the prompt of a sample in which a message of this role has an image between two texts."""
+        if role not in self._image_samples:
+            messages = self._sample(
+                "UCT" if role == "tool" and self.shows_calls else _SHAPE_WITH_ROLE[role]
+            ).messages
+            before, after = ({"type": "text", "text": each} for each in _AROUND_IMAGE)
+            next(each for each in messages if each["role"] == role)["content"] = [
+                before,
+                {"type": "image"},
+                after,
+            ]
+            self._image_samples[role] = self._try_render(messages)
+        return self._image_samples[role]
+
     def _shows(self, sample: _Sample, continues: bool = False) -> bool:
         prompt = self._try_render(sample.messages, continues=continues)
         has_tools = _TOOL_NAME in prompt or not self._shows_tool_names
@@ -265,6 +306,11 @@ def add_reasoning(message: Json, key: str | None, reasoning: str) -> None:
     elif reasoning:
         blocks = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
         message["content"] = blocks
+
+
+def _with_text_as_part(message: Json) -> Json:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _called_name(message: Json) -> str:

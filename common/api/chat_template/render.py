@@ -3,7 +3,7 @@
 `conversation/template.py` calls `render`. A conversation that the template shows whole gives the same
 prompt as transformers' `apply_chat_template`. Any other is adapted first, by `tool_definitions.py`,
 `tool_results.py` and `roles.py`. `placeholders.py` solves the two problems that no change to the messages
-can solve.
+can solve, and `images.py` places the images.
 """
 
 import json
@@ -13,7 +13,9 @@ from dataclasses import replace
 
 from ..conversation.messages import Conversation, Message, Tool, ToolCall
 from ..errors import ApiError
+from ..images.sources import without_markers
 from ..reasoning_formats.base import ReasoningFormat, TaggedReasoning
+from .images import TemplateImages
 from .placeholders import CallPreambles, MarkerEscaper
 from .probe import (
     ASSISTANT,
@@ -40,8 +42,12 @@ def render(
     tools: Sequence[Tool],
     template: ChatTemplate,
     reasoning_format: ReasoningFormat | None,
+    image_placeholder: str | None = None,
 ) -> str:
-    """Returns the prompt. Raises a 400 that names a message if the template cannot be made to show it."""
+    """Returns the prompt. Raises a 400 that names a message if the template cannot be made to show it.
+
+    For a conversation with images, `image_placeholder` is what the template writes for one.
+    """
     thinking, continues = thinking_options(conversation, template), conversation.continues
     starts_reply = conversation.add_generation_prompt
     definitions, instructions = present_tools(tools, template)
@@ -57,15 +63,22 @@ def render(
         _template_message(each, i < last_answer, template, escaper, preambles)
         for i, each in enumerate(messages)
     ]
+    variables, images = thinking.variables, image_placeholder and TemplateImages(template, image_placeholder)
+    if images:
+        inputs = images.to_parts(inputs)
+        definitions, variables = images.hide_placeholders((definitions, variables))
     try:
-        prompt = template.render(inputs, definitions, thinking.variables, continues, starts_reply)
+        prompt = template.render(inputs, definitions, variables, continues, starts_reply)
     except ApiError as error:
         # transformers refuses to continue a text that the template reformats, as Qwen3's does with reasoning.
         if not (continues and len(inputs) > 1 and tags):
             raise ApiError(error.status, str(error), conversation.param) from None
-        prompt = template.render(inputs[:-1], definitions, thinking.variables)
-        prompt = _with_unfinished_reply(prompt, messages[-1].text, tags.opener)
+        prompt = template.render(inputs[:-1], definitions, variables)
+        reply = images.hide_placeholders(messages[-1].text) if images else messages[-1].text
+        prompt = _with_unfinished_reply(prompt, reply, tags.opener)
+    prompt = images.to_markers(prompt, conversation.param) if images else prompt
     prompt = preambles.insert_into(escaper.unescape(prompt))
+    prompt = images.finish(prompt, conversation) if images else prompt
     if is_probed:
         _check_nothing_lost(paired, prompt, tags)
     if thinking.closes_reasoning and reasoning_format and starts_reply and not continues:
@@ -154,7 +167,7 @@ def _check_nothing_lost(
     """
     positions: dict[str, int] = {}
     for message in messages:
-        text = message.text
+        text = without_markers(message.text, " ")
         if message.role == "assistant" and reasoning_format:
             text = text.rpartition(reasoning_format.closer)[2]
         if not (words := _WORD.findall(text[-_CHECKED_CHARS:])):

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..images.sources import MARKER_EDGE, RequestImages
+
 MAX_MESSAGES = 16_384
 
 
@@ -26,7 +28,7 @@ class Message:
     """One message. An assistant's message is one whole reply: its reasoning, its text and its tool calls."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    text: str = ""
+    text: str = ""  # has a marker for each image; see `images/sources.py`
     reasoning: str | None = None
     calls: Sequence[ToolCall] = ()
     call_id: str | None = None  # on a tool's result, the call that it answers
@@ -71,6 +73,7 @@ class Conversation:
     add_generation_prompt: bool = True  # False ends the prompt without opening the assistant's turn
     template_variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
     documents: Sequence[Mapping[str, str]] = ()  # for the template's variable of that name
+    images: RequestImages = field(default_factory=RequestImages, compare=False)
     param: str = "messages"
 
     @property
@@ -91,5 +94,10 @@ class Conversation:
 
 
 def join_text(parts: Iterable[str]) -> str:
-    """Joins the text parts of one message, in the same way for every API."""
-    return "\n".join(parts)
+    """Joins the parts of one message, in the same way for every API. No line break is put beside an image."""
+    pieces: list[str] = []
+    for part in parts:
+        if pieces and not (pieces[-1].endswith(MARKER_EDGE) or part.startswith(MARKER_EDGE)):
+            pieces.append("\n")
+        pieces.append(part)
+    return "".join(pieces)

@@ -11,6 +11,7 @@ from ..chat_template import deepseek_v32
 from ..chat_template.probe import ChatTemplate
 from ..chat_template.render import render
 from ..errors import ApiError
+from ..images.prompt import layout_of
 from ..reasoning_formats.base import ReasoningFormat
 from ..reasoning_formats.registry import REASONING_FORMATS, detect_reasoning_format
 from ..tool_formats.base import ToolFormat
@@ -39,7 +40,8 @@ def render_conversation(
     reasoning_format = reasoning_format or REASONING_FORMATS.get(
         detect_reasoning_format(template.source) or ""
     )
-    return render(_with_documents(conversation, template), tools, template, reasoning_format)
+    placeholder = layout_of(model).placeholder if conversation.images.by_marker else None
+    return render(_with_documents(conversation, template), tools, template, reasoning_format, placeholder)
 
 
 def _with_documents(conversation: Conversation, template: ChatTemplate) -> Conversation:

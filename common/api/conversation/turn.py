@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..backend import ServedModel
 from ..errors import ApiError
-from ..inputs.prompt import TokenizeOptions, tokenize_prompt, within_text_limit
+from ..images.prompt import Tokenized, tokenize_with_images
+from ..inputs.prompt import TEMPLATED_PROMPT, TokenizeOptions
 from ..parsers.answer_parser import ParserSettings
 from ..reasoning_formats.base import ReasoningFormat, ReasoningSection, TaggedReasoning
 from ..structured_output.fields import StructuredOutput
@@ -23,7 +24,7 @@ from .template import render_conversation
 class Turn(NamedTuple):
     """What the engine and the output parsers need for one reply."""
 
-    tokens: list[int]
+    prompt: Tokenized
     grammar: str | None
     kept_tokens: frozenset[int]  # special tokens that stay in the text, because a parser looks for them
     parsers: ParserSettings | None  # None if the reply is plain text
@@ -37,8 +38,10 @@ def render_prompt(conversation: Conversation, model: ServedModel) -> str:
 
 def count_prompt_tokens(conversation: Conversation, model: ServedModel) -> int:
     """Counts the prompt's tokens, which may exceed the context length."""
-    text = within_text_limit(model, render_prompt(conversation, model), conversation.param)
-    return len(model.tokenizer.encode(text, add_special_tokens=False))
+    text, param = render_prompt(conversation, model), conversation.param
+    return len(
+        tokenize_with_images(conversation.images, model, text, param, TEMPLATED_PROMPT, must_fit=False).tokens
+    )
 
 
 def prepare_turn(
@@ -53,7 +56,7 @@ def prepare_turn(
     """Builds the turn whose text must match `structure`. It blocks while a grammar is checked."""
     formats = model_formats(model)
     text = _render(conversation, model, formats)
-    tokens = tokenize_prompt(model, text, conversation.param, tokenize)
+    prompt = tokenize_with_images(conversation.images, model, text, conversation.param, tokenize)
 
     # The template may already have opened or closed the reasoning section, which the parser must know.
     continued = conversation.messages[-1].text if conversation.continues else ""
@@ -74,7 +77,7 @@ def prepare_turn(
     kept_tokens = {token for content, token in model.tokenizer.added_tokens.items() if content in markers}
     budget = conversation.budget_within(max_tokens, model.context_length)
     return Turn(
-        tokens,
+        prompt,
         _grammar(conversation, model, structure.constraint, formats.tools, reasoning, budget),
         structure.kept_tokens | kept_tokens,
         parsers if reasoning or tool_format else None,

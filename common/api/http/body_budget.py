@@ -3,22 +3,26 @@
 The first `LARGE_BODY_BYTES` of a body are free, so a small request never waits. Beyond that, a body is
 charged for the bytes that have arrived, and is read further only while the budget could hold all its
 remaining bytes. So the body that was read last can always finish, a short body can overtake longer ones, and
-a client that announces 16 MiB but sends nothing holds nothing. TCP flow control holds back the clients that
+a client that announces 64 MiB but sends nothing holds nothing. TCP flow control holds back the clients that
 wait.
+
+Images have a budget of their own, because a few of them outweigh thousands of text prompts. Once a body has
+been parsed, the bytes of its images move there.
 """
 
 import asyncio
 import contextlib
 import io
 import mmap
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 
 from ..errors import ApiError
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 64 * 2**20
+MAX_TEXT_BODY_BYTES = 16 * 2**20  # a body without its images
 LARGE_BODY_BYTES = 2**17
 BODY_TIMEOUT_S = 120.0
-MAX_UNPARSED_BYTES = 32 * 2**20  # covers bodies that are arriving, or waiting to be parsed and tokenised
+MAX_UNPARSED_BYTES = 96 * 2**20  # covers bodies that are arriving, or waiting to be parsed and tokenised
 MAX_HELD_BYTES = 256 * 2**20  # also covers the bodies of queued and running requests
 # While another body waits for the budget, a body that holds part of it must arrive at this rate.
 MIN_BYTES_PER_S = 2**16
@@ -28,7 +32,8 @@ RATE_WINDOW_S = 4.0
 class BodyBudget:
     """The byte counts of one server's large bodies."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_image_bytes: int = 0) -> None:
+        self.max_image_bytes, self.image_bytes = max_image_bytes, 0
         # Parsing and tokenising can take 300 times a body's size in memory, so large bodies do it one at a
         # time. The others wait on the event loop, and so take no thread away from small requests.
         self.parse_lock = asyncio.Lock()
@@ -63,12 +68,13 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
-        self._unparsed_bytes = self._held_bytes = 0
+        self._unparsed_bytes = self._held_bytes = self._image_bytes = 0
         self._holds_parse_lock = self._has_waited = self._is_waiting = self._has_waited_in_window = False
         self._rate_check: asyncio.TimerHandle | None = None
 
     def __exit__(self, *_: object) -> None:
         self.finish_parsing(weight=0)
+        self._budget.image_bytes -= self._image_bytes
 
     async def read(self, chunks: AsyncIterable[bytes], content_length: int | None) -> bytes:
         """Reads the whole body, waiting for the budget where necessary.
@@ -106,6 +112,33 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         """Waits until no other large body is being parsed. A small body does not wait."""
         if self._unparsed_bytes:
             self._holds_parse_lock = await self._budget.parse_lock.acquire()
+
+    @contextlib.asynccontextmanager
+    async def without_parse_lock(self) -> AsyncIterator[None]:
+        """Lets other large bodies be parsed while this request waits for the network."""
+        had_lock, self._holds_parse_lock = self._holds_parse_lock, False
+        if had_lock:
+            self._budget.parse_lock.release()
+        yield
+        if had_lock:
+            await self.acquire_parse_lock()
+
+    def charge_images(self, num_bytes: int, *, from_body_bytes: int = 0) -> None:
+        """Counts memory that images hold until the response ends. Raises a 429 or a 413 if there is none.
+
+        `from_body_bytes` of it were counted as the body's so far.
+        """
+        budget = self._budget
+        if budget.image_bytes + num_bytes > budget.max_image_bytes:
+            limit = f"{budget.max_image_bytes / 10**6:g} MB (--image-memory-mb)"
+            if self._image_bytes + num_bytes > budget.max_image_bytes:
+                raise ApiError(413, f"the request's images need more than the server's {limit}")
+            raise ApiError(429, f"the images of open requests have filled the server's {limit}; try again")
+        budget.image_bytes += num_bytes
+        self._image_bytes += num_bytes
+        if moved_bytes := min(from_body_bytes, self._held_bytes):
+            self._held_bytes -= moved_bytes
+            budget.add(unparsed_bytes=0, held_bytes=-moved_bytes)
 
     async def charge_stored_input(self, num_bytes: int) -> None:
         """Counts the items that a request reads from the response store as if its body had held them."""
@@ -168,6 +201,12 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
                 f"other large requests have left no room for this body in {BODY_TIMEOUT_S:g} s; try again",
             )
         return ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s")
+
+
+def check_text_size(num_bytes: int) -> None:
+    if num_bytes > MAX_TEXT_BODY_BYTES:
+        limit = f"the limit of {MAX_TEXT_BODY_BYTES} bytes, apart from its images"
+        raise ApiError(413, f"the body is larger than {limit}")
 
 
 def _check_size(num_bytes: int) -> None:

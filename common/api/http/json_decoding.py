@@ -14,6 +14,8 @@ import msgspec
 
 from ..errors import ApiError
 from ..text.token_ids import MAX_SHARED_TOKEN_ID, shared_token_id
+from .body_budget import LARGE_BODY_BYTES, check_text_size
+from .long_strings import lift_long_strings
 
 MAX_NESTING = 64  # OpenAI allows a schema 10 levels of objects, and each can take 5 levels of JSON
 MAX_CONTAINERS = 2**18
@@ -41,13 +43,20 @@ class JsonBudget:
         self._containers = self._keys = self._strings = self._values = self._floats = 0
         self._max_values = MAX_VALUES_WITH_TOKEN_IDS
         self._is_large = False
+        self._lifted_strings: dict[str, str] = {}
 
     def parse_body(self, body: bytes) -> dict[str, Any]:
         """Parses a body that must be a JSON object."""
         too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
+        encoding = json.detect_encoding(body)
+        if len(body) > LARGE_BODY_BYTES and encoding.startswith("utf-8"):
+            body, self._lifted_strings = lift_long_strings(body)
+        check_text_size(len(body))
         self._is_large = len(body) > _LARGE_TEXT_CHARS
         try:
-            value = self._parse(body.decode(json.detect_encoding(body), "surrogatepass"))
+            value = self._parse(body.decode(encoding, "surrogatepass"))
+            if self._lifted_strings:
+                raise ValueError("a string is followed by other text")
         except RecursionError:
             raise ApiError(400, too_deep) from None
         except ValueError as error:
@@ -100,7 +109,9 @@ class JsonBudget:
             text, parse_float=self._parse_float, parse_int=self._parse_int if self._is_large else None
         )
 
-    def _parse_float(self, text: str) -> float:
+    def _parse_float(self, text: str) -> float | str:
+        if text in self._lifted_strings:
+            return self._lifted_strings.pop(text)
         self._charge_floats(1 + len(text) // _CHARS_PER_FLOAT)
         return float(text)
 
@@ -192,7 +203,10 @@ def restore_schema_numbers(fields: dict[str, Any], body: bytes) -> None:
     if not (names := [name for name in holders if _may_hold_schema(name, fields.get(name))]):
         return
     try:
-        texts = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, msgspec.Raw])
+        encoding = json.detect_encoding(body)
+        texts = msgspec.json.decode(
+            body if encoding == "utf-8" else body.decode(encoding), type=dict[str, msgspec.Raw]
+        )
     except (msgspec.DecodeError, UnicodeDecodeError):
         return  # the body holds NaN or Infinity, which the validation of that field will report
     for name in names:

@@ -22,6 +22,7 @@ from ...protocol.engine import (
     Scoring,
     Submit,
 )
+from ...protocol.images import PromptImage
 from ..backend import ServedModel
 from ..errors import ApiError
 from ..http.body import Fields
@@ -137,6 +138,7 @@ def make_prompt(
     rid: str,
     tokens: list[int],
     handoff: Export | Import | None,
+    images: tuple[PromptImage, ...] = (),
 ) -> Prompt:
     """Builds one `Prompt`. Raises a 400 if its token limit or its logprobs do not fit."""
     scoring = _scoring(inputs, len(tokens))
@@ -152,7 +154,7 @@ def make_prompt(
     end_of_turn = () if inputs.fields.ignore_eos else inputs.end_of_turn
     return Prompt(
         rid=rid,
-        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id),
+        submit=Submit(secrets.token_hex(16), tokens, sampling, handoff, shared_id=shared.id, images=images),
         limit=min(limit, 1) if is_prefill_half else limit,
         stops=NO_STOPS if is_prefill_half else shared.stops,
         parsers=inputs.parsers,

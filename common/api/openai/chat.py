@@ -23,6 +23,7 @@ from ..errors import ApiError
 from ..generation import TemplateVariables, reasoning_field_advice
 from ..http.body import Fields
 from ..http.json_encoding import HOLE
+from ..images.sources import ImageSource, find_images, without_markers
 from ..inputs.sampling_params import FieldValue, Natural
 from ..text.output_processor import Finish, SampleOutput
 from .base import Choice, NumTopLogprobs, OpenAiBody, OpenAiRequest
@@ -100,6 +101,9 @@ class ChatBody(OpenAiBody, kw_only=True):
             return FieldValue("thinking.budget_tokens", self.thinking.budget_tokens)
         return FieldValue("reasoning.max_tokens", self.reasoning.max_tokens if self.reasoning else None)
 
+    def image_sources(self) -> list[ImageSource]:
+        return list(find_images(self.messages, "messages"))
+
     def conversation(self) -> Conversation:
         reasoning, thinking = self.reasoning or ReasoningOptions(), self.thinking
         variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
@@ -122,6 +126,7 @@ class ChatBody(OpenAiBody, kw_only=True):
             add_generation_prompt=self.add_generation_prompt,
             template_variables=variables | (self.chat_template_kwargs or {}),
             documents=self.documents or (),
+            images=self.images,
         )
 
 
@@ -152,8 +157,9 @@ class ChatRequest(OpenAiRequest):
         if conversation.reasoning_budget and conversation.budget_within(limit.value, model.context_length):
             _check_budget_is_enforceable(model, body.reasoning_budget.param)
         last_message = conversation.messages[-1]
+        is_echoed = body.echo and last_message.role == "assistant"
         self._style = MessageStyle(
-            echoed_text=last_message.text if body.echo and last_message.role == "assistant" else "",
+            echoed_text=without_markers(last_message.text) if is_echoed else "",
             shows_reasoning=body.include_reasoning and not (body.reasoning and body.reasoning.exclude),
             streams_reasoning=body.stream_reasoning,
         )

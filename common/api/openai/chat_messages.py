@@ -4,12 +4,13 @@ Agents send replies back as their client library stored them, and a history may 
 So these schemas accept the bookkeeping that common clients add, and each of their names for reasoning.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from ..conversation.messages import Message, ToolCall, join_text
 from ..errors import ApiError
 from ..http.body import Fields
+from ..images.sources import Detail, ImagePart, ImageSource
 
 # Clients and gateways put these fields on messages, parts, calls and tools. None of them is input to a model.
 BOOKKEEPING = frozenset(
@@ -39,6 +40,33 @@ class InputTextPart(TextPart, tag="input_text"):
 
 class OutputTextPart(TextPart, tag="output_text"):
     """An assistant's text under its name in the Responses API."""
+
+
+class ImageUrl(Fields):
+    url: str
+    detail: Detail = "auto"
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"format", "mime_type"})  # the file itself says that
+
+
+class ImageUrlPart(_Part, ImagePart, tag="image_url"):
+    image_url: str | ImageUrl
+    detail: Detail = "auto"
+
+    implied_by: ClassVar[str | None] = "image_url"
+    # vLLM takes a `uuid` in place of the image's hash, which this server always computes.
+    without_effect: ClassVar[frozenset[str]] = _Part.without_effect | {"uuid"}
+    unsupported_field_defaults: ClassVar[Mapping[str, object]] = {"modalities": "image"}
+
+    def image_source(self, param: str) -> ImageSource:
+        given = ImageUrl(self.image_url) if isinstance(self.image_url, str) else self.image_url
+        return ImageSource(
+            self.text, param, given.url, self.detail if given.detail == "auto" else given.detail
+        )
+
+
+class InputImagePart(ImageUrlPart, tag="input_image"):
+    """An image under its name in the Responses API."""
 
 
 class RefusalPart(_Part, tag="refusal"):
@@ -75,6 +103,8 @@ _ContentPart = (
     TextPart
     | InputTextPart
     | OutputTextPart
+    | ImageUrlPart
+    | InputImagePart
     | RefusalPart
     | ThinkingPart
     | ReasoningPart
@@ -160,9 +190,9 @@ class ChatMessage(Fields):
         """Returns the message's text. A refusal is text that the assistant wrote, so it is included."""
         parts = [self.content] if self.content and isinstance(self.content, str) else self.content or []
         texts = [
-            part if isinstance(part, str) else part.text if isinstance(part, TextPart) else part.refusal
+            part if isinstance(part, str) else part.refusal if isinstance(part, RefusalPart) else part.text
             for part in parts
-            if isinstance(part, str | TextPart | RefusalPart)
+            if isinstance(part, str | TextPart | ImageUrlPart | RefusalPart)
         ]
         return join_text([*texts, self.refusal] if self.refusal and self.refusal not in texts else texts)
 

@@ -192,6 +192,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
             reasoning_effort=self.reasoning.effort or None,
             effort_param="reasoning.effort",
             template_variables=variables | (self.chat_template_kwargs or {}),
+            images=self.images,
             param="input",
         )
 

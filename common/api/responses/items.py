@@ -13,6 +13,7 @@ from msgspec import Meta
 from ..conversation.messages import Message, ToolCall, join_text
 from ..errors import ApiError
 from ..http.body import Fields, parse
+from ..images.sources import Detail, ImagePart, ImageSource
 
 _ENCODED_REASONING_PREFIX = "twostroke."
 
@@ -51,7 +52,20 @@ class Refusal(Fields, kw_only=True, tag_field="type", tag="refusal"):
         return self.refusal
 
 
-Content = str | list[TextPart | InputText | OutputText | Refusal]
+class InputImage(Fields, ImagePart, kw_only=True, tag_field="type", tag="input_image"):
+    image_url: str
+    detail: Detail = "auto"
+
+    without_effect: ClassVar[frozenset[str]] = frozenset({"prompt_cache_breakpoint", "cache_control", "id"})
+    advice_for_fields: ClassVar[Mapping[str, str]] = {
+        "file_id": "this server stores no files, so give `image_url`"
+    }
+
+    def image_source(self, param: str) -> ImageSource:
+        return ImageSource(self.text, param, self.image_url, self.detail)
+
+
+Content = str | list[TextPart | InputText | OutputText | InputImage | Refusal]
 
 
 class _Item(Fields, kw_only=True, tag_field="type", omit_defaults=True):

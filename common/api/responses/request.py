@@ -7,7 +7,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -20,6 +20,7 @@ from ..errors import ApiError
 from ..generation import GenerationRequest
 from ..http.json_decoding import encode_exactly
 from ..http.json_encoding import DONE, VALUES_PER_SLICE, Slices, json_slices, to_json
+from ..images.sources import ImageSource, find_images
 from ..inputs.request import EventWriter
 from ..inputs.sampling_params import FieldValue
 from ..openai.token_details import TokenDetails
@@ -40,15 +41,27 @@ class LoadedBody(NamedTuple):
     body: ResponsesBody
     stored: StoredInput
     store: ResponseStore
+    history: Sequence[Item]
+    own_items: Sequence[Item]  # the request's `input`, with each reference replaced by its item
+
+    @classmethod
+    def of(cls, body: ResponsesBody, stored: StoredInput, store: ResponseStore) -> Self:
+        """Parses the stored items, which is slow if they are large."""
+        history = parse_stored_items(stored.history, "previous_response_id") if stored.history else []
+        referenced = iter(
+            parse_stored_items(stored.referenced.values(), "input") if stored.referenced else ()
+        )
+        own_items = [next(referenced) if isinstance(item, ItemReference) else item for item in body.items]
+        return cls(body, stored, store, history, own_items)
+
+    def image_sources(self) -> list[ImageSource]:
+        earlier = (each._replace(param="previous_response_id") for each in find_images(self.history, ""))
+        return [*earlier, *find_images(self.own_items, "input")]
 
     def conversation(self, model: ServedModel) -> Conversation:
         """Returns the stored history followed by the request's own input, truncated if the request asks."""
-        body, stored = self.body, self.stored
-        history = parse_stored_items(stored.history, "previous_response_id")
-        referenced = iter(parse_stored_items(stored.referenced.values(), "input"))
-        items: list[tuple[Item, str]] = [(item, "previous_response_id") for item in history]
-        for index, item in enumerate(body.items):
-            items.append((next(referenced) if isinstance(item, ItemReference) else item, f"input[{index}]"))
+        body, items = self.body, [(item, "previous_response_id") for item in self.history]
+        items += ((item, f"input[{index}]") for index, item in enumerate(self.own_items))
         conversation = body.conversation(translate_items(items))
         if body.truncation == "auto":
             return truncate(conversation, model, body.max_output_tokens)

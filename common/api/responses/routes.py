@@ -4,6 +4,8 @@
 routes in `common/api/routes.py`, which calls `load_body`.
 """
 
+import asyncio
+
 from fastapi import FastAPI, Request, Response
 
 from ..http.middleware import body_lease
@@ -11,6 +13,8 @@ from .body import ResponsesBody
 from .items import ItemReference
 from .request import LoadedBody
 from .store.responses import ResponseStore
+
+_MAX_INLINE_BYTES = 32_768  # more stored items than this are parsed on a thread
 
 
 async def load_body(request: Request, body: ResponsesBody) -> LoadedBody:
@@ -21,7 +25,9 @@ async def load_body(request: Request, body: ResponsesBody) -> LoadedBody:
     if body.store and request.scope["path"] == "/v1/responses":
         await store.check_writable()
     await body_lease(request).charge_stored_input(stored.num_bytes)
-    return LoadedBody(body, stored, store)
+    if stored.num_bytes > _MAX_INLINE_BYTES:
+        return await asyncio.to_thread(LoadedBody.of, body, stored, store)
+    return LoadedBody.of(body, stored, store)
 
 
 def add_store_routes(app: FastAPI, store: ResponseStore) -> None:

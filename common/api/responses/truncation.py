@@ -7,7 +7,8 @@ from ..backend import ServedModel
 from ..conversation.messages import Conversation
 from ..conversation.turn import render_prompt
 from ..errors import ApiError
-from ..inputs.prompt import prompt_tokens
+from ..images.prompt import tokenize_with_images
+from ..inputs.prompt import TEMPLATED_PROMPT
 
 _DEFAULT_ANSWER_SHARE = 8  # without a token limit, an eighth of the context is kept free for the answer
 
@@ -39,8 +40,12 @@ def truncate(conversation: Conversation, model: ServedModel, max_output_tokens: 
     def fits(start: int) -> bool:
         text = render_prompt(starting_at(start), model)
         try:
-            tokens = prompt_tokens(model, text, conversation.param, add_special_tokens=False)
-        except ApiError:  # the text exceeds the context
+            tokens = tokenize_with_images(
+                conversation.images, model, text, conversation.param, TEMPLATED_PROMPT
+            ).tokens
+        except ApiError as error:
+            if error.param != conversation.param:  # an image or an option is at fault, and not the length
+                raise
             return False
         # With --allow-auto-truncate, a text that is too long comes back one token short of the context.
         return len(tokens) <= min(max_prompt_tokens, model.context_length - 2)

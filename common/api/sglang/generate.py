@@ -7,6 +7,7 @@ set.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import UNSET, Meta, Raw, UnsetType
@@ -27,8 +28,10 @@ from ..http.json_encoding import (
     template,
     to_json,
 )
+from ..images.prompt import Tokenized, insert_images
+from ..images.sources import ImageSource, RequestImages
 from ..inputs.bootstrap_fields import Hosts, Ports, Rooms, handoffs
-from ..inputs.prompt import CacheSalt, Rid, as_batch, batch_tokens, check_vocabulary, per_prompt
+from ..inputs.prompt import CacheSalt, Input, Rid, as_batch, check_vocabulary, per_prompt, prompt_tokens
 from ..inputs.request import ApiRequest, EventWriter, LoraPath
 from ..inputs.sampling_params import (
     FieldValue,
@@ -44,6 +47,7 @@ from ..structured_output.sandbox import sandbox_cpu_s
 from ..text.output_processor import Finish, SampleOutput
 from ..text.stop_checker import SearchBudget
 from ..text.tokenizer import Tokenizer
+from .image_data import ImageData, image_sources, markers_by_prompt
 
 _MAX_COPIED_BYTES = 2**18  # an event that repeats more logprobs than this is written in slices
 
@@ -203,9 +207,11 @@ class SamplingParams(SamplingFields, kw_only=True):
     keeps_null: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})  # as in SGLang, null means no limit
 
 
-class GenerateBody(Fields, kw_only=True):
+class GenerateBody(Fields, kw_only=True, dict=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: ImageData | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None
     stream: bool = False
     rid: Rid | list[Rid] | None = None
@@ -234,6 +240,14 @@ class GenerateBody(Fields, kw_only=True):
         "return_routed_experts": False,
         "routed_experts_start_len": 0,
     }
+    absent_if_empty: ClassVar[frozenset[str]] = frozenset({"image_data"})
+
+    @cached_property
+    def images(self) -> RequestImages:
+        return RequestImages(self.mm_processor_kwargs or {})
+
+    def image_sources(self) -> list[ImageSource]:
+        return [source for group in image_sources(self.image_data) for source in group]
 
     @property
     def needs_grammar_check(self) -> bool:
@@ -267,8 +281,8 @@ class GenerateRequest(ApiRequest):
             rids = [f"{rids}_{index}" for index in range(count)]
         samplings = _sampling_inputs(body, model, count)
         choices = sum(sampling.fields.n for sampling, _ in samplings)
-        for tokens, (sampling, shared), scoring, start, rid, handoff in zip(
-            batch_tokens(model, inputs, is_batch, param),
+        for (tokens, images), (sampling, shared), scoring, start, rid, handoff in zip(
+            _tokenized(body, model, inputs, is_batch, param),
             samplings,
             _scorings(body, model, count),
             per_prompt(body.logprob_start_len, count, "logprob_start_len"),
@@ -278,7 +292,7 @@ class GenerateRequest(ApiRequest):
         ):
             if scoring:
                 sampling = replace(sampling, scoring=scoring, shown_from=_shown_from(start, len(tokens)))
-            self._add(make_prompt(model, sampling, shared, rid, tokens, handoff), count)
+            self._add(make_prompt(model, sampling, shared, rid, tokens, handoff, images), count)
         self._style = OutputStyle(
             model.tokenizer,
             is_list=is_batch or choices > 1,
@@ -296,6 +310,19 @@ class GenerateRequest(ApiRequest):
 
     def output_id(self, output: SampleOutput) -> str:
         return output_id(output)
+
+
+def _tokenized(
+    body: GenerateBody, model: ServedModel, inputs: list[Input], is_batch: bool, param: str
+) -> list[Tokenized]:
+    prompts = []
+    for index, markers in enumerate(markers_by_prompt(body.image_data, len(inputs), is_batch)):
+        prompt, name = inputs[index], f"{param}[{index}]" if is_batch else param
+        if markers:
+            prompts.append(insert_images(body.images, model, prompt, markers, name))
+        else:
+            prompts.append(Tokenized(prompt_tokens(model, prompt, name)))
+    return prompts
 
 
 def _sampling_inputs(

@@ -10,7 +10,8 @@ from ..conversation.turn import render_prompt
 from ..errors import ApiError
 from ..http.body import Fields
 from ..http.json_encoding import Slices, json_array, json_ids, json_list, json_string, ranges
-from ..inputs.prompt import as_batch, check_vocabulary, truncated_tokens, within_text_limit
+from ..images.prompt import tokenize_with_images
+from ..inputs.prompt import as_batch, check_vocabulary
 from ..openai.chat import ChatBody, ChatMessages
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
@@ -48,13 +49,10 @@ def tokenize(body: TokenizeBody, model: ServedModel) -> dict[str, Any]:
         param, texts = "prompt", cast(list[str], inputs)
         _check_size(sum(map(len, texts)), MAX_TOKENIZE_CHARS, "characters", param)
     options = body.tokenize_options(adds_special_tokens_by_default=not body.messages)
-    if options.truncate_prompt_tokens is None:
-        texts = [within_text_limit(model, text, param) for text in texts]
-        lists = [
-            model.tokenizer.encode(text, add_special_tokens=options.add_special_tokens) for text in texts
-        ]
-    else:
-        lists = [truncated_tokens(model, text, param, options) for text in texts]
+    lists = [
+        tokenize_with_images(body.images, model, text, param, options, must_fit=False).tokens
+        for text in texts
+    ]
     reply = {
         "tokens": _one_or_all(map(json_ids, lists), is_batch),
         "count": list(map(len, lists)) if is_batch else len(lists[0]),

@@ -20,7 +20,6 @@ from ..http.drain import Drainer
 from ..http.middleware import AuthMiddleware
 from ..http.request_log import RequestLog
 from ..inputs.bootstrap_fields import MODEL_HEADER
-from ..responses.store.responses import ResponseStore
 from ..status_routes import GenerationProbe, add_status_routes, flush_all
 from ..text.tokenizer import Tokenizer
 from ..timeouts import with_timeouts
@@ -69,7 +68,7 @@ def create_worker_app(
         timed,
         drainer,
         request_log,
-        ResponseStore(settings),
+        settings,
         backend.stay_connected,
         backend.metrics,
         check_readiness,

@@ -115,7 +115,11 @@ class EngineBackend:
         return self._model
 
     def choose_model(
-        self, name: str | None = None, chosen: ServedModel | None = None, adapters: Collection[str] = ()
+        self,
+        name: str | None = None,
+        chosen: ServedModel | None = None,
+        adapters: Collection[str] = (),
+        has_images: bool = False,
     ) -> ServedModel:
         return self.model()
 

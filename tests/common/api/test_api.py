@@ -250,8 +250,8 @@ def test_a_body_that_goes_to_a_thread_gives_the_same_result(server, engine, size
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "robot", "messages[0].role"),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "image_url",
+            {"messages": [{"role": "user", "content": [{"type": "video_url"}]}]},
+            "video_url",
             "messages[0].content[0].type",
         ),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 300}]}, str(CONTEXT_LENGTH), "messages"),

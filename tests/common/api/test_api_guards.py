@@ -57,7 +57,10 @@ from twostroke.common.protocol.engine import MAX_PROMPT_LOGPROBS, MAX_SAMPLES, M
         (GENERATE, {"sampling_params": {"do_sample": False}}, "not supported", "sampling_params.do_sample"),
         (COMPLETIONS, {"stop": [[]] * MAX_CONTAINERS}, MAX_CONTAINERS, None),
         (COMPLETIONS, {"prompt": "\\", "stop": [{}] * MAX_CONTAINERS}, MAX_CONTAINERS, None),
-        *((GENERATE, {name: "x"}, "not supported", name) for name in ("image_data", "session_params")),
+        *(
+            (GENERATE, {name: "x"}, "not supported", name)
+            for name in ("audio_data", "video_data", "session_params")
+        ),
     ],
 )
 def test_invalid_requests_are_refused(front, route, fields, cause, param):

@@ -47,5 +47,9 @@ FAMILIES = tuple(_FILES)
 
 def real_template(family: str) -> str:
     """Return the Jinja source of the chat template of one of the `FAMILIES`."""
-    path = distribution("trl").locate_file(f"trl/chat_templates/{_FILES[family]}.jinja")
+    return template_file(_FILES[family])
+
+
+def template_file(name: str) -> str:
+    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
     return path.read_text(encoding="utf-8")

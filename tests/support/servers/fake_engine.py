@@ -33,6 +33,8 @@ from twostroke.common.protocol.engine import (
     encode,
     new_boot_id,
 )
+from twostroke.common.protocol.image_files import ImageFileReceiver
+from twostroke.common.protocol.images import ImageFile
 from twostroke.common.protocol.worker_info import WorkerInfo
 from twostroke.engine.kv_cache.events import KvEventPublisher
 from twostroke.engine.kv_cache.page_pool import PagePool
@@ -103,6 +105,7 @@ class FakeEngine:
         self.switch_refusal = None  # refuses any role but its first with this
         self.frozen = False  # reads nothing, as a stopped process would
         self.submits = []
+        self.image_files = []
         self.refusals = []
         self.cancels = []
         self.sample_cancels = []  # request id and sample
@@ -110,6 +113,7 @@ class FakeEngine:
         self.holds_drain = {}  # client: what its last ping said
         self._positions = collections.defaultdict(itertools.count)
         self._open_samples = {}
+        self._image_files = ImageFileReceiver()
         self._outbox = queue.SimpleQueue()
         self._to_cache = queue.SimpleQueue()  # only the engine's thread may touch the pool
         self._pool = PagePool(16)
@@ -124,16 +128,20 @@ class FakeEngine:
         events[-1].finish = finish
         self._post(events)
 
-    def fail(self, submit, status, message):
+    def fail(self, submit, status, message, **flags):
         """Fails a request, and names this engine as the source of the failure."""
         self._post(
-            [TokenEvent(submit.request_id, 0, 0, None, failure=Failure(status, message, self.boot_id))]
+            [
+                TokenEvent(
+                    submit.request_id, 0, 0, None, failure=Failure(status, message, self.boot_id, **flags)
+                )
+            ]
         )
 
-    def cache(self, prompt):
+    def cache(self, prompt, images=()):
         """Adds the prompt's full pages to the prefix cache, and reports them to the routers."""
         hashes, size = [], self.info.page_size
-        extend_page_hashes(hashes, prompt, size, len(prompt) // size)
+        extend_page_hashes(hashes, prompt, size, len(prompt) // size, images=images)
         self._to_cache.put(hashes)
 
     def close(self):
@@ -188,6 +196,7 @@ class FakeEngine:
         match message:
             case Ping(serial, _, watch, holds_drain):
                 self.holds_drain[client] = holds_drain
+                self._image_files.forget(client)
                 self._kv_events.on_ping(client, watch)
                 status = Status(serial, self.boot_id, self.stepping, msgspec.structs.replace(self.stats))
                 drained = self.draining and not self.live and not any(self.holds_drain.values())
@@ -215,7 +224,11 @@ class FakeEngine:
             case Cancel(request_id, sample):
                 self._close_sample(request_id, sample)
                 self.sample_cancels.append((request_id, sample))
+            case ImageFile():
+                self.image_files.append(message)
+                self._image_files.add(client, message)
             case Submit(request_id):
+                message = self._image_files.restore(client, message)
                 self.live[request_id] = client
                 self._open_samples[request_id] = set(_samples_of(message))
                 self.submits.append(message)

@@ -245,10 +245,10 @@ FORMAT = {"type": "json_schema", "schema": SCHEMA}
 @pytest.mark.parametrize(
     ("fields", "start"),
     [
-        ({"messages": [user([IMAGE])]}, 'Could not process image: `messages[0].content[0].type` is "image"'),
+        ({"messages": [user([IMAGE])]}, "Could not process image: `messages[0].content[0]`: the model"),
         (
             after_call(result([IMAGE])),
-            'Could not process image: `messages[2].content[0].content[0].type` is "image"',
+            "Could not process image: `messages[2].content[0].content[0]`: the model",
         ),
         (
             {"messages": [user([PDF])]},

@@ -278,7 +278,7 @@ def with_part(kind):
         ({"tools": [TOOL | {"name": "a b"}]}, "a name has", "tools[0].name"),
         ({"tool_choice": {"type": "file_search"}}, '"file_search"', "tool_choice.type"),
         ({"tool_choice": {"type": "function", "name": "f"}}, "no tool is named 'f'", "tool_choice"),
-        (with_part("input_image"), '"input_image"', "input[0].content[0].type"),
+        (with_part("input_audio"), '"input_audio"', "input[0].content[0].type"),
         (with_part("input_file"), '"input_file"', "input[0].content[0].type"),
         ({"input": [{"type": "web_search_call"}]}, '"web_search_call"', "input[0].type"),
         (
