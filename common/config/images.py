@@ -1,7 +1,6 @@
 """The settings for the images in requests. They apply on the router or worker that receives the request."""
 
 import ipaddress
-import os
 from dataclasses import dataclass
 
 from ..errors import SetupError
@@ -43,6 +42,5 @@ class ImageSettings(Settings):
         for entry in self.allowed_media_domains:
             if not entry or set(entry) & set("/*@, ") or entry.count(":") == 1:
                 raise SetupError(f"--allowed-media-domains takes hosts such as example.com, not {entry!r}")
-        for entry in self.allowed_local_media_path:
-            if not os.path.isabs(entry):
-                raise SetupError(f"--allowed-local-media-path takes absolute paths, not {entry!r}")
+        if "" in self.allowed_local_media_path:  # an unset shell variable must not open the working folder
+            raise SetupError("--allowed-local-media-path takes folders, not an empty text")

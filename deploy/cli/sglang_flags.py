@@ -55,15 +55,26 @@ WORKER_FLAGS = rule_table(
     (Ignored("use `--max-running-requests` instead"), "--max-running-requests-cap"),
     (Ignored("set `OTEL_SERVICE_NAME` instead"), "--otlp-service-name"),
     (
-        Ignored("requests with images, audio or video are refused"),
-        """--mm-attention-backend --mm-enable-dp-encoder --mm-process-config --mm-processor-worker-num
-        --mm-io-worker-num --mm-preprocess-cache-size-mb --mm-global-cache-backend --mm-feature-transport
-        --media-url-* --allowed-media-domains --allowed-local-media-paths --allow-local-media-files
-        --allow-private-media-hosts --limit-mm-data-per-request --enable-mm-global-cache
-        --enable-prefix-mm-cache --enable-broadcast-mm-inputs-process --enable-token-space-processor
-        --trust-mm-content-hashes --image-processor-backend --disable-fast-image-processor
-        --enable-precise-embedding-interpolation --asr-*""",
+        Ignored("images are encoded in the engine, and cached by their own hash"),
+        """--mm-attention-backend --mm-enable-dp-encoder --mm-processor-worker-num --mm-io-worker-num
+        --mm-preprocess-cache-size-mb --mm-global-cache-backend --mm-feature-transport
+        --enable-mm-global-cache --enable-prefix-mm-cache --enable-broadcast-mm-inputs-process
+        --enable-token-space-processor --trust-mm-content-hashes""",
     ),
+    (
+        Ignored("images always go through transformers' PIL processors and its vision towers"),
+        "--image-processor-backend --disable-fast-image-processor --enable-precise-embedding-interpolation",
+    ),
+    (Implied("a model that takes images is served with them"), "--enable-multimodal"),
+    (Ignored("list the networks in `--allowed-media-networks` instead"), "--allow-private-media-hosts"),
+    (Ignored("list the folders in `--allowed-local-media-path` instead"), "--allow-local-media-files"),
+    (Ignored("use `--max-images-per-request` instead"), "--limit-mm-data-per-request"),
+    (Ignored("an image file may have 30 MiB"), "--media-url-*"),
+    (
+        Refused("give `mm_processor_kwargs` in each request, or edit the model's files"),
+        "--mm-process-config={}",
+    ),
+    (Ignored("requests with audio are refused"), "--asr-*"),
     (
         Ignored("it applies only to architectures that Twostroke does not load"),
         """--mamba-* --max-mamba-cache-size --enable-mamba-cache-stochastic-rounding --int8-mamba-ckpt-size
@@ -230,7 +241,7 @@ WORKER_FLAGS = rule_table(
     (Refused("give each setting as a flag"), "--config"),
     (
         Refused("there is no such feature"),
-        """--skip-tokenizer-init --enable-multimodal --enable-fp32-lm-head
+        """--skip-tokenizer-init --enable-fp32-lm-head
         --enable-custom-logit-processor --kv-events-config --tool-server --grpc-* --enable-http2
         --fastapi-root-path --ssl-keyfile-password --enable-ssl-refresh --http2-* --sidecar --sidecar-args
         --dry-run --enable-watermark --watermark-* --enable-return-* --return-hidden-states-mode

@@ -141,13 +141,24 @@ VLLM_FLAGS = rule_table(
         "--max-loras --max-cpu-loras --fully-sharded-loras --specialize-active-lora --lora-split-k-reduction",
     ),
     (
-        Ignored("requests with images, audio or video are refused"),
-        """--limit-mm-per-prompt --allowed-local-media-path --allowed-media-domains --media-io-kwargs
-        --mm-processor-* --mm-hasher-algorithm --mm-shm-* --mm-encoder-tp-mode --mm-encoder-attn-*
-        --mm-encoder-fp8-* --mm-tensor-* --mm-ipc-gpu-memory-gb --mm-device-do-normalize --video-pruning-*
-        --interleave-mm-strings --skip-mm-profiling --disable-chunked-mm-input --encoder-cache-size
-        --trust-request-mm-kwargs --enable-shm-tensor-arena --default-mm-loras""",
+        Converted("--max-images-per-request", vllm_values.image_limit, "audio and video are always refused"),
+        "--limit-mm-per-prompt",
     ),
+    (
+        Refused("give `mm_processor_kwargs` in each request, or edit the model's files"),
+        "--mm-processor-kwargs={}",
+    ),
+    (Refused("a transparent image is always put over white, and videos are refused"), "--media-io-kwargs={}"),
+    (Refused("a request names its own adapter"), "--default-mm-loras"),
+    (Ignored("use `--encoder-cache-size-mb` instead"), "--encoder-cache-size"),
+    (Implied(), "--interleave-mm-strings --trust-request-mm-kwargs"),
+    (
+        Ignored("images are encoded in the engine, and cached by their own hash"),
+        """--mm-processor-* --mm-hasher-algorithm --mm-shm-* --mm-encoder-tp-mode --mm-encoder-attn-*
+        --mm-encoder-fp8-* --mm-tensor-* --mm-ipc-gpu-memory-gb --mm-device-do-normalize --skip-mm-profiling
+        --disable-chunked-mm-input --enable-shm-tensor-arena""",
+    ),
+    (Ignored("requests with videos are refused"), "--video-pruning-*"),
     (
         Ignored("it applies only to architectures that Twostroke does not load"),
         """--mamba-* --enable-mamba-* --use-replayssm --replayssm-buffer-len --gdn-* --kda-* --cohere-*

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...common.net.address import Address, bare_host
+from ...common.protocol.images import MAX_IMAGES
 from .rules import expand_suffix
 
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -93,6 +94,15 @@ def disaggregation(value: str, _: Mapping[str, str]) -> list[str]:
         )
     role = _ROLES.get(str(config.get("kv_role")))
     return ["--disaggregation-transfer-backend", backend, *(["--disaggregation-mode", role] if role else [])]
+
+
+def image_limit(value: str, _: Mapping[str, str]) -> list[str]:
+    limit = parse_json_object(value).get("image")
+    if (count := limit.get("count") if isinstance(limit, dict) else limit) is None:
+        return []
+    if type(count) is not int or count < 0:
+        raise ValueError("its `image` must be a count")
+    return ["--max-images-per-request", str(min(count, MAX_IMAGES))] if count else ["--language-model-only"]
 
 
 def _count(given: Mapping[str, str], flag: str, default: int) -> int:

@@ -210,7 +210,7 @@ def test_a_listed_host_matches_only_itself():
     [
         {"allowed_media_networks": ("images.example",)},
         {"allowed_media_domains": ("https://images.example",)},
-        {"allowed_local_media_path": ("images",)},
+        {"allowed_local_media_path": ("",)},
     ],
 )
 def test_a_malformed_allow_list_is_refused_at_start_up(fields):
