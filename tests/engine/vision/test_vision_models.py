@@ -1,9 +1,15 @@
 """An engine gives transformers' answers for each vision-language family."""
 
+import re
+import shutil
+from functools import partialmethod
+from itertools import starmap
+
 import pytest
 import torch
 
-from support.harness.real_engine import served, tokens_of
+from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.models.quantized_models import awq, tensors_of, write_checkpoint, write_quantized
 from support.models.tiny_models import random_prompts
 from support.models.vision_models import (
     VISION_FAMILIES,
@@ -11,15 +17,17 @@ from support.models.vision_models import (
     picture,
     prompt_of,
     reference_logits,
+    submit_of,
 )
-from twostroke.common.protocol.engine import Sampling, Scoring, Submit, unpack_logprobs
+from twostroke.benchmarks.images import write_model
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.protocol.engine import Scoring, unpack_logprobs
+from twostroke.engine.loader.memory_plan import _scratch_bytes
+from twostroke.engine.loader.rank_config import build_rank_config
 
 WIDE, TALL, SMALL = picture(72, 40, 1), picture(33, 70, 2), picture(24, 24, 3)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def submit_of(prompt, count=8, **sampling):
-    return Submit("", prompt.tokens, Sampling(count, **sampling), images=prompt.images)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -46,3 +54,88 @@ def test_answers_are_transformers(vision_model, family, device):
         (events,) = client.run(submit_of(branch))
         assert is_greedy_answer(model, branch, tokens_of(events))
         assert client.status().stats.images_encoded_total == 3
+
+
+def test_the_transformers_back_end_attends_both_ways_within_an_image(vision_model):
+    model, (before, after) = vision_model("gemma3"), random_prompts(9, 9)
+    prompt = prompt_of(
+        model, before, picture(100, 30), after, do_pan_and_scan=True, pan_and_scan_min_crop_size=9
+    )
+    engine = LocalEngine(model, model_impl="transformers", chunked_prefill_size=50)
+    assert prompt.images[0].length > 4 * 36  # the image, its crops, and the text between them
+    assert is_greedy_answer(model, prompt, *engine.generate([prompt], 8))
+
+
+def test_a_checkpoint_loads_under_its_published_names(vision_model, tmp_path):
+    """Qwen3-VL's experts are published transposed, and Gemma 3's tower has a prefix that transformers drops."""
+
+    def publish(name, tensor):
+        if ".experts." in name and tensor.shape[1:] in ((48, 64), (64, 24)):
+            return name, tensor.mT
+        return re.sub(
+            r"^(model\.)?vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name
+        ), tensor
+
+    for family in ("qwen3_vl_moe", "gemma3"):
+        model = vision_model(family)
+        published = write_checkpoint(
+            model, tmp_path / family, dict(starmap(publish, tensors_of(model).items()))
+        )
+        prompt = prompt_of(model, [5, 6], WIDE, [7])
+        assert is_greedy_answer(model, prompt, *LocalEngine(published).generate([prompt], 8))
+
+
+def test_a_quantised_checkpoint_with_an_unquantised_tower(vision_model, tmp_path):
+    scheme = awq(32)
+    text_only = scheme._replace(
+        quantize=lambda name, weight: "language_model" in name and scheme.quantize(name, weight)
+    )
+    quantized, dequantized = write_quantized(vision_model("qwen3_vl"), tmp_path, text_only)
+    prompt = prompt_of(dequantized, [5, 6], WIDE, [7])
+    assert any(name.endswith("qweight") for name in tensors_of(quantized))
+    assert is_greedy_answer(dequantized, prompt, *LocalEngine(quantized).generate([prompt], 8))
+
+
+def test_a_model_whose_images_cannot_be_served_still_serves_text(vision_model, tmp_path, caplog):
+    model = vision_model("qwen3_vl")
+    no_tower = {name: tensor for name, tensor in tensors_of(model).items() if "visual" not in name}
+    no_tower = write_checkpoint(model, tmp_path / "no tower", no_tower)
+    no_processor = shutil.copytree(model, tmp_path / "no processor")
+    (no_processor / "preprocessor_config.json").unlink()
+    text, with_image = prompt_of(model, [5, 6, 7]), prompt_of(model, SMALL)
+    for folder, flags, reason in [
+        (no_tower, {}, "the checkpoint has no tensor 'model.visual"),
+        (no_processor, {}, "has no preprocessor_config.json"),
+        (model, {"language_model_only": True}, None),
+    ]:
+        caplog.clear()
+        with served(folder, **flags) as client:
+            answer, (refusal,) = client.run(submit_of(text), submit_of(with_image))
+        assert client.loaded.image_spec is None
+        assert is_greedy_answer(model, text, tokens_of(answer))
+        assert refusal.failure.status == 400 and "serves only text" in refusal.failure.message
+        assert reason in caplog.text and "this 'qwen3_vl' model" in caplog.text if reason else not caplog.text
+
+
+def test_a_model_that_does_more_than_replace_embeddings_is_refused_by_name(vision_model, monkeypatch, caplog):
+    """Such as PaliGemma, whose language model also gets a mask."""
+    from transformers import LlavaNextModel
+
+    model, forward = vision_model("llava_next"), LlavaNextModel.forward
+    monkeypatch.setattr(LlavaNextModel, "forward", partialmethod(forward, attention_mask=torch.ones(1, 1)))
+    assert LocalEngine(model).loaded.image_spec is None
+    assert (
+        "'llava_next' model, so it serves only text: its language model takes attention_mask" in caplog.text
+    )
+
+
+def test_the_memory_plan_counts_the_tower(tmp_path):
+    def rank(**flags):
+        settings = EngineSettings(model_path=str(tmp_path), load_format="dummy", dtype="bfloat16", **flags)
+        return build_rank_config(settings, Ranks(), torch.device("cpu"), tmp_path)
+
+    write_model(tmp_path, "8B")
+    with_tower, without = rank(), rank(language_model_only=True)
+    assert with_tower.weight_bytes - without.weight_bytes == 2 * 576_388_336  # as published
+    largest_mlp_activation = 2 * 65536 * 4304
+    assert _scratch_bytes(with_tower) - _scratch_bytes(without) > 2**28 + 2 * largest_mlp_activation

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from twostroke.common.protocol.engine import Sampling, Submit
+from twostroke.common.protocol.images import PromptImage
+
 from .chat_tokenizer import write_chat_tokenizer
 from .tiny_models import EOS, FAMILIES, VOCAB_SIZE
 
@@ -222,7 +225,6 @@ def _layout_and_tokenizer(path):
 def prompt_of(path, *parts, **options):
     """Joins lists of tokens and image files into the prompt that the API would submit."""
     from twostroke.common.images.decoding import read_size
-    from twostroke.common.protocol.images import PromptImage
 
     (spec, layout, tokenizer), tokens, images = _layout_and_tokenizer(path), [], []
     options = layout.options(options, is_low_detail=False)
@@ -238,6 +240,10 @@ def prompt_of(path, *parts, **options):
             part = own
         tokens += part
     return Prompt(tokens, tuple(images))
+
+
+def submit_of(prompt, count=8, **sampling):
+    return Submit("", prompt.tokens, Sampling(count, **sampling), images=prompt.images)
 
 
 @functools.cache
