@@ -67,7 +67,7 @@ def test_the_transformers_back_end_attends_both_ways_within_an_image(vision_mode
 
 
 def test_a_checkpoint_loads_under_its_published_names(vision_model, tmp_path):
-    """Qwen3-VL's experts are published transposed, and Gemma 3's tower has a prefix that transformers drops."""
+    """Qwen3-VL's experts are published transposed, and Gemma 3's tower has a further prefix."""
 
     def publish(name, tensor):
         if ".experts." in name and tensor.shape[1:] in ((48, 64), (64, 24)):
