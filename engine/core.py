@@ -4,6 +4,8 @@
 sampling is launched, and its results are applied. Batch N + 1's forward pass is launched while batch N still
 runs, and reads N's tokens on the device. Its sampling is launched only after N's results have been applied,
 because penalties and grammar masks need those tokens on the host. So at most two batches are in flight.
+
+With speculation they also need the batch's own draft tokens, which the device makes before its forward pass.
 """
 
 from collections.abc import Callable
@@ -28,6 +30,12 @@ class Executor(Protocol):
 
     def forward_done(self) -> bool:
         """Whether the latest forward pass has ended."""
+
+    def drafts(self) -> list[list[int]] | None:
+        """Returns each row's draft in the latest forward pass, or None if it is not on the host yet.
+
+        It may be called only for a batch in which a row of `processed_rows` has a draft.
+        """
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         """Launches the sampling for the latest forward pass."""
@@ -62,7 +70,7 @@ class Engine:
         self._kind = kind
         self._forwarded: ScheduledBatch | None = None  # its forward pass is launched, but not its sampling
         self._sampled: ScheduledBatch | None = None  # its sampling is launched, and its results are awaited
-        self._sampled_at = 0.0
+        self._waiting_since = 0.0
         self._slices_reported = 0
 
     @property
@@ -71,8 +79,9 @@ class Engine:
 
     @property
     def step_age_s(self) -> float:
-        """How long the engine has waited for the oldest batch's results. The watchdog reads it."""
-        return 0.0 if self._sampled is None else self._clock() - self._sampled_at
+        """How long the engine has waited for the oldest batch's results or drafts. The watchdog reads it."""
+        is_waiting = self._sampled is not None or (self._forwarded and self._forwarded.awaits_drafts)
+        return self._clock() - self._waiting_since if is_waiting else 0.0
 
     def advance(self, may_schedule: bool = True) -> bool:
         """Advances each batch as far as it can without waiting, and returns whether any advanced.
@@ -81,9 +90,11 @@ class Engine:
         """
         advanced = False
         if self._forwarded is None and may_schedule:
-            self._forwarded = self.scheduler.schedule(self._kind)
-            if self._forwarded is not None:
-                self.executor.forward(self._forwarded.output, track_completion=self._forwarded.has_grammars)
+            self._forwarded = batch = self.scheduler.schedule(self._kind)
+            if batch is not None:
+                self.executor.forward(
+                    batch.output, track_completion=batch.has_grammars or batch.awaits_drafts
+                )
                 advanced = True
         if self._sampled is not None:
             if (output := self.executor.result()) is not None:
@@ -93,11 +104,18 @@ class Engine:
             elif (slices := self.executor.layer_slices_done()) > self._slices_reported:
                 self._slices_reported = slices
                 self.scheduler.on_layer_slices_done(self._sampled, slices)
-        batch = self._forwarded
+        if (batch := self._forwarded) is None or self._sampled is not None:
+            return advanced
+        if batch.awaits_drafts:
+            if (drafts := self.executor.drafts()) is None:
+                if advanced:
+                    self._waiting_since = self._clock()
+                return advanced
+            batch.set_draft_tokens(drafts)
         # Grammar masks are computed during the forward pass. Sampling waits for them no longer than that.
-        if batch and self._sampled is None and (not batch.awaits_masks or self.executor.forward_done()):
+        if not batch.awaits_masks or self.executor.forward_done():
             self.executor.sample(batch.output, batch.processor_inputs())
-            self._forwarded, self._sampled, self._sampled_at, advanced = None, batch, self._clock(), True
+            self._forwarded, self._sampled, self._waiting_since, advanced = None, batch, self._clock(), True
             if batch.num_prefill_tokens:
                 batch.hash_prefill_pages()
         return advanced

@@ -18,7 +18,7 @@ from ..common.protocol.engine import Logprobs, PackedLogprobs, Sampling, TokenEv
 from ..common.protocol.images import PromptImage
 from .kv_cache.request_pages import RequestPages
 from .scheduler.output import ProcessorInput
-from .speculation.auto_disable import RequestSpecState
+from .speculation.draft_lengths import RequestSpecState
 
 _serials = itertools.count()
 # The samples of a shorter prompt each copy it, because a plain list is faster in the scheduler's loop.
@@ -127,7 +127,8 @@ class Request:
     """One sequence, with a small object for each other part of the engine that keeps state for it.
 
     Always `num_computed_tokens <= num_scheduled_tokens <= len(tokens) + num_pending_outputs`. The last
-    difference is the number of tokens that the scheduler still has to schedule.
+    difference is the number of tokens that the scheduler still has to schedule. While a draft is in flight,
+    the scheduled and the pending tokens include all of it.
     """
 
     # What was submitted.

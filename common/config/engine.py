@@ -163,6 +163,9 @@ class EngineSettings(Settings):
     encoder_cache_size_mb: int = Group.SCHEDULING.setting(
         "The device memory for the vision tower's outputs in MiB; evicted ones are encoded again", 256, low=0
     )
+    disable_adaptive_speculation: bool = Group.SPECULATION.setting(
+        "Draft as many tokens as the load allows, even while few are accepted", False
+    )
     grammar_cache_size_mb: int = Group.SCHEDULING.setting(
         "The host memory for compiled grammars in MiB; evicted ones are compiled again", 80, low=1
     )

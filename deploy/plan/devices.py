@@ -83,6 +83,9 @@ class ProfiledExecutor:
     def forward_done(self) -> bool:
         return True
 
+    def drafts(self) -> list[list[int]] | None:
+        return []
+
     def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         batch_size = context_tokens = prefill_tokens = query_key_pairs = 0
         for span in plan.spans:

@@ -28,7 +28,7 @@ class BroadcastExecutor:
     def __init__(self, local: Executor, ranks: Ranks) -> None:
         self.needs_polling = local.needs_polling
         self.sample, self.result, self.layer_slices_done = local.sample, local.result, local.layer_slices_done
-        self.forward_done = local.forward_done
+        self.forward_done, self.drafts = local.forward_done, local.drafts
         self._local = local
         self._ranks = ranks
 

@@ -352,6 +352,16 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Maps [rows, vocabulary] to float32 logprobs of the same shape."""
 
+    def find_ngram(
+        self, history: Tensor, rows: Tensor, lasts: Tensor, min_length: int, max_length: int
+    ) -> Tensor:
+        """Finds where the tokens `history[row, : last + 1]` have had their last few tokens before.
+
+        It returns the last position of the longest match, and of those the latest, or -1 if none is at least
+        `min_length` long. A match counts up to `max_length`. `history` is [any, context], and the other
+        tensors are [requests]. All are int32.
+        """
+
     def sample(
         self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
     ) -> Tensor:

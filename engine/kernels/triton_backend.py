@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from . import activation, lora, norm, sampling
+from . import activation, lora, ngram, norm, sampling
 from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends, MhaBackend, MhaHeadShape
 from .delta_net.backend import TritonDeltaNetBackend
@@ -48,6 +48,7 @@ class TritonKernels:
     soft_cap = staticmethod(TORCH_ARITHMETIC.soft_cap)
     encoder_attention = staticmethod(encoder_attention)
     rotate_halves = staticmethod(rotate_halves)
+    find_ngram = staticmethod(ngram.find_ngram)
     add_adapters = staticmethod(lora.add_adapters)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

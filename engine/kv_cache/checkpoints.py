@@ -93,6 +93,14 @@ class Checkpoints:
         output.checkpoint_copies += zip(state.pages, pages, strict=True)
         return PendingCheckpoint(request, end, pages, is_rolling=not is_planned)
 
+    def next_rolling(self, request: Request, num_tokens: int) -> int:
+        """Returns the first position from `num_tokens` on at which decode would save a checkpoint."""
+        assert request.kv.state is not None
+        if not self._is_enabled:
+            return request.max_length
+        earliest = max(num_tokens, request.kv.state.last_checkpoint + self._min_tokens_spared)
+        return self._round_down(earliest + self._interval - 1)
+
     def publish(self, checkpoint: PendingCheckpoint) -> None:
         """Adds a checkpoint to the prefix cache, once its batch has ended and has passed the NaN guard."""
         request, num_tokens, pages, is_rolling = checkpoint

@@ -41,9 +41,8 @@ from ..scheduler.config import SchedulerConfig
 from ..scheduler.images import ImageScheduler
 from ..scheduler.scheduler import Scheduler
 from ..speculation.draft_config import build_draft_config, draft_model_errors
-from ..speculation.draft_model import ModelDrafter
-from ..speculation.ngram import NgramDrafter
-from ..speculation.speculator import Drafter, Speculator
+from ..speculation.draft_model_planner import DraftModelPlanner
+from ..speculation.setup import add_speculation, build_speculator
 from .determinism import warn_of_vllm_switch
 from .hub import download_weights
 from .memory_plan import MemoryPlan, plan_memory
@@ -129,8 +128,10 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     """Builds rank 0's scheduler and engine. A CPU executor calls `wake`, from its thread, after a step."""
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
-    if count := loaded.limits.draft_tokens:
-        scheduler.speculator = Speculator(_build_drafter(loaded), count, scheduler.stats, time.monotonic)
+    if loaded.limits.draft_tokens:
+        draft = loaded.draft
+        planner = draft and DraftModelPlanner(draft.limits, len(draft.kv), draft.source.config.vocab_size)
+        scheduler.speculator = build_speculator(loaded.limits, scheduler.stats, planner)
     if loaded.limits.images and loaded.runner.images and (encoder := loaded.runner.images.encoder):
         encoder.preprocessor.wake = wake
         scheduler.images = ImageScheduler(scheduler, loaded.limits.images, encoder.preprocessor)
@@ -145,12 +146,6 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     return Engine(
         scheduler, executor if ranks.size == 1 else BroadcastExecutor(executor, ranks), time.monotonic
     )
-
-
-def _build_drafter(loaded: LoadedRank) -> Drafter:
-    if (draft := loaded.draft) is None:
-        return NgramDrafter()
-    return ModelDrafter(draft.limits, len(draft.kv), min(m.source.config.vocab_size for m in (loaded, draft)))
 
 
 def _load_draft(draft: RankConfig, plan: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
@@ -179,11 +174,14 @@ def _load(
     model, digest = _load_weights(config, plan, ranks, collectives, threads)
     kv = tensors.allocate(layout, pages + 1, config.device)  # the extra page is the runner's scratch page
     row_pages = layout.pages_for(limits.context_length)
-    runner = ModelRunner(model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline)
-    runner.draft = draft.runner if draft else None
+    runner = ModelRunner(
+        model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline, limits.draft_tokens
+    )
     runner.images = load_images(config, model.ctx, ranks, pipeline, plan.rows + 1, limits.context_length)
     vision = config.files.vision if runner.images else None
     limits = limits if vision else replace(limits, images=None)
+    if limits.draft_tokens:
+        add_speculation(runner, model, config, limits, plan.step_tokens, kv, draft and draft.runner)
     quantization = config.quantization
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"

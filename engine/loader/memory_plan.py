@@ -21,7 +21,8 @@ from ..pdmux.green_contexts import SPLITS
 from ..runner.cuda_graphs import BASE_GRAPH_TOKENS, max_graph_tokens
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
-from ..speculation.speculator import MAX_SPEC_SPANS
+from ..speculation import setup as speculation
+from ..speculation.draft_lengths import MAX_DRAFT_LENGTH
 from .determinism import lora_split_bytes
 from .fit_advice import suggest_flags
 from .rank_config import RankConfig
@@ -39,7 +40,7 @@ class MemoryPlan:
 
     pages: int
     step_tokens: int  # the most prompt tokens in one step
-    rows: int  # of the device's per-request tables, which is also the most spans in one step
+    rows: int  # of the device's per-request tables, and so the most spans in one step
     limits: SchedulerConfig
 
 
@@ -87,7 +88,8 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         prefix_cache=not settings.disable_radix_cache,
         chunked_prefill=chunk != -1,
         itl_target_s=settings.gap_target_ms / 1000,
-        draft_tokens=settings.draft_tokens,
+        draft_tokens=min(settings.draft_tokens, MAX_DRAFT_LENGTH),
+        adapts_drafts=not settings.disable_adaptive_speculation,
         draft_state_bytes=model.head.sharding.config.hidden_size * model.dtype.itemsize if model.head else 0,
         weight_tokens=1 + model.weight_bytes * model.layout.page_size // _position_bytes(model),
         adapters=frozenset(adapter.digest for adapter in model.adapters.values()),
@@ -95,8 +97,7 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         images=image_limits(model),
     )
     step_tokens = max(limits.max_chunk_tokens, limits.context_length if chunk == -1 else 0)
-    rows = max(settings.max_running_requests, MAX_SPEC_SPANS if settings.draft_tokens else 0)
-    return MemoryPlan(0, step_tokens, rows, limits)
+    return MemoryPlan(0, step_tokens, settings.max_running_requests, limits)
 
 
 def _plan_with_pool(model: RankConfig, pages: int) -> MemoryPlan:
@@ -152,6 +153,7 @@ def _scratch_bytes(model: RankConfig) -> int:
         + _large_graph_bytes(model, plan)
         + rope_bytes
         + sampler_bytes
+        + speculation.scratch_bytes(model, plan.limits, partitions)
         + image_scratch_bytes(model, plan.step_tokens + plan.rows, partitions)
     )
 

@@ -22,6 +22,7 @@ from ..kernels.reference.backend import TorchKernels
 from ..kernels.selection import triton_is_tested
 from ..kv_cache.specs import KvCacheSpecs
 from ..layers.base import LayerContext
+from ..layers.delta_net import draft_input_bytes
 from ..layers.parameter import WeightSource
 from ..lora.adapters import Adapter, digests_of, read_adapters
 from ..lora.bank import adapter_bytes
@@ -66,6 +67,7 @@ class RankConfig:
     adapters: dict[str, Adapter]  # by name
     has_lm_head: bool  # if False, the embedding stands in for it, so that warm-up and health checks can run
     head: HeadConfig | None = None
+    draft_input_bytes: int = 0  # what the recurrent layers keep of one token of a speculative span
 
     @property
     def lacks_weights(self) -> bool:
@@ -192,6 +194,7 @@ def _configure(
         adapters,
         has_lm_head,
         head,
+        draft_input_bytes(model, rows=1, max_drafts=0),
     )
 
 

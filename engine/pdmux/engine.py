@@ -108,6 +108,9 @@ class _PhaseExecutor:
     def forward_done(self) -> bool:
         return self._executors[self._forwarded].forward_done()
 
+    def drafts(self) -> list[list[int]] | None:
+        return self._executors[self._forwarded].drafts()
+
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._sampled, self._sampled_at = self._forwarded, self._clock()
         self._executors[self._sampled].sample(batch, inputs)

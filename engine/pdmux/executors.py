@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from ..runner.cuda_graphs import BASE_GRAPH_TOKENS
 from ..runner.executor import OwnStreamExecutor, ThreadExecutor
 from ..runner.input_batch import BatchShape
 from ..runner.model_runner import ModelRunner
@@ -38,13 +37,9 @@ def partition_gpu(
     partitions: list[SmPartition] = []
     larger_decodes: list[OwnStreamExecutor] = []
     for pair in reversed(pairs):
-        (decode, decode_shapes), (prefill, prefill_shapes), *drafts = _runners_of(runner, pair, shapes)
+        (decode, decode_shapes), (prefill, prefill_shapes) = _runners_of(runner, pair, shapes)
         _warm_up_on(pair.decode, decode, decode_shapes, 2)
         _warm_up_on(pair.prefill, prefill, prefill_shapes, max_tokens)
-        for draft, draft_shapes in drafts:
-            draft.warm_up_lm_head()
-            draft.capture_graphs(draft_shapes, pair.decode)
-            decode.draft = draft
         decode_executor = OwnStreamExecutor(decode, pair.decode, decode_done)
         prefill_executor = OwnStreamExecutor(prefill, pair.prefill, prefill_done, tuple(larger_decodes))
         partitions.insert(0, SmPartition(pair.decode_sms, decode_executor, prefill_executor))
@@ -55,21 +50,17 @@ def partition_gpu(
 def _runners_of(
     runner: ModelRunner, pair: StreamPair, shapes: list[BatchShape]
 ) -> list[tuple[ModelRunner, list[BatchShape]]]:
-    """Returns a partition's runners with the shapes of their graphs: decode, prefill, and any draft model.
+    """Returns a partition's runners with the shapes of their graphs: decode, and then prefill.
 
     Only prefill on the whole GPU gets the largest graphs, because a step on a part of it is never that large.
     """
     usable = (
         shapes if pair.is_whole else [shape for shape in shapes if shape.num_tokens <= PDMUX_PREFILL_TOKENS]
     )
-    runners = [
+    return [
         (runner.for_another_executor(pair.decode_sms), [shape for shape in shapes if not shape.has_prefill]),
         (runner.for_another_executor(pair.prefill_sms), [shape for shape in usable if shape.has_prefill]),
     ]
-    if (draft := runner.draft) and draft.graph_shapes:
-        draft_shapes = [shape for shape in draft.graph_shapes if shape.num_tokens <= BASE_GRAPH_TOKENS]
-        runners.append((draft.for_another_executor(pair.decode_sms), draft_shapes))
-    return runners
 
 
 def _warm_up_on(

@@ -24,6 +24,8 @@ class AsyncRunnerOutput:
     # The step's spans, and for each of their tokens the sum of its hidden state, in which any NaN shows.
     hidden_sums: tuple[list[TokenSpan], Tensor] | None = None
     image_errors: dict[bytes, str] = field(default_factory=dict)
+    drafts: tuple[list[int], Tensor] | None = None  # request rows, and `RunnerOutput.drafts` for each
+    draft_states: tuple[list[int], Tensor] | None = None  # request rows, and the bytes of each one's state
 
     def read(self, tokens: list[int]) -> RunnerOutput:
         """Builds the step's output. `tokens` is the host's copy of what `ModelRunner.sample` returned."""
@@ -41,18 +43,26 @@ class AsyncRunnerOutput:
             output.nan_rows.update(row for row in rows if not math.isfinite(sum(output.embeddings[row])))
         if self.hidden_sums is not None:
             output.nan_rows.update(_rows_with_nan_hidden_states(*self.hidden_sums))
+        if self.drafts is not None:
+            rows, counts = self.drafts
+            output.drafts = dict(zip(rows, map(tuple, counts.tolist()), strict=True))
+        if self.draft_states is not None:
+            rows, states = self.draft_states
+            output.draft_states = dict(zip(rows, map(bytes, states.numpy()), strict=True))
         return output
 
 
 def _rows_with_nan_hidden_states(spans: list[TokenSpan], sums: Tensor) -> list[int]:
     """Returns the rows of the spans in which some token's hidden state is NaN or infinite.
 
-    A single token that samples is skipped: its logits show a NaN, and it may be a rejected draft token.
+    A decode span that samples is skipped: its logits show a NaN, which may be that of a rejected draft token.
     """
     is_finite, start, rows = np.isfinite(sums.numpy()), 0, []
     for span in () if is_finite.all() else spans:
         end = start + len(span.tokens)
-        if (span.sampling is None or len(span.tokens) > 1) and not is_finite[start:end].all():
+        if (span.sampling is None or len(span.tokens) > 1 + span.draft_length) and not is_finite[
+            start:end
+        ].all():
             rows.append(span.row)
         start = end
     return rows

@@ -35,6 +35,25 @@ class GraphOutput(NamedTuple):
     hidden_sums: Tensor | None = None  # one for each token, for the NaN check
 
 
+class CapturedCall:
+    """A function that reads and writes only tensors that never move. It runs eagerly until it is captured."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = self._run = function
+
+    def __call__(self) -> None:
+        self._run()
+
+    def capture(self) -> None:
+        """Runs the function once, so that its kernels are loaded, and captures it on the current stream."""
+        self._function()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        self._function()
+        graph.capture_end()
+        self._run = graph.replay
+
+
 class CapturedStep:
     """The forward pass of one batch shape, on tensors that never move.
 
@@ -105,7 +124,9 @@ class CapturedStep:
 
     def _padding_batch(self) -> ForwardBatch:
         """Returns the batch in `buffer`, all of whose tokens it sets to padding."""
-        batch = self.shape.unpack(self._buffer.zero_(), self._page_table, Sequences.empty())
+        batch = self.shape.unpack(
+            self._buffer.zero_(), self._page_table, Sequences.empty(self.shape.max_decode_len)
+        )
         batch.rows.fill_(self._scratch_row)
         batch.is_prefill_graph = self.shape.has_prefill
         return batch

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..kernels.attention.interface import Ints
 from ..kernels.interface import Kernels
 from ..models.config import ModelConfig
+from ..speculation.draft_lengths import MAX_VERIFIED_TOKENS
 from .captured_step import CapturedStep, ForwardPass, GraphOutput
 from .input_batch import BatchShape, HostBatch
 
@@ -27,6 +28,10 @@ _MIXED_TOKENS = (
     *range(1152, 2561, 128),
     *range(2816, 4097, 256),
 )
+# The same for decode steps with draft tokens, and the numbers of requests for a drafter's passes.
+_VERIFY_TOKENS = (2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, MAX_VERIFIED_TOKENS + 1, 32))
+_DRAFT_PASS_SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
+MAX_PADDING_TOKENS = 256  # the largest distance between two buckets
 BASE_GRAPH_TOKENS = 1024  # Every model has graphs up to this size, and `max_graph_tokens` may allow more.
 # Up to this size, steps without decode tokens have graphs of their own, which omit decode attention.
 _MAX_PREFILL_ONLY_TOKENS = 256
@@ -38,23 +43,40 @@ _MAX_OUTPUT_TOKENS = 128
 _LAYER_LAUNCH_FLOPS = 8e11
 
 
-def graph_shapes(kernels: Kernels, max_running: int, max_tokens: int) -> list[BatchShape]:
-    """Returns the shapes to capture: decode only, then prefill only, then mixed."""
-
-    backends = kernels.attention.in_use.values()
-
-    def shape(num_tokens: int, max_decodes: int, num_prefills: int) -> BatchShape:
-        counts = num_tokens, min(num_tokens, max_decodes), num_prefills
-        tables = {backend: backend.graph_table_shapes(*counts) for backend in backends}
-        return BatchShape(num_tokens, num_prefills > 0, tables)
-
-    decode = _DECODE_TOKENS[: bisect_left(_DECODE_TOKENS, max_running) + 1]
-    mixed = _MIXED_TOKENS[: bisect_left(_MIXED_TOKENS, max_tokens) + 1]
+def graph_shapes(
+    kernels: Kernels, max_running: int, max_tokens: int, max_drafts: int = 0
+) -> list[BatchShape]:
+    """Returns the shapes to capture: decode only, decode with drafts, prefill only, and mixed."""
+    plain_len, longest = (1, max_drafts + 1) if max_drafts else (0, 0)
+    decode = _up_to(_DECODE_TOKENS, max_running)
+    verify = _up_to(_VERIFY_TOKENS, max_running * longest) if max_drafts else ()
+    mixed = _up_to(_MIXED_TOKENS, max_tokens)
+    prefill = [size for size in mixed if size <= _MAX_PREFILL_ONLY_TOKENS]
     return [
-        *(shape(size, max_running, 0) for size in decode),
-        *(shape(size, 0, _PREFILL_SPANS) for size in mixed if size <= _MAX_PREFILL_ONLY_TOKENS),
-        *(shape(size, max_running, _PREFILL_SPANS) for size in mixed),
+        *(_shape(kernels, size, max_running, 0, plain_len) for size in decode),
+        *(_shape(kernels, size, max_running, 0, longest) for size in verify),
+        *(_shape(kernels, size, 0, _PREFILL_SPANS, longest) for size in prefill),
+        *(_shape(kernels, size, max_running, _PREFILL_SPANS, longest) for size in mixed),
     ]
+
+
+def draft_pass_shapes(kernels: Kernels, max_spans: int, span_length: int) -> list[BatchShape]:
+    """Returns the shapes for the passes of a drafter, in which every span has `span_length` tokens."""
+    sizes = [min(size, max_spans) for size in _up_to(_DRAFT_PASS_SPANS, max_spans)]
+    return [_shape(kernels, size * span_length, size, 0, span_length) for size in sizes]
+
+
+def _up_to(buckets: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """Returns the buckets up to the first that holds `size`."""
+    return buckets[: bisect_left(buckets, size) + 1]
+
+
+def _shape(
+    kernels: Kernels, num_tokens: int, max_decodes: int, num_prefills: int, max_decode_len: int
+) -> BatchShape:
+    counts = num_tokens, min(num_tokens, max_decodes), num_prefills, max_decode_len
+    tables = {backend: backend.graph_table_shapes(*counts) for backend in kernels.attention.in_use.values()}
+    return BatchShape(num_tokens, num_prefills > 0, tables, max_decode_len)
 
 
 def max_graph_tokens(config: ModelConfig, tp_size: int) -> int:
@@ -103,8 +125,11 @@ class CudaGraphs:
             )
             for shape in sorted(shapes, key=lambda shape: shape.sizes)
         ]
-        self._decode = [step for step in self._steps if not step.shape.has_prefill]
-        self._mixed = [step for step in self._steps if step.shape.has_prefill]
+        self._steps_by_kind: dict[tuple[bool, int], list[CapturedStep]] = {}
+        for step in self._steps:
+            self._steps_by_kind.setdefault((step.shape.has_prefill, step.shape.max_decode_len), []).append(
+                step
+            )
 
     def run_uncaptured(self, forward: ForwardPass) -> None:
         """Runs `forward` eagerly for each shape, so that the kernels and cuBLAS are ready for `capture`."""
@@ -123,7 +148,7 @@ class CudaGraphs:
         `wanted` holds the indices of the tokens whose hidden states the caller needs. `after_layer` is called
         after each layer slice but the last.
         """
-        steps = self._mixed if host.has_prefill else self._decode
+        steps = self._steps_by_kind.get((host.has_prefill, host.sequences.max_decode_len), [])
         index = bisect_left(steps, len(host.tokens), key=lambda step: step.shape.num_tokens)
         for step in steps[index : index + 2]:  # a bucket may have two graphs
             if step.fits(host, len(wanted)):

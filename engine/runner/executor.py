@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ...common.protocol.engine import MAX_SAMPLES
 from ..scheduler.output import ProcessorInput, RunnerOutput, SchedulerOutput
@@ -29,18 +30,22 @@ class CudaExecutor:
         self._num_tokens = 0
         self._output = AsyncRunnerOutput()
         self._forwarded = torch.Event(runner.device)
+        self._drafted, self._drafts = torch.Event(runner.device), torch.empty(0)
         # An event for each layer slice: in the step that was last sampled, and in the one after it.
         self._slice_events: list[torch.Event] = []
         self._next_slice_events: list[torch.Event] = []
 
     def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
         self._next_slice_events = []
-        self._runner.forward(batch, self._on_layer_slices_done)
+        self._runner.forward(batch, self._on_layer_slices_done, on_drafts=self._on_drafts)
         if track_completion:
             self._forwarded.record()
 
     def forward_done(self) -> bool:
         return self._forwarded.query()
+
+    def drafts(self) -> list[list[int]] | None:
+        return self._drafts.T.tolist() if self._drafted.query() else None
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._slice_events = self._next_slice_events
@@ -60,6 +65,10 @@ class CudaExecutor:
     def _on_layer_slices_done(self, slices: int) -> None:
         self._next_slice_events.append(torch.Event(self._runner.device))
         self._next_slice_events[-1].record()
+
+    def _on_drafts(self, drafts: Tensor) -> None:
+        self._drafts = drafts
+        self._drafted.record()
 
 
 class OwnStreamExecutor(CudaExecutor):
@@ -115,16 +124,23 @@ class ThreadExecutor:
         self._thread = ThreadPoolExecutor(1, "executor")
         self._forward: Future[None]
         self._result: Future[RunnerOutput]
+        self._drafts: list[list[int]] | None = None
         self._sampled: SchedulerOutput | None = None
         self._progress: tuple[SchedulerOutput | None, int] = None, 0
 
     def forward(self, batch: SchedulerOutput, track_completion: bool) -> None:
+        self._drafts = None
         self._forward = self._thread.submit(self._run_forward, batch)
         if track_completion:
             self._forward.add_done_callback(lambda _: self._wake())
 
     def forward_done(self) -> bool:
         return self._forward.done()
+
+    def drafts(self) -> list[list[int]] | None:
+        if self._forward.done():
+            self._forward.result()  # raises what the forward pass raised
+        return self._drafts
 
     def sample(self, batch: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         self._sampled = batch
@@ -140,9 +156,12 @@ class ThreadExecutor:
 
     def _run_forward(self, batch: SchedulerOutput) -> None:
         self._compute_threads.adjust()
-        self._runner.forward(
-            batch, partial(self._on_layer_slices_done, batch), on_layer=self._compute_threads.adjust
-        )
+        on_layer_slices = partial(self._on_layer_slices_done, batch)
+        self._runner.forward(batch, on_layer_slices, self._compute_threads.adjust, self._on_drafts)
+
+    def _on_drafts(self, drafts: Tensor) -> None:
+        self._drafts = drafts.T.tolist()
+        self._wake()
 
     def _on_layer_slices_done(self, batch: SchedulerOutput, slices: int) -> None:
         self._progress = batch, slices

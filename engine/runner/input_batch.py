@@ -28,9 +28,14 @@ class BatchShape:
     """The layout of a packed batch. A CUDA graph has a fixed one, and serves every batch that fits in it."""
 
     def __init__(
-        self, num_tokens: int, has_prefill: bool, tables: dict[AttentionBackend, list[TableShape]]
+        self,
+        num_tokens: int,
+        has_prefill: bool,
+        tables: dict[AttentionBackend, list[TableShape]],
+        max_decode_len: int = 0,
     ) -> None:
         self.num_tokens, self.has_prefill, self.tables = num_tokens, has_prefill, tables
+        self.max_decode_len = max_decode_len  # see `Sequences`
         # The buffer holds the tokens, their positions, their rows, and then each back end's tables.
         self.sizes = [num_tokens] * 3 + [math.prod(shape) for shape in chain(*tables.values())]
         self.sections, self.buffer_size = [], 0
@@ -64,15 +69,22 @@ class HostBatch:
         starts = np.array([span.start for span in spans], np.int32)
         counts = np.array([len(span.tokens) for span in spans], np.int32)
         tokens = np.fromiter(chain.from_iterable([span.tokens for span in spans]), np.int32)
-        sequences = Sequences(np.cumsum(counts, dtype=np.int32) - counts, rows, starts, counts)
-        positions = np.arange(len(tokens), dtype=np.int32) + (starts - sequences.query_starts).repeat(counts)
+        firsts, lowest_starts = np.cumsum(counts, dtype=np.int32) - counts, starts
+        if plan := output.speculation:  # `RowState.resolve` raises the positions to the true ones.
+            max_decode_len = 1 if len(tokens) == len(spans) else plan.max_drafts + 1
+            sequences = Sequences(firsts, rows, starts, counts, len(plan.slacks), max_decode_len)
+            lowest_starts = starts.copy()
+            lowest_starts[: len(plan.slacks)] -= np.array(plan.slacks, np.int32)
+        else:
+            sequences = Sequences(firsts, rows, starts, counts)
+        positions = np.arange(len(tokens), dtype=np.int32) + (lowest_starts - firsts).repeat(counts)
         tables = {backend: backend.build_metadata(sequences) for backend in kernels.attention.in_use.values()}
         arrays = [tokens, positions, rows.repeat(counts), *chain(*tables.values())]
         return cls(tokens, sequences, tables, arrays)
 
     @property
     def has_prefill(self) -> bool:
-        return len(self.tokens) > len(self.sequences.rows)
+        return len(self.tokens) > len(self.sequences.rows) and not self.sequences.is_decode.all()
 
     def fits(self, shape: BatchShape) -> bool:
         return all(map(le, [array.size for array in self.arrays], shape.sizes))

@@ -1,8 +1,9 @@
 """Runs a `SchedulerOutput` on one rank's device: builds the input tensors, runs the model, and samples.
 
 An executor (see `executor.py`) calls `forward` and then `sample` for each step. On a GPU both only launch
-work. The runner keeps two tensors with a row for each running request: the page table, and the last sampled
-token. The second lets a step be launched before the host knows the previous step's tokens.
+work. The runner keeps two tensors with a row for each running request: the page table, and the `RowState`
+with the last sampled token. The second lets a step be launched before the host knows the previous step's
+tokens.
 """
 
 import contextlib
@@ -30,13 +31,15 @@ from ..scheduler.output import (
     SchedulerOutput,
     TokenSpan,
 )
-from ..speculation.draft_model import passes_of
+from ..speculation.draft_lengths import MAX_VERIFIED_TOKENS
+from ..speculation.runner import SpeculationRunner
 from ..vision.step_inputs import ImageInputs, StepImages
 from .async_output import AsyncRunnerOutput
 from .cuda_graphs import CudaGraphs
 from .input_batch import BatchShape, HostBatch, download, upload
 from .page_copies import copy_pages, warm_up_page_copies
 from .resampling import KeptHiddenStates
+from .row_state import RowState
 
 
 class ModelRunner:
@@ -54,11 +57,12 @@ class ModelRunner:
         max_running: int,
         row_pages: int,
         pipeline: Pipeline | None = None,
+        max_drafts: int = 0,
     ) -> None:
         self.device = kv.device
-        self.max_running = max_running
-        self.logits = torch.empty(0)  # of the latest forward pass, one row for each span that samples
-        self.draft: ModelRunner | None = None  # the draft model's runner, which only rank 0 has
+        self.max_running, self.vocab_size = max_running, model.config.vocab_size
+        self.logits = torch.empty(0)  # of the latest forward pass, one row for each token that samples
+        self.speculation: SpeculationRunner | None = None  # the loader sets it if `max_drafts` is positive
         self.images: ImageInputs | None = None  # the loader sets it for a model that takes images
         self.graph_shapes: list[BatchShape] = []
         self._model = model
@@ -83,16 +87,15 @@ class ModelRunner:
         self._group_pages = -(-row_pages // 4) * 4  # Triton recompiles for an unaligned pointer
         table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
-        self._last_sampled = self._page_table.new_zeros(max_running + 1)
+        self.row_state = RowState(max_running + 1, max_drafts, kv.device)
         self._kept_hidden = KeptHiddenStates(self._empty_hidden(max_running + 1))
         self._graphs: CudaGraphs | None = None
         self._partition_sms: int | None = None  # set if the runner has only a part of the GPU
         self._graph_hidden: Tensor | None = None  # the graphs' input from the previous pipeline stage
-        self._sampler = Sampler(kernels, self._last_sampled, model.config.vocab_size)
-        # These three pass from `forward` to `sample`.
+        self._sampler = Sampler(kernels, self.row_state.last_sampled, model.config.vocab_size)
+        # These two pass from `forward` to `sample`.
         self._output = AsyncRunnerOutput()
         self._sampling_metadata: SamplingMetadata | None = None
-        self._draft_tokens = self._last_sampled[:0]
 
     @torch.inference_mode()
     def forward(
@@ -100,12 +103,13 @@ class ModelRunner:
         step: SchedulerOutput,
         on_layer_slices: Callable[[int], None] = lambda slices: None,
         on_layer: Callable[[], None] = lambda: None,
+        on_drafts: Callable[[Tensor], None] = lambda drafts: None,
     ) -> None:
         """Runs the forward pass, in a CUDA graph if one fits the batch, and leaves the result in `logits`.
 
         If `step.reports_layer_progress` is set, `on_layer_slices` is called with the number of launched layer
         slices after each slice but the last. `on_layer` is called once in every layer of a step that runs
-        eagerly.
+        eagerly. `SpeculationRunner.begin_step` describes `on_drafts`.
         """
 
         def after_layer(index: int) -> None:
@@ -120,10 +124,6 @@ class ModelRunner:
                 self._download_hidden_sums(step, states.sum(-1, dtype=torch.float32))
 
         self._output = AsyncRunnerOutput()
-        if step.draft_tokens:
-            if self.draft:
-                self._draft_tokens = self.draft._run_draft_passes(step)
-            return
         if self.images and step.images:
             self._output.image_errors = self.images.start_step(step.images)
             if not step.spans:
@@ -132,10 +132,11 @@ class ModelRunner:
         # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
         # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
         prepares_first = len(step.spans[-1].tokens) == 1
-        if self._is_sampler and prepares_first:
+        prepares = self._is_sampler and not self.speculation  # whose positions are known only in `sample`
+        if prepares and prepares_first:
             self._sampling_metadata = self._sampler.prepare(step)
         if step.page_updates:
-            self._update_page_table(step.page_updates)
+            self.update_page_table(step.page_updates)
         if step.page_copies:
             copy_pages(self._kv, step.page_copies)
         if self._model.adapters:
@@ -143,10 +144,14 @@ class ModelRunner:
         computed = self._kept_hidden.mask_resampled(step) if step.resampled_spans else step
         host = HostBatch.of(computed, self._kernels)
         images = self.images.prepare(step.images, host) if self.images else None
+        if self.speculation:
+            self.speculation.begin_step(step, host, on_drafts)
         received = self._receive_from_stages(self._pipeline, host) if self._pipeline else None
         first_tokens, _, _, counts = host.sequences
         # Only the hidden states of tokens that sample, embed or score go on to the LM head.
         wanted = (first_tokens + counts - 1)[[span.sampling is not None for span in step.spans]]
+        if host.sequences.max_decode_len > 1:  # Each token that precedes a draft token samples too.
+            wanted = np.union1d(wanted, np.flatnonzero(host.tokens < LAST_SAMPLED).astype(np.int32) - 1)
         num_sampled, has_prompt_outputs = len(wanted), bool(step.prompt_logprobs or step.embedded)
         if has_prompt_outputs:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
@@ -164,7 +169,7 @@ class ModelRunner:
             elif drops_tokens:
                 check_for_nan(hidden)
                 hidden = hidden.index_select(0, upload(wanted, self.device))
-        if self._is_sampler and not prepares_first:
+        if prepares and not prepares_first:
             self._sampling_metadata = self._sampler.prepare(step)
         if step.checkpoint_copies:  # They precede the step's last collective, which shows that it has ended.
             copy_pages(self._kv, step.checkpoint_copies)
@@ -187,18 +192,20 @@ class ModelRunner:
         Only rank 0, which is in the last pipeline stage, samples. The other ranks of that stage get the
         tokens through an all-reduce to which they add zeros. When it ends, the step has ended on them all.
         """
-        tokens, output = self._last_sampled[:0], self._output
-        if step.draft_tokens:
-            return self._draft_tokens if self.draft else tokens, output
+        tokens, output = self.row_state.last_sampled[:0], self._output
         if not self._has_logits:
             return tokens, output
-        if not self._is_sampler:
-            self._last_sampled.zero_()
-        elif (metadata := self._sampling_metadata) is not None:
+        if self._is_sampler and self.speculation:
+            tokens = self.speculation.sample(step, self._sampler, self.logits, inputs, output)
+        elif self._is_sampler and (metadata := self._sampling_metadata) is not None:
             tokens, output.logprobs = self._sampler.sample(self.logits, metadata, inputs)
             output.extra_sample_rows = metadata.extra_sample_rows
-        self._model.collectives.all_reduce(self._last_sampled)
+        self.row_state.share(self._model.collectives)
         return tokens, output
+
+    def logits_of_batch(self, batch: ForwardBatch, wanted: slice) -> Tensor:
+        """Runs a batch that is on the device already, as a draft model's pass is. It can run in a graph."""
+        return self._compute_logits(self._run(batch)[wanted].contiguous())
 
     def warm_up(self, prompt_lengths: list[int], decode_position: int) -> None:
         """Runs dummy steps, so that the first requests do not wait for kernels to compile or for memory.
@@ -209,12 +216,12 @@ class ModelRunner:
         for index, length in enumerate(prompt_lengths):
             sampling = Sampling(1, temperature=1.0, top_k=2) if index % 2 else Sampling(1)
             decode = TokenSpan(row, decode_position, [0], sampling)
-            step = SchedulerOutput([decode, TokenSpan(row, 0, [0] * length, sampling)])
-            self.forward(step)
-            self.sample(step)
+            self._warm_up_step(SchedulerOutput([decode, TokenSpan(row, 0, [0] * length, sampling)]))
         # A batch of one token uses its own kernels, and so does a step with several page updates.
         updates = [PageUpdate(row, 0, [len(self._kv) - 1])] * 2
-        self.forward(SchedulerOutput([TokenSpan(row, decode_position, [0], Sampling(1))], updates))
+        self._warm_up_step(SchedulerOutput([TokenSpan(row, decode_position, [0], Sampling(1))], updates))
+        if self.speculation:
+            self._warm_up_step(self.speculation.warm_up_round())
         self._warm_up_sampler()
         if self._model.config.arch.state:
             warm_up_page_copies(self._kv)
@@ -224,7 +231,8 @@ class ModelRunner:
     def warm_up_lm_head(self) -> None:
         """Runs the LM head for every number of rows. It runs outside the graphs, and its first use stalls."""
         if self._has_logits:
-            for rows in (*range(max(self.max_running, MAX_CHUNK_ROWS), 0, -8), 2, 1):
+            num_verified = min(self.max_running * (self.row_state.max_drafts + 1), MAX_VERIFIED_TOKENS)
+            for rows in (*range(max(self.max_running, num_verified, MAX_CHUNK_ROWS), 0, -8), 2, 1):
                 self._compute_logits(self._empty_hidden(rows).zero_())
 
     @torch.inference_mode()
@@ -235,21 +243,37 @@ class ModelRunner:
         """
         self._graphs, self.graph_shapes = self._new_graphs(shapes), shapes
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream), self._tiled_for_partition():
+        with torch.cuda.stream(stream), self.tiled_for_partition():
             with self._model.only_representative_layers():
                 self._graphs.run_uncaptured(self._run_in_graph)
             self._graphs.capture(self._run_in_graph, self._slice_ends)
+            if self.speculation and not all(shape.has_prefill for shape in shapes):
+                self.speculation.capture_graphs()
         torch.cuda.synchronize()
 
     @torch.inference_mode()
     def run_graph_shapes(self, shapes: list[BatchShape]) -> None:
         """Launches the kernels that `capture_graphs` would capture, so that they are compiled."""
-        with self._tiled_for_partition(), self._model.only_representative_layers():
+        with self.tiled_for_partition(), self._model.only_representative_layers():
             self._new_graphs(shapes).run_uncaptured(self._run_in_graph)
+            if self.speculation and not all(shape.has_prefill for shape in shapes):
+                self.speculation.run_uncaptured()
 
     def only_representative_layers(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which a step runs only one layer of each kind, and so has no useful result."""
         return self._model.only_representative_layers()
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._kernels
+
+    @property
+    def page_table(self) -> Tensor:
+        return self._page_table
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
 
     @property
     def can_be_captured(self) -> bool:
@@ -264,6 +288,7 @@ class ModelRunner:
         """
         other = copy.copy(self)
         other._graphs, other._partition_sms = None, num_sms
+        other.speculation = self.speculation and self.speculation.for_another_executor(num_sms)
         return other
 
     def _new_graphs(self, shapes: list[BatchShape]) -> CudaGraphs:
@@ -273,7 +298,7 @@ class ModelRunner:
         return CudaGraphs(shapes, self._page_table, self.max_running, self._has_logits)
 
     @contextlib.contextmanager
-    def _tiled_for_partition(self) -> Iterator[None]:
+    def tiled_for_partition(self) -> Iterator[None]:
         """Tiles the kernels that are launched inside the `with` statement for this runner's SM partition."""
         whole = self._kernels.num_sms
         self._kernels.num_sms = self._partition_sms or whole
@@ -281,34 +306,31 @@ class ModelRunner:
         self._kernels.num_sms = whole
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:
-        with self._tiled_for_partition():
+        with self.tiled_for_partition():
             return self._model.compute_logits(hidden)
 
-    def _run_draft_passes(self, step: SchedulerOutput) -> Tensor:
-        """Runs on the draft model's runner, and returns the tokens of each pass in turn."""
-        tokens = []
-        for each in passes_of(step):
-            self.forward(each)
-            tokens.append(self.sample(each)[0])
-        return torch.cat(tokens)
+    def _warm_up_step(self, step: SchedulerOutput) -> None:
+        if self.speculation and not step.speculation:
+            step = self.speculation.for_warm_up(step)
+        self.forward(step)
+        self.sample(step)
 
     @torch.inference_mode()
     def _warm_up_sampler(self) -> None:
         """Warms up prompt logprobs and the logits processors."""
         spans = [TokenSpan(self.max_running, 0, [0, 0], Sampling(1))]
-        step = SchedulerOutput(spans, prompt_logprobs=[PromptLogprobsSpan(0, 0, [0], Scoring(top=2))])
-        self.forward(step)
-        self.sample(step)
+        scored = PromptLogprobsSpan(0, 0, [0], Scoring(top=2))
+        self._warm_up_step(SchedulerOutput(spans, prompt_logprobs=[scored]))
         if self._is_sampler:
             self._sampler.warm_up(self.logits, self.max_running)
 
     def _receive_from_stages(self, pipeline: Pipeline, host: HostBatch) -> Tensor | None:
-        """Shares the last sampled tokens among the stages, and returns the previous stage's hidden states.
+        """Shares the `RowState` among the stages, and returns the previous stage's hidden states.
 
         Both happen before the forward pass, because a CUDA graph contains no transfer between stages.
         """
-        if LAST_SAMPLED in host.tokens:
-            pipeline.broadcast_from_last_stage(self._last_sampled)
+        if LAST_SAMPLED in host.tokens or host.sequences.num_speculative:
+            pipeline.broadcast_from_last_stage(self.row_state.shared)
         if pipeline.is_first:
             return None
         count, states = len(host.tokens), self._graph_hidden
@@ -352,18 +374,20 @@ class ModelRunner:
         check_for_nan: Callable[[Tensor], None] = lambda _: None,
         images: StepImages | None = None,
     ) -> Tensor:
+        tokens = self.row_state.resolve(batch, batch.rows)
         if self.images:
             self.images.apply(batch, images)
         if self._model.adapters:
             self._model.adapters.select(batch.rows)
-        sampled = self._last_sampled.index_select(0, batch.rows)
-        tokens = torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens)
-        model, dump = self._model, self._model.dump
+        model, dump, speculation = self._model, self._model.dump, self.speculation
+        states = speculation.new_target_states(len(tokens)) if speculation else None
         hidden = model.embed(tokens) if received is None else received
         capture = dump.new_capture(model.ctx.sharding.layers) if dump else None
         hidden = model.forward(
-            hidden, batch, self._layers_kv, logits_indices, after_layer, check_for_nan, capture
+            hidden, batch, self._layers_kv, logits_indices, after_layer, check_for_nan, capture, states
         )
+        if speculation:
+            speculation.after_forward(tokens, batch, states)
         if dump and capture:
             dump.save(tokens, batch, capture)
         return hidden
@@ -387,7 +411,7 @@ class ModelRunner:
                 logprobs = AsyncLogprobs(self._kernels, logits, tokens, rows, scorings, with_ranks=True)
                 self._output.prompt_logprobs.append(logprobs)
 
-    def _update_page_table(self, updates: list[PageUpdate]) -> None:
+    def update_page_table(self, updates: list[PageUpdate]) -> None:
         table, width = self._page_table.view(-1), self._page_table.shape[1]
         firsts = [each.row * width + each.group * self._group_pages + each.first for each in updates]
         pages = [page for update in updates for page in update.pages]

@@ -31,9 +31,9 @@ class KeptHiddenStates:
     def exchange(self, step: SchedulerOutput, hidden: Tensor) -> Tensor:
         """Keeps the hidden states of `step.kept_spans`, and fills in those of `step.resampled_spans`.
 
-        `hidden` and the result have one row for each span that samples.
+        `hidden` and the result have one row for each span that samples, and one for each draft token.
         """
-        places = np.cumsum([span.sampling is not None for span in step.spans]) - 1
+        places = np.cumsum([(span.sampling is not None) + span.draft_length for span in step.spans]) - 1
 
         def places_and_rows(spans: list[int]) -> Tensor:
             pairs = [places[spans], [step.spans[index].row for index in spans]]

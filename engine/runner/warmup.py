@@ -44,7 +44,8 @@ def warm_up_gpu(
     max_tokens = max(
         max_graph_tokens(model.source.config, settings.tp_size), PDMUX_PREFILL_TOKENS if pairs else 0
     )
-    shapes = graph_shapes(kernels, rows, min(max_tokens, memory.step_tokens + rows)) if graphs else []
+    max_tokens = min(max_tokens, memory.step_tokens + rows)
+    shapes = graph_shapes(kernels, rows, max_tokens, memory.limits.draft_tokens) if graphs else []
 
     if runner.images:
         runner.images.reserve_graph_inputs(max((shape.num_tokens for shape in shapes), default=0))

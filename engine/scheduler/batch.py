@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from itertools import islice
+from itertools import islice, takewhile
 
 from ..kv_cache.allocator import KvAllocator
 from ..kv_cache.checkpoints import Checkpoints, PendingCheckpoint
 from ..request import Request
-from .output import LAST_SAMPLED, ProcessorInput, PromptLogprobsSpan, SchedulerOutput, TokenSpan
+from .output import (
+    LAST_SAMPLED,
+    ProcessorInput,
+    PromptLogprobsSpan,
+    SchedulerOutput,
+    TokenSpan,
+    draft_placeholders,
+)
 
 
 class BatchKind(Enum):
@@ -21,26 +28,27 @@ class BatchKind(Enum):
 class ScheduledBatch:
     """One step's batch, from its scheduling until its results have been applied.
 
-    Its spans are in this order: decode tokens, prefill chunks, draft tokens.
+    Its decode spans, with any draft tokens, come before its prefill chunks.
     """
 
     def __init__(self, allocator: KvAllocator, kind: BatchKind) -> None:
         self.output = SchedulerOutput()
         self.kind = kind
-        self.requests: list[Request] = []  # one for each span, apart from the draft tokens' spans
+        self.requests: list[Request] = []  # one for each span
         self.num_decodes = 0
         self.num_prefill_tokens = 0
         self.is_itl_limited = False  # the ITL target limited the prefill tokens
         self.encoder_tokens = 0  # the vision encoder's work, in the unit of `scheduler/images.py`
         self.has_itl_limited_slice = False  # the ITL target limited that work
         self.num_waiting_for_images = 0  # requests that the batch has passed over while an image is decoded
-        self.drafts: dict[Request, list[int]] = {}
-        self.is_speculative = False  # speculation has spent time on this step, even if it found no draft
+        self.drafts: dict[Request, int] = {}  # the length of each draft
+        # Whether the logits processors need draft tokens that have not reached the host yet.
+        self.awaits_drafts = False
         self.has_grammars = False
-        # For each request that lacked a grammar mask at sampling time, how many of its positions had one.
-        self.num_valid_positions: dict[Request, int] = {}
+        self.late: set[Request] = set()  # their grammar masks were not ready in time for sampling
         self.checkpoints: list[PendingCheckpoint] = []
         self._processed: list[Request] = []  # the requests that sample through the logits processors
+        self._draft_tokens: dict[Request, list[int]] = {}  # of those requests
         self._allocator = allocator
 
     def add(self, request: Request, count: int) -> None:
@@ -71,44 +79,63 @@ class ScheduledBatch:
 
         Call it after the last `add`. No position may be applied to a state twice. So a position that is
         scheduled again, because its grammar mask was late, is only sampled again.
+
+        A speculative span leaves the state at the span's start, and its row's next span applies the tokens
+        that were kept. So it can be computed again, and its checkpoint is of the tokens before it.
         """
         output = self.output
+        num_speculative = len(output.speculation.slacks) if output.speculation else 0
         for index, (span, request) in enumerate(self.spans()):
             state = request.kv.state
             assert state is not None
-            if span.start < state.num_tokens:
+            if index < num_speculative:
+                if span.start > len(request.tokens):  # A draft is in flight, so the true start is unknown.
+                    continue
+                span = TokenSpan(span.row, span.start, [], span.sampling)
+            elif span.start < state.num_tokens:
                 output.resampled_spans.append(index)
                 continue
-            state.num_tokens = request.num_scheduled_tokens
-            if request.constraint is not None and span.sampling is not None:
-                output.kept_spans.append(index)
+            else:
+                state.num_tokens = request.num_scheduled_tokens
+                if request.constraint is not None and span.sampling is not None:
+                    output.kept_spans.append(index)
             if checkpoint := checkpoints.schedule(request, span, output):
                 self.checkpoints.append(checkpoint)
 
-    def max_draft_length(self, request: Request) -> int:
-        """Returns how many draft tokens the request may get in this batch.
+    def add_draft(self, request: Request, span: TokenSpan, max_length: int) -> None:
+        """Appends up to `max_length` draft tokens to a decode span. Call it after the last `add`.
 
-        A draft ends before the request's last token, and leaves each decode request its next page.
+        A draft ends before the request's last token, and leaves each decode request its next page. It also
+        ends before the next checkpoint, so that a later span is known to start exactly there.
         """
-        end = min(self._allocator.max_tokens(request, self.num_decodes), request.max_length - 1)
-        return end - request.num_scheduled_tokens
-
-    def add_draft(self, request: Request, draft: list[int]) -> None:
-        """Adds a span for each draft token. Call it after the last `add`.
-
-        Draft tokens count as neither scheduled nor computed until they have been accepted.
-        """
-        if (end := request.num_scheduled_tokens + len(draft)) > request.kv.num_tokens_in_page_table:
+        start, allocator = request.num_scheduled_tokens, self._allocator
+        end = min(start + max_length, allocator.max_tokens(request, self.num_decodes), request.max_length - 1)
+        if allocator.checkpoints:
+            end = min(end, allocator.checkpoints.next_rolling(request, start) - 1)
+        if end <= start:
+            return
+        if end > request.kv.num_tokens_in_page_table:
             self._allocate(request, end)
-        for position, token in enumerate(draft, request.num_scheduled_tokens):
-            self.output.spans.append(TokenSpan(request.row, position, [token], request.span_sampling))
-        if request.constraint is not None:
-            request.constraint.start_draft_masks(draft)
-        self.drafts[request] = draft
+        span.tokens += draft_placeholders(end - start)
+        self.drafts[request], request.num_scheduled_tokens = end - start, end
+        request.num_pending_outputs += end - start
+        self.awaits_drafts |= request.processor_state is not None
+
+    def set_draft_tokens(self, tokens_by_row: list[list[int]]) -> None:
+        """Takes the device's drafts, and starts their grammar masks. The previous batch must have ended."""
+        self.awaits_drafts = False
+        for request in self._processed:
+            if request in self.drafts and not request.finished:
+                stops = request.sampling.stop_token_ids  # nothing is sampled after a stop token
+                tokens = tokens_by_row[request.row][: self.drafts[request]]
+                draft = list(takewhile(lambda token: token >= 0 and token not in stops, tokens))  # noqa: B023
+                if draft:
+                    self._draft_tokens[request] = draft
+                    if request.constraint is not None:
+                        request.constraint.start_draft_masks(draft)
 
     def spans(self) -> Iterator[tuple[TokenSpan, Request]]:
-        """Yields each span with its request, apart from the draft tokens' spans."""
-        return zip(self.output.spans, self.requests, strict=False)
+        return zip(self.output.spans, self.requests, strict=True)
 
     def hash_prefill_pages(self) -> None:
         """Hashes the pages that the prefill chunks fill, while the device computes them.
@@ -124,28 +151,38 @@ class ScheduledBatch:
         """Whether a grammar mask that this batch needs for sampling is still being computed."""
         return self.has_grammars and (
             any(request.awaits_mask for request in self._processed)
-            or any(request.constraint and request.constraint.draft_masks is None for request in self.drafts)
+            or any(
+                request.constraint and request.constraint.draft_masks is None
+                for request in self._draft_tokens
+            )
         )
 
     def processor_inputs(self) -> list[ProcessorInput]:
         """Returns the inputs of the logits processors for this batch.
 
-        Call it once, after the previous batch's update and before the next batch is scheduled.
+        Call it once, after the previous batch's update and before the next batch is scheduled. Only then are
+        the true starts of the speculative spans known, so this also records those.
 
         A request whose grammar mask is late gets no input, and its token will be discarded. Its last position
         is scheduled again when the mask is ready.
         """
         inputs: list[ProcessorInput] = []
+        if plan := self.output.speculation:
+            for request in self.requests[: len(plan.slacks)]:
+                request.speculation.last_start = request.num_computed_tokens
+                plan.starts.append(request.num_computed_tokens)
         for request in self._processed:
             if request.finished:
                 continue
-            draft = self.drafts.get(request, [])
-            inputs += (own := request.processor_inputs(draft))
-            if len(own) <= len(draft):
-                self.num_valid_positions[request] = len(own)
+            inputs += (own := request.processor_inputs(self._draft_tokens.get(request, [])))
+            num_positions = 1 + self.drafts.get(request, 0)
+            if plan and len(own) < num_positions:
+                plan.num_valid[request.row] = len(own)
             if not own:
-                request.num_scheduled_tokens -= 1
-                request.num_pending_outputs -= 1
+                self.late.add(request)
+                request.num_scheduled_tokens -= num_positions
+                request.num_pending_outputs -= num_positions
+                request.speculation.can_draft, request.speculation.last_start = False, None
         return inputs
 
     def _allocate(self, request: Request, num_tokens: int) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...common.errors import SetupError
 from ..kv_cache.specs import KvCacheSpecs
 
 # With pdmux, the most tokens of a prefill batch while other requests decode. Such a batch is one CUDA graph,
@@ -41,16 +40,10 @@ class SchedulerConfig:
     weight_tokens: int = 1  # the number of tokens whose KV takes as many bytes as the weights
     draft_tokens: int = 0  # the most that speculation drafts for a request in one step
     draft_state_bytes: int = 0  # the size of `Request.draft_state`
+    adapts_drafts: bool = True  # whether a draft's length follows the acceptance and the step times
     adapters: frozenset[str] = frozenset()  # the digests of the loaded LoRA adapters
     has_lm_head: bool = True  # if False, only embeddings and health checks are served
     images: ImageLimits | None = None  # None if only text is served
-
-    def __post_init__(self) -> None:
-        if self.draft_tokens and self.kv_specs.state:
-            raise SetupError(
-                "speculative decoding is not implemented for models with recurrent (linear attention) "
-                "layers, whose state cannot drop a rejected token; remove --speculative-algorithm"
-            )
 
     @cached_property
     def page_size(self) -> int:
@@ -79,4 +72,4 @@ class SchedulerConfig:
         return self.kv_specs.paged.max_pages(tokens, self._tokens_in_flight(tokens))
 
     def _tokens_in_flight(self, tokens: int) -> int:
-        return 2 * self.max_chunk_tokens + self.draft_tokens if self.chunked_prefill else tokens
+        return 2 * (self.max_chunk_tokens + self.draft_tokens) if self.chunked_prefill else tokens

@@ -15,13 +15,23 @@ from ...common.protocol.engine import Logprobs, Sampling, Scoring
 LAST_SAMPLED = -1
 
 
+def draft_placeholders(length: int) -> range:
+    """Returns what stands for a row's draft tokens, which are only on the device: -2, -3 and so on."""
+    return range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - length, -1)
+
+
 class TokenSpan(Struct, array_like=True, gc=False):
-    """Consecutive tokens of one request: a prefill chunk, a decode token or a draft token."""
+    """Consecutive tokens of one request: a prefill chunk, or a decode token and any draft tokens."""
 
     row: int
-    start: int  # the position of the first token
+    start: int  # the position of the first token; an upper bound while a draft of the request is in flight
     tokens: list[int]
     sampling: Sampling | None  # how to sample the next token; None if this span samples none
+
+    @property
+    def draft_length(self) -> int:
+        """The number of draft tokens. The span samples a token after each, as well as after its first."""
+        return max(0, LAST_SAMPLED - self.tokens[-1])
 
 
 class PageUpdate(Struct, array_like=True, gc=False):
@@ -75,6 +85,45 @@ class ImageStep(Struct, array_like=True):
     spans: list[ImageSpan] = field(default_factory=list)
 
 
+class Speculation(Struct, array_like=True):
+    """What a step needs for speculation beyond its spans. `speculation/runner.py` describes such a step."""
+
+    max_drafts: int  # the longest draft that this worker ever makes
+    # An entry for each of the leading spans that are speculative (see `Sequences`): its `start` minus the
+    # true start of its row's previous span, or 0 if it has no such span to follow. The true start is then
+    # `start - slack + RowState.num_kept`.
+    slacks: list[int] = field(default_factory=list)
+    # For a draft head. Each span has the token that follows it, or None if it continues from its row's hidden
+    # state. The other two say which rows get a `Request.draft_state` before the step, and return one.
+    next_tokens: list[int | None] = field(default_factory=list)
+    restored_states: list[tuple[int, bytes]] = field(default_factory=list)
+    returned_states: list[int] = field(default_factory=list)
+    # For n-gram drafting: rows, each with the tokens that its request has so far.
+    histories: list[tuple[int, list[int]]] = field(default_factory=list)
+    # For a draft model. Each row with a draft has the draft model's own row, and the token before the span if
+    # none of the draft in flight is accepted. The other two are the draft model's own work before it drafts.
+    draft_model_rows: dict[int, tuple[int, int]] = field(default_factory=dict)
+    draft_model_pages: list[PageUpdate] = field(default_factory=list)
+    draft_model_prefill: list[TokenSpan] | None = None
+    # These two are filled just before sampling, when the previous step has ended, so only rank 0 has them.
+    # They are the speculative spans' true starts, and for a row whose grammar masks do not cover its whole
+    # span, the number of positions that they do cover.
+    starts: list[int] = field(default_factory=list)
+    num_valid: dict[int, int] = field(default_factory=dict)
+
+    def spans_by_draw(self, spans: list[TokenSpan]) -> list[TokenSpan]:
+        """Returns spans to sample from: each token of a speculative span alone, at its true position."""
+        by_draw = []
+        for span, start in zip(spans, self.starts, strict=False):
+            if start == span.start and len(span.tokens) == 1:
+                by_draw.append(span)
+            else:
+                by_draw += (
+                    TokenSpan(span.row, p, [t], span.sampling) for p, t in enumerate(span.tokens, start)
+                )
+        return by_draw + spans[len(self.starts) :]
+
+
 class SchedulerOutput(Struct, array_like=True):
     """What one step computes. Rank 0 broadcasts it to all other ranks."""
 
@@ -85,7 +134,7 @@ class SchedulerOutput(Struct, array_like=True):
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), before the pass
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     embedded: list[int] = field(default_factory=list)  # the spans whose last hidden state is an embedding
-    draft_tokens: int = 0  # if positive, the draft model runs the step and proposes this many tokens a row
+    speculation: Speculation | None = None  # set in every step of a worker with speculation
     adapters: dict[int, str] = field(default_factory=dict)  # the digest of each row's LoRA adapter, if any
     processed_rows: set[int] = field(default_factory=set)  # these sample through the logits processors
     images: ImageStep | None = None  # A step with a slice of the vision tower may have no spans.
@@ -118,8 +167,7 @@ class ProcessorInput(Struct, gc=False):
 class RunnerOutput(Struct):
     """The results of one step, on the host. All dictionaries are keyed by row."""
 
-    # One token for each span that samples. A draft model's step has that for each of its passes in turn.
-    tokens: list[int]
+    tokens: list[int]  # one for each span that samples, and one more after each draft token
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by sample, or by draft position
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     extra_samples: dict[int, list[int]] = field(default_factory=dict)  # first tokens of samples 1 to n - 1
@@ -128,3 +176,6 @@ class RunnerOutput(Struct):
     # of a sampled token shows as `NO_TOKEN` in `tokens` instead.
     nan_rows: set[int] = field(default_factory=set)
     image_errors: dict[bytes, str] = field(default_factory=dict)  # why the tower has failed, by image key
+    # For each row with draft tokens, how many the drafter found and how many were accepted.
+    drafts: dict[int, tuple[int, int]] = field(default_factory=dict)
+    draft_states: dict[int, bytes] = field(default_factory=dict)  # see `Speculation.returned_states`

@@ -87,7 +87,7 @@ class Scheduler:
     def schedule(self, kind: BatchKind = BatchKind.ALL) -> ScheduledBatch | None:
         """Forms the next batch: all decode requests, then prefill chunks, oldest first, then draft tokens.
 
-        Returns None if there is nothing to run, or if the next batch depends on one that is in flight.
+        Returns None if there is nothing to run, or if pages are short until a batch in flight has ended.
         """
         for request in [request for request in self.waiting_for_grammar if not request.awaits_mask]:
             self.add(request)
@@ -104,30 +104,21 @@ class Scheduler:
                 prefills.append(request)
             elif known < request.max_length and (request.processor_state is None or not request.skips_step):
                 decodes.append(request)
-        speculator = self.speculator
         if kind is BatchKind.PREFILL:
-            decodes, speculator = [], None
-        if speculator:
-            in_flight = [other for other in self._in_flight if other.kind is not BatchKind.PREFILL]
-            # Speculation waits for the steps in flight, and that would leave the device idle between prefill
-            # chunks. So a batch with prefill chunks offers the speculator no request to draft for.
-            if speculator.must_wait([] if prefills and kind is BatchKind.ALL else decodes, in_flight):
-                return None
-            if draft_step := speculator.schedule_draft_step():
-                batch.output = draft_step
-                self._in_flight.append(batch)
-                return batch
+            decodes = []
+        elif self.speculator:
+            self.speculator.order_decodes(decodes)
         for request in decodes:
             batch.add(request, 1)
         batch.num_decodes = len(decodes)
         if kind is not BatchKind.DECODE:
             self._add_prefills(batch, prefills)
-        if speculator:
-            speculator.add_drafts(batch)
         if self.images:
             self.images.describe(batch)
         if not (batch.requests or batch.encoder_tokens):
             return None
+        if self.speculator:
+            self.speculator.add_drafts(batch)
         if self.allocator.checkpoints:
             batch.advance_states(self.allocator.checkpoints)
         self._in_flight.append(batch)
@@ -217,6 +208,7 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         request.row = self._free_rows.pop()
+        request.speculation.start_row(is_prefilled=request.status is RequestStatus.PREFILLED)
         if request.processor_state is not None:
             request.processor_state.num_sent_tokens = 0
         self._move(request, RequestStatus.RUNNING)
@@ -256,13 +248,9 @@ class Scheduler:
     def update_from_output(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
         """Applies the results of the oldest batch in flight on its executor."""
         self._in_flight.remove(batch)
-        if self.speculator is None or batch.kind is BatchKind.PREFILL:
-            self._update_requests(batch, output, duration_s)
-        elif batch.output.draft_tokens:
-            self.speculator.drafter.update_from_output(output)
-        else:
-            accepted = self.speculator.verify(batch, output)
-            self._update_requests(batch, output, duration_s)
+        accepted = self.speculator.verify(batch, output) if self.speculator else []
+        self._update_requests(batch, output, duration_s)
+        if accepted:
             self._append_accepted(accepted)
         if self._tiers is not None:
             self._tiers.record_step(duration_s)
@@ -289,7 +277,7 @@ class Scheduler:
             for checkpoint in batch.checkpoints:
                 checkpoints.publish(checkpoint)
         tokens, logprobs, page_size = iter(output.tokens), output.logprobs, self.config.page_size
-        num_valid = batch.num_valid_positions
+        late = batch.late
         for span, request in batch.spans():
             token = None if span.sampling is None else next(tokens)
             request.steps_in_flight -= 1
@@ -299,7 +287,7 @@ class Scheduler:
             if request.status is _FINISHED:
                 self._free(request)
                 continue
-            if num_valid and num_valid.get(request) == 0:  # Its mask was late, so this position runs again.
+            if late and request in late:  # Its mask was late, so this position runs again.
                 token = None
                 request.num_computed_tokens -= 1
                 self.stats.generation_tokens_total -= 1
@@ -356,14 +344,15 @@ class Scheduler:
 
     def _append_accepted(self, accepted: list[AcceptedToken]) -> None:
         """Appends the tokens that speculation gained. They arrive with the step's own, so their ITL is 0."""
+        count = 0
         for request, token, logprobs in accepted:
-            if not request.finished:  # The NaN guard may have aborted it because of another sample.
-                request.num_computed_tokens = request.num_scheduled_tokens = len(request.tokens)
-                self.allocator.cache_full_pages(request)
+            if not request.finished:  # An earlier token may have been a stop token.
+                request.num_computed_tokens, count = len(request.tokens), count + 1
+                if request.num_computed_tokens // self.config.page_size > request.kv.num_cached_pages:
+                    self.allocator.cache_full_pages(request)
                 self._append(request, token, logprobs)
-        if accepted:
-            self.stats.generation_tokens_total += len(accepted)
-            self.stats.timings.token_gaps_s.add(0, len(accepted))
+        self.stats.generation_tokens_total += count
+        self.stats.timings.token_gaps_s.add(0, count)
 
     def _append(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
         event = request.append(token, logprobs)

@@ -13,8 +13,8 @@ from ..loader.hub import model_folder
 from ..loader.rank_config import RankConfig, build_rank_config
 from ..loader.tokenizer_ids import plain_vocabulary
 from ..models.source import read_model
-from .speculator import MAX_SPEC_REQUESTS
 
+_MAX_REQUESTS = 64  # for which the draft model has rows
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between two decode steps
 
 
@@ -30,7 +30,7 @@ def build_draft_config(model: RankConfig, cache_folder: Path) -> RankConfig | No
             raise SetupError("its checkpoint has no LM head; choose a model that generates")
         if draft.kv_specs.state:
             raise SetupError(
-                "it has recurrent (linear attention) layers, whose state cannot drop a rejected token; "
+                "it has recurrent (linear attention) layers, which a draft model may not have; "
                 "choose a model with only attention layers"
             )
         return draft
@@ -58,7 +58,7 @@ def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -
         dtype=settings.dtype,
         page_size=settings.page_size,
         max_total_tokens=settings.max_total_tokens,
-        max_running_requests=2 * MAX_SPEC_REQUESTS,
+        max_running_requests=min(_MAX_REQUESTS, settings.max_running_requests),
         chunked_prefill_size=_CHUNK_TOKENS[device.type],
         disable_radix_cache=settings.disable_radix_cache,
         disable_cuda_graph=settings.disable_cuda_graph,

@@ -1,43 +1,34 @@
-"""Decides which decode requests get draft tokens, and verifies the drafts. The scheduler calls it.
+"""The scheduler's side of speculation: it reserves positions for drafts, and learns how many were accepted.
 
-Each draft token is a span of its own, so the runner treats it as one more decode request: it runs in the
-decode CUDA graphs with split-KV attention, and is sampled with the seed of its position. A draft token is
-accepted only if it equals the token that the target model sampled there, so speculation never changes the
-output. This module holds no tensors and does no I/O.
+A step drafts, verifies and accepts on the device (see `runner.py`), and the next step is scheduled while it
+runs. The scheduler therefore assumes that every draft token in flight will be accepted. A request's counts of
+scheduled and pending tokens are upper bounds until `verify` takes back the rejected ones.
+
+A draft token is accepted only if it equals the token that the target model sampled there with the request's
+seed, so speculation never changes the output. This module holds no tensors and does no I/O.
 """
 
 from collections.abc import Callable
-from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from ...common.protocol.engine import EngineStats, Logprobs
 from ..request import Request
-from ..sampling.seeding import NO_TOKEN
-from ..scheduler.batch import ScheduledBatch
-from ..scheduler.output import RunnerOutput, SchedulerOutput
-from .auto_disable import AutoDisable
-
-MAX_SPEC_REQUESTS = 32  # a batch with more decode requests gets no drafts
-MAX_SPEC_SPANS = 128  # in a batch with drafts; beyond that, the GEMMs are no longer bound by memory bandwidth
+from ..scheduler.batch import BatchKind, ScheduledBatch
+from ..scheduler.config import SchedulerConfig
+from ..scheduler.output import RunnerOutput, Speculation, TokenSpan
+from .draft_lengths import DraftLengths
 
 
-class Drafter(Protocol):
-    """Proposes draft tokens. A wrong draft costs time, but never changes the output.
+class DraftPlanner(Protocol):
+    """Schedules what a drafter needs before it can draft for a request. A draft head needs nothing.
 
-    `NgramDrafter` in `ngram.py` and `ModelDrafter` in `draft_model.py` implement it.
+    `NgramPlanner` in `ngram.py` and `DraftModelPlanner` in `draft_model_planner.py` implement it.
     """
 
-    def may_draft(self, request: Request, count: int) -> bool:
-        """Whether a draft is likely. The request's last token may still be on the device."""
-
-    def schedule(self, requests: list[Request], count: int) -> SchedulerOutput | None:
-        """Returns the step that must run before `draft` is called, or None if the drafter needs none."""
-
-    def update_from_output(self, output: RunnerOutput) -> None:
-        """Takes the results of the step that `schedule` returned."""
-
-    def draft(self, request: Request, count: int) -> list[int]:
-        """Returns up to `count` tokens that may follow the request's tokens."""
+    def select(self, plan: Speculation, spans: dict[Request, TokenSpan], length: int) -> list[Request]:
+        """Adds the drafter's work to `plan`, and returns the requests that can get a draft in this step."""
 
 
 class AcceptedToken(NamedTuple):
@@ -49,112 +40,118 @@ class AcceptedToken(NamedTuple):
 
 
 class Speculator:
-    """Runs rounds of speculation: the drafter's step, if it needs one, and then the verification step.
-
-    A draft depends on the request's latest token, so a round starts only when no batch is in flight.
-    """
+    """Adds drafts to each batch that the scheduler has formed, and takes them out of the batch's results."""
 
     def __init__(
-        self, drafter: Drafter, max_draft_length: int, stats: EngineStats, clock: Callable[[], float]
+        self,
+        config: SchedulerConfig,
+        planner: DraftPlanner | None,
+        stats: EngineStats,
+        clock: Callable[[], float],
     ) -> None:
-        self.drafter = drafter
-        self.auto_disable = AutoDisable()
-        self._max_draft_length = max_draft_length
+        self.planner = planner
+        self.lengths = DraftLengths(config.draft_tokens, config.adapts_drafts)
+        self._config = config
         self._stats = stats
         self._clock = clock
-        self._selected: list[Request] = []  # the requests that get a draft in this round
-        self._draft_length = 0  # in this round
-        self._has_drafted = self._has_waited = False
+        self._num_in_flight = 0  # without pdmux's prefill batches
         self._step_started_at = 0.0
 
-    def must_wait(self, decodes: list[Request], in_flight: list[ScheduledBatch]) -> bool:
-        """Selects the requests to draft for, and returns whether the batches in flight must end first."""
-        if any(batch.drafts or batch.output.draft_tokens for batch in in_flight):
-            return True
-        if self._has_drafted:
-            return False
-        self._select(decodes)
-        if not in_flight:
-            self._step_started_at = self._clock()
-        elif self._selected:
-            self._has_waited = True
-            return True
-        return False
-
-    def schedule_draft_step(self) -> SchedulerOutput | None:
-        """Returns the drafter's step, if this round needs one and has not run it yet."""
-        if self._has_drafted or not self._selected:
-            return None
-        step = self.drafter.schedule(self._selected, self._draft_length)
-        self._has_drafted = step is not None
-        return step
+    def order_decodes(self, decodes: list[Request]) -> None:
+        """Moves the requests whose spans will be speculative to the front, where the kernels expect them."""
+        decodes.sort(key=lambda request: not _is_speculative(request, request.num_scheduled_tokens))
 
     def add_drafts(self, batch: ScheduledBatch) -> None:
-        """Adds the selected requests' drafts to a batch that is otherwise complete."""
-        batch.is_speculative = self._has_waited or bool(self._selected)
-        selected, self._selected = set(self._selected), []
-        self._has_drafted = self._has_waited = False
-        for request in batch.requests[: batch.num_decodes] if selected else ():
-            if request in selected:
-                free_spans = MAX_SPEC_SPANS - len(batch.output.spans)
-                count = min(self._draft_length, batch.max_draft_length(request), free_spans)
-                if count > 0 and (draft := self._draft(request, count)):
-                    batch.add_draft(request, draft)
+        """Adds draft tokens and the runner's instructions to a batch that is otherwise complete."""
+        plan = batch.output.speculation = Speculation(self._config.draft_tokens)
+        candidates: dict[Request, TokenSpan] = {}
+        for span, request in zip(batch.output.spans[: batch.num_decodes], batch.requests, strict=False):
+            state = request.speculation
+            if not _is_speculative(request, span.start):
+                break
+            plan.slacks.append(0 if state.last_start is None else span.start - state.last_start)
+            if state.can_draft and state.paused_until <= len(request.tokens):
+                candidates[request] = span
+        if self._config.has_draft_head:
+            _plan_head_inputs(batch, plan)
+        if plan.slacks and (length := self.lengths.choose(batch.num_decodes, len(candidates))):
+            for request in self.planner.select(plan, candidates, length) if self.planner else candidates:
+                batch.add_draft(request, candidates[request], length)
+        for span, request in batch.spans():
+            state = request.speculation
+            state.can_draft, state.last_draft_length = span.sampling is not None, batch.drafts.get(request, 0)
+        if batch.kind is not BatchKind.PREFILL:
+            if not self._num_in_flight:
+                self._step_started_at = self._clock()
+            self._num_in_flight += 1
 
     def verify(self, batch: ScheduledBatch, output: RunnerOutput) -> list[AcceptedToken]:
-        """Returns the tokens that the drafts gained, and removes the drafts' samples from `output.tokens`."""
-        accepted: list[AcceptedToken] = []
-        if batch.drafts:
-            tokens = iter(output.tokens)
-            own = {request: next(tokens) for span, request in batch.spans() if span.sampling is not None}
-            for request, draft in batch.drafts.items():
-                sampled = [own[request], *islice(tokens, len(draft))]
-                valid = sampled[: batch.num_valid_positions.get(request)]
-                if not request.finished:
-                    accepted += self._accept(request, draft, valid, output.logprobs.get(request.row))
-            del output.tokens[len(own) :]
-        now = self._clock()
-        # The duration of a step with a prefill chunk says nothing about the cost of speculation.
-        if len(batch.requests) == (size := batch.num_decodes) <= MAX_SPEC_REQUESTS:
-            if batch.is_speculative:
-                self.auto_disable.record_round(size, size + len(accepted), now - self._step_started_at)
-            else:
-                self.auto_disable.record_plain_step(size, now - self._step_started_at)
-        self._step_started_at = now
+        """Returns the tokens that the drafts gained, and reduces the batch and its output to a plain step.
+
+        Afterwards each decode span has one token and its true start, and `output` has one token for it.
+        """
+        plan = batch.output.speculation
+        assert plan is not None
+        spans, accepted, tokens, first = batch.output.spans.copy(), [], [], 0
+        for index, (start, request) in enumerate(zip(plan.starts, batch.requests, strict=False)):
+            span, length = spans[index], batch.drafts.get(request, 0)
+            if length or start != span.start:
+                spans[index] = TokenSpan(span.row, start, span.tokens[:1], span.sampling)
+            sampled, first = output.tokens[first : first + 1 + length], first + 1 + length
+            tokens.append(sampled[0])
+            if length and not request.finished and request not in batch.late:
+                accepted += self._accept(request, sampled, output)
+        output.tokens[:first] = tokens
+        batch.output = replace(batch.output, spans=spans)
+        for span, request in batch.spans() if output.draft_states else ():
+            request.draft_state = output.draft_states.get(span.row, request.draft_state)
+        if batch.kind is not BatchKind.PREFILL:
+            self._record_step(batch, plan)
         return accepted
 
-    def _select(self, decodes: list[Request]) -> None:
-        self._selected = []
-        if 0 < len(decodes) <= MAX_SPEC_REQUESTS and self.auto_disable.allows(len(decodes)):
-            count = self._draft_length = min(self._max_draft_length, MAX_SPEC_SPANS // len(decodes) - 1)
-            self._selected = [r for r in decodes if _is_eligible(r) and self.drafter.may_draft(r, count)]
-
-    def _draft(self, request: Request, count: int) -> list[int]:
-        stops = request.sampling.stop_token_ids  # nothing is sampled after a stop token
-        return list(takewhile(lambda token: token not in stops, self.drafter.draft(request, count)))
-
-    def _accept(
-        self, request: Request, draft: list[int], sampled: list[int], logprobs: list[Logprobs] | None
-    ) -> list[AcceptedToken]:
-        """Returns the tokens that the accepted part of the draft gained.
-
-        `sampled[n]` is the target model's token after `draft[:n]`. Missing grammar masks shorten the list.
-
-        A token from NaN logits is not accepted. If the request gets that far, a later step fails it there.
-        """
-        count = 0
-        while count + 1 < len(sampled) and draft[count] == sampled[count] and sampled[count + 1] != NO_TOKEN:
-            count += 1
-        request.speculation.record_draft(count, len(request.tokens))
-        self._stats.spec_drafts_total += 1
-        self._stats.spec_drafted_tokens_total += len(draft)
-        self._stats.spec_accepted_tokens_total += count
-        gained = range(1, count + 1)
+    def _accept(self, request: Request, sampled: list[int], output: RunnerOutput) -> list[AcceptedToken]:
+        """Takes back a draft's rejected positions. `sampled[n]` is the model's token after n draft tokens."""
+        (num_drafted, num_accepted), length = output.drafts[request.row], len(sampled) - 1
+        request.num_scheduled_tokens -= length - num_accepted
+        request.num_pending_outputs -= length
+        self.lengths.record_draft(length, num_accepted)
+        if num_drafted:
+            if self.lengths.is_adaptive:
+                request.speculation.record_draft(num_accepted, len(request.tokens))
+            self._stats.spec_drafts_total += 1
+            self._stats.spec_drafted_tokens_total += num_drafted
+            self._stats.spec_accepted_tokens_total += num_accepted
+        logprobs, gained = output.logprobs.get(request.row), range(1, num_accepted + 1)
         return [AcceptedToken(request, sampled[n], logprobs[n] if logprobs else None) for n in gained]
 
+    def _record_step(self, batch: ScheduledBatch, plan: Speculation) -> None:
+        """Times the step, unless it had prefill, whose duration says nothing about the cost of a draft."""
+        started_at, self._step_started_at = self._step_started_at, self._clock()
+        self._num_in_flight -= 1
+        if len(batch.requests) == batch.num_decodes > 0 and plan.draft_model_prefill is None:
+            length = max(batch.drafts.values(), default=0)
+            self.lengths.record_step(batch.num_decodes, length, self._step_started_at - started_at)
 
-def _is_eligible(request: Request) -> bool:
-    """A request gets drafts after its first token, which may fork or export it, and while two more remain."""
-    known = len(request.tokens) + request.num_pending_outputs
-    has_begun = len(request.tokens) > request.prompt_length
-    return has_begun and request.speculation.paused_until <= known < request.max_length - 1
+
+def _is_speculative(request: Request, start: int) -> bool:
+    """Whether a decode span is speculative, which means that a recurrent state does not take its tokens yet.
+
+    A prompt's last token is not, because a hand-off or a fork copies the state right after it. Nor is a
+    position that the state has taken already, and that is only sampled again.
+    """
+    state = request.kv.state
+    return start >= request.prompt_length and (state is None or start >= state.num_tokens)
+
+
+def _plan_head_inputs(batch: ScheduledBatch, plan: Speculation) -> None:
+    """Tells the runner what the draft head reads for each span, and which hidden states leave or enter it."""
+    for index, (span, request) in enumerate(batch.spans()):
+        state, end = request.speculation, span.start + len(span.tokens)
+        if index < len(plan.slacks) and state.can_draft:
+            plan.next_tokens.append(None)
+            if request.draft_state and state.last_start is None and span.start == request.prompt_length:
+                plan.restored_states.append((span.row, request.draft_state))
+            continue
+        plan.next_tokens += request.tokens[end : end + 1] or [0]
+        if end == request.prompt_length and (request.will_fork or request.callbacks.on_progress):
+            plan.returned_states.append(span.row)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from support.harness.hicache import PROMPT, HiCacheHarness
 from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.harness.scripted_drafts import ALWAYS_NGRAM, script_drafts
 from support.harness.thread_ranks import on_all, runners_on_ranks
 from support.models.nan_models import POISON, write_poisoned
 from support.models.tiny_models import (
@@ -223,39 +224,24 @@ def test_rank_0_sees_a_nan_in_a_chunk_without_logits_across_ranks_and_stages(poi
     assert on_all(runners_on_ranks(poisoned, 2, stages=2), run_step) == RunnerOutput([], nan_rows={0})
 
 
-class ScriptedDrafter:
-    def __init__(self, tokens_after):
-        self._tokens_after = tokens_after
-
-    def may_draft(self, request, count):
-        return True
-
-    def schedule(self, requests, count):
-        return None
-
-    def draft(self, request, count):
-        return self._tokens_after(request)[:count]
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("more", [{}, {"scoring": Scoring(1)}], ids=["plain", "with logprobs"])
 def test_a_drafted_token_that_turns_nan_fails_its_request_only_if_it_is_accepted(
-    model, tmp_path, device, more
+    model, tmp_path, monkeypatch, device, more
 ):
     (prompt,) = random_prompts(20)
     answer = reference_tokens(model, prompt, 12)
     poison = next(token for token in answer[3:] if token not in prompt + answer[:3])
-    local = LocalEngine(write_poisoned(model, tmp_path, poison), device=device, speculative_algorithm="NGRAM")
-    speculator, until_poison = local.scheduler.speculator, answer[: answer.index(poison) + 1]
-    speculator.auto_disable.allows = lambda batch_size: True
+    local = LocalEngine(write_poisoned(model, tmp_path, poison), device=device, **ALWAYS_NGRAM)
+    runner, until_poison = local.loaded.runner, answer[: answer.index(poison) + 1]
 
-    speculator.drafter = ScriptedDrafter(lambda request: answer[len(request.tokens) - len(prompt) :])
+    script_drafts(monkeypatch, runner, lambda tokens: answer[len(tokens) - len(prompt) :])
     *tokens, _ = events = run_alone(local, Request("r", prompt.copy(), Sampling(12, **more)))
     assert has_failed_for_nan(events) and [event.token for event in tokens] == until_poison
     assert local.stats.spec_accepted_tokens_total
 
     drafts_before = local.stats.spec_drafts_total
-    speculator.drafter = ScriptedDrafter(lambda request: [poison] * 2)
+    script_drafts(monkeypatch, runner, lambda tokens: [poison] * 2)
     assert local.generate([prompt], Sampling(len(until_poison), **more)) == [until_poison]
     assert local.stats.spec_drafts_total > drafts_before
 

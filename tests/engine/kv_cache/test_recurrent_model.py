@@ -15,7 +15,6 @@ from support.models.tiny_models import is_greedy_answer, random_prompts, referen
 from support.servers.processes import wait_until
 from twostroke.common.config.hicache import HiCacheSettings
 from twostroke.common.distributed.ranks import RankPosition
-from twostroke.common.errors import SetupError
 from twostroke.common.page_hashes import checkpoint_of
 from twostroke.common.protocol.engine import Flush, Sampling, Scoring, Submit, unpack_logprobs
 from twostroke.engine.distributed.pipeline import Pipeline
@@ -267,8 +266,3 @@ def test_an_fp8_kv_cache_rounds_keys_and_values_but_not_the_state(hybrid):
         errors = (logprobs - reference_logprobs(reference, prompt + answer)[256:]).abs()
         # Float32 error can round a few keys to the next FP8 value. Without any rounding the median is 0.035.
         assert errors.median() < 1e-3 and errors.max() < 0.05 and cached == resumed
-
-
-def test_speculation_is_refused_at_start_up(hybrid):
-    with pytest.raises(SetupError, match=r"speculative decoding .* recurrent"):
-        LocalEngine(hybrid, speculative_algorithm="NGRAM")

@@ -8,7 +8,6 @@ from support.harness.handoff_pair import Pair, is_correct
 from support.harness.hicache import HiCacheHarness
 from support.harness.simulated_engine import ManualConstraint, check_events, simulated_engine
 from support.simulation.model import hybrid_specs
-from twostroke.common.errors import SetupError
 from twostroke.common.page_hashes import checkpoint_of, hash_and_group
 from twostroke.common.protocol.engine import Sampling
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE
@@ -136,11 +135,6 @@ def test_admission_counts_the_pages_of_each_state():
         engine.scheduler.add(Request("r", text(2, seed), Sampling(2)))
     engine.advance()
     assert len(engine.scheduler.running) == 5 and engine.scheduler.pool.held == 35
-
-
-def test_speculation_is_refused():
-    with pytest.raises(SetupError, match=r"speculative decoding .* recurrent"):
-        engine_with_state(draft_tokens=3)
 
 
 @pytest.mark.parametrize("is_slow", [False, True])

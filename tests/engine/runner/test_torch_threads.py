@@ -87,7 +87,7 @@ def test_load_that_arrives_during_a_step_takes_effect_at_the_next_layer(monkeypa
     monitor, counts = SimpleNamespace(free_cores=2), []
     monkeypatch.setattr(torch_threads, "_process_monitor", lambda: monitor)
 
-    def forward(batch, mark, on_layer):
+    def forward(batch, mark, on_layer, on_drafts):
         counts.append(torch.get_num_threads())
         monitor.free_cores = 0
         on_layer()

@@ -1,7 +1,6 @@
 """A real engine gives the same answers with speculation as without, in float32."""
 
 import json
-import random
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from llguidance import LLMatcher
 
 from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.harness.scripted_drafts import ALWAYS_NGRAM, mostly_right, script_drafts
 from support.models.tiny_models import (
     EOS,
     random_prompts,
@@ -29,9 +29,9 @@ from twostroke.engine.loader.memory_plan import plan_memory
 from twostroke.engine.loader.rank_config import build_rank_config
 from twostroke.engine.runner.cuda_graphs import graph_shapes
 from twostroke.engine.runner.input_batch import HostBatch
-from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
+from twostroke.engine.scheduler.output import SchedulerOutput, Speculation, TokenSpan, draft_placeholders
 from twostroke.engine.speculation.draft_config import build_draft_config
-from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, MAX_SPEC_SPANS
+from twostroke.engine.speculation.draft_lengths import MAX_DRAFTING_REQUESTS, DraftLengths
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Among so few tokens, an n-gram draft is often right, and penalties matter.
@@ -39,6 +39,8 @@ FEW = {"logit_bias": ((64, 30.0), (65, 30.0), (66, 30.0))}
 PENALTIES = {"repetition_penalty": 1.02, "presence_penalty": 0.3, "frequency_penalty": 0.3}
 GRAMMAR = {"grammar": LLMatcher.grammar_from_regex(r"(abc[ab]é){5,}")}
 STOP = {"stop_token_ids": frozenset([66]), "min_new_tokens": 21}
+# This pool is so small that the engine retracts once a few requests run together.
+SMALL_POOL = {"max_total_tokens": 192, "num_reserved_decode_tokens": 0, "max_running_requests": 5}
 OPTIONS = {
     "greedy": {"temperature": 0.0},
     "seeded": {"top_k": 50, "top_p": 0.9},
@@ -51,36 +53,18 @@ OPTIONS = {
 }
 
 
-class OracleDrafter:
-    """Drafts the answers that it has been shown, with one token in four spoilt."""
-
-    def __init__(self):
-        self.answers, self._rng = [], random.Random(0)
-
-    def may_draft(self, request, count):
-        return True
-
-    def schedule(self, requests, count):
-        return None
-
-    def draft(self, request, count):
-        length = len(request.tokens)
-        whole = next((each for each in self.answers if each[:length] == request.tokens), [])
-        return [token ^ (self._rng.random() < 0.25) for token in whole[length : length + count]]
-
-
 @pytest.fixture(scope="module")
 def draft(model, tmp_path_factory):
     return write_draft_of(model, tmp_path_factory.mktemp("draft"))
 
 
-def standalone(draft):
-    return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+def standalone(draft, adapts=False):
+    """Unless the length `adapts`, a busy machine cannot make the engine stop drafting."""
+    settings = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+    return settings | {"disable_adaptive_speculation": not adapts}
 
 
-def ignore_time(engine):
-    """However busy the machine is, speculation always pays, and no mask is late."""
-    engine.scheduler.speculator.auto_disable.allows = lambda batch_size: True
+def wait_for_masks(engine):
     engine.executor.forward_done = lambda: False
 
 
@@ -91,11 +75,21 @@ def plain(model):
 
 
 @pytest.fixture(scope="module", params=DEVICES)
-def drafting(request, model, draft):
-    """An engine with a draft model, and a pool so small that it retracts once a few requests run together."""
-    pool = {"max_total_tokens": 192, "num_reserved_decode_tokens": 0, "max_running_requests": 5}
-    with served(model, device=request.param, **pool, **standalone(draft)) as client:
-        ignore_time(client.engine)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def drafting(model, draft, device):
+    with served(model, device=device, **SMALL_POOL, **standalone(draft)) as client:
+        wait_for_masks(client.engine)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def looking_up(model, device):
+    with served(model, device=device, **SMALL_POOL, **ALWAYS_NGRAM) as client:
+        wait_for_masks(client.engine)
         yield client
 
 
@@ -120,19 +114,23 @@ def assert_same_answers(client, submits, expected):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_the_same_answer_with_drafts_that_are_right_and_wrong(plain, drafting, monkeypatch, option):
+def test_the_same_answer_with_drafts_that_are_right_and_wrong(
+    plain, drafting, looking_up, monkeypatch, option
+):
     sampling = Sampling(40, **{"temperature": 1.0, "seed": 3} | OPTIONS[option])
     submits = [Submit("", prompt, sampling) for prompt in random_prompts(7, 30, seed=option)]
     expected = plain.run(*submits)
     accepted, _ = assert_same_answers(drafting, submits, expected)
-    assert (
-        accepted or "logit_bias" in OPTIONS[option] or option == "grammar"
-    )  # which the draft model knows nothing of
+    is_unknown_to_draft_model = "logit_bias" in OPTIONS[option] or option == "grammar"
+    assert accepted or is_unknown_to_draft_model
 
-    monkeypatch.setattr(drafting.engine.scheduler.speculator, "drafter", oracle := OracleDrafter())
-    for submit, events in zip(submits, expected, strict=True):
-        oracle.answers += [submit.prompt + tokens_of(events, n) for n in range(sampling.samples)]
-    accepted, rejected = assert_same_answers(drafting, submits, expected)
+    answers = [
+        submit.prompt + tokens_of(events, sample)
+        for submit, events in zip(submits, expected, strict=True)
+        for sample in range(sampling.samples)
+    ]
+    script_drafts(monkeypatch, looking_up.loaded.runner, mostly_right(answers))
+    accepted, rejected = assert_same_answers(looking_up, submits, expected)
     assert accepted > 8 and rejected
 
 
@@ -147,23 +145,50 @@ def test_the_same_answer_through_retractions_and_after_a_resume(plain, drafting)
     assert assert_same_answers(drafting, [rest], [expected[0][13:]])[0]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_ngram_drafts_leave_the_answer_as_it_is(model, plain, device):
+def test_ngram_drafts_leave_the_answer_as_it_is(plain, looking_up):
     submits = [Submit("", [1, 2, 3], Sampling(60, heat, **FEW)) for heat in (0.0, 1.0)]
     submits += [Submit("", prompt * 3, Sampling(30)) for prompt in random_prompts(9)]
-    with served(model, device=device, speculative_algorithm="NGRAM", speculative_num_steps=3) as client:
-        ignore_time(client.engine)
-        assert all(assert_same_answers(client, submits, plain.run(*submits)))
+    assert all(assert_same_answers(looking_up, submits, plain.run(*submits)))
+
+
+def test_ngram_drafts_come_from_a_prefix_that_the_cache_supplied(looking_up):
+    """The bias makes the answer 64, 64, and so on, which only the cached first page has seen."""
+    submit = Submit("", [7, 64, 64, 64, 64, 64, *range(100, 120), 7], Sampling(6, logit_bias=((64, 100.0),)))
+    looking_up.run(Submit("", submit.prompt, Sampling(1)))
+    before = looking_up.status().stats
+    (events,) = looking_up.run(submit)
+    accepted = looking_up.status().stats.spec_accepted_tokens_total - before.spec_accepted_tokens_total
+    assert (events[0].cached_tokens, tokens_of(events), accepted) == (16, [64] * 6, 4)
 
 
 @pytest.mark.parametrize("more", [{"enable_pdmux": True}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_same_answer_with_pdmux_and_with_an_fp8_cache(model, draft, device, more):
     engine = LocalEngine(model, device=device, **more, **standalone(draft))
-    ignore_time(engine.engine)
-    answers = engine.generate(prompts := random_prompts(5, 12), 16)
-    engine.scheduler.speculator = None
-    assert engine.generate(prompts, 16) == answers and engine.stats.spec_accepted_tokens_total
+    prompts, alone = random_prompts(5, 12), LocalEngine(model, device=device, **more)
+    assert engine.generate(prompts, 16) == alone.generate(prompts, 16)
+    assert engine.stats.spec_accepted_tokens_total
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
+def test_a_recurrent_state_drops_rejected_tokens_and_saves_its_checkpoints(
+    tiny_model, monkeypatch, device, family
+):
+    model, (long, short) = tiny_model(family), random_prompts(240, 9)
+    submits = [
+        Submit("", long, Sampling(30)),
+        Submit("", short, Sampling(20, 1.0, seed=1, samples=2, **GRAMMAR)),
+    ]
+    with (
+        served(model) as plain,
+        served(model, device=device, max_running_requests=4, **ALWAYS_NGRAM) as client,
+    ):
+        expected = plain.run(*submits)
+        answers = [long + tokens_of(expected[0]), *(short + tokens_of(expected[1], n) for n in range(2))]
+        script_drafts(monkeypatch, client.loaded.runner, mostly_right(answers))
+        assert all(assert_same_answers(client, submits, expected))
+        next_turn = Submit("", answers[0], Sampling(4))
+        (events,) = client.run(next_turn)
+        assert events[0].cached_tokens == 256 and tokens_of(events) == tokens_of(*plain.run(next_turn))
 
 
 @pytest.mark.parametrize(
@@ -174,12 +199,10 @@ def test_the_same_answer_with_pdmux_and_with_an_fp8_cache(model, draft, device, 
         ("deepseek_v3", "qwen3", False),
     ],
 )
-@pytest.mark.parametrize("device", DEVICES)
 def test_moe_and_mla_models_work_as_draft_and_as_target(tiny_model, device, family, drafts, pdmux):
     model, prompts = tiny_model(family), random_prompts(5, 70)
     alone = LocalEngine(model, device=device)
     engine = LocalEngine(model, device=device, enable_pdmux=pdmux, **standalone(tiny_model(drafts)))
-    ignore_time(engine.engine)
     assert engine.generate(prompts, 12) == alone.generate(prompts, 12)
     assert engine.loaded.fingerprint == alone.loaded.fingerprint
     drafted, accepted = engine.stats.spec_drafted_tokens_total, engine.stats.spec_accepted_tokens_total
@@ -187,7 +210,7 @@ def test_moe_and_mla_models_work_as_draft_and_as_target(tiny_model, device, fami
 
 
 def test_a_draft_model_that_is_never_right_is_soon_paused(model, tmp_path):
-    engine = LocalEngine(model, **standalone(write_model(tmp_path, "llama", seed=1)))
+    engine = LocalEngine(model, **standalone(write_model(tmp_path, "llama", seed=1), adapts=True))
     (prompt,) = random_prompts(20)
     assert engine.generate([prompt], 300) == [reference_tokens(model, prompt, 300)]
     assert 0 < engine.stats.spec_drafted_tokens_total < 60  # of 1,200 at four a step
@@ -196,7 +219,6 @@ def test_a_draft_model_that_is_never_right_is_soon_paused(model, tmp_path):
 def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model, tmp_path):
     """All 16 answers of four tokens under a top-k of 2, with a draft model that is often wrong."""
     engine = LocalEngine(model, **standalone(write_draft_of(model, tmp_path, 0.03)), max_running_requests=30)
-    ignore_time(engine.engine)
     prompt, draws = [5, 6, 7], 600
     chances = {(): 1.0}
     for _ in range(4):
@@ -222,7 +244,6 @@ def test_sampled_tokens_follow_the_models_distribution_and_not_the_drafts(model,
 def test_vocabularies_may_be_padded_differently(tmp_path, sizes):
     model, draft = (write_model(tmp_path / str(size), "llama", vocab_size=size) for size in sizes)
     engine, prompt = LocalEngine(model, **standalone(draft)), [sizes[0] - 1, 5]
-    ignore_time(engine.engine)
     assert engine.generate([prompt], 30) == [reference_tokens(model, prompt, 30)]
     assert engine.stats.spec_drafted_tokens_total
 
@@ -262,26 +283,28 @@ def test_a_draft_model_gets_a_tenth_of_the_kv_memory(model, draft, tmp_path, mon
 
 
 @pytest.mark.parametrize("context", [1, 1024, 32_000])
-def test_every_step_with_drafts_fits_a_decode_graph(context):
+def test_every_step_with_drafts_fits_a_graph(context):
     """With an H100's tuning, at the 8B shape."""
     kernels = TritonKernels(torch.device("cpu"), torch.bfloat16)
     kernels.num_sms = 66  # the general back end then cuts as many splits as Hopper's does on 132
     kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
-    graphs = [shape for shape in graph_shapes(kernels, MAX_SPEC_SPANS, 8192) if not shape.has_prefill]
-    for batch_size in range(1, MAX_SPEC_REQUESTS + 1):
-        positions = range(context, context + min(5, MAX_SPEC_SPANS // batch_size))
-        spans = [
-            TokenSpan(row, position, [0], Sampling(1)) for row in range(batch_size) for position in positions
-        ]
-        host = HostBatch.of(SchedulerOutput(spans), kernels)
+    shapes = graph_shapes(kernels, 256, 8192, max_drafts=4)
+    graphs = [shape for shape in shapes if not shape.has_prefill and shape.max_decode_len == 5]
+    for size in range(1, MAX_DRAFTING_REQUESTS + 1):
+        tokens = [0, *draft_placeholders(DraftLengths(4, is_adaptive=False).choose(size, size))]
+        spans = [TokenSpan(row, context, tokens, Sampling(1)) for row in range(size)]
+        host = HostBatch.of(SchedulerOutput(spans, speculation=Speculation(4, [0] * size)), kernels)
         assert host.fits(next(shape for shape in graphs if shape.num_tokens >= len(host.tokens)))
 
 
 @pytest.mark.gpu
 def test_both_models_stay_on_their_graphs(model, draft, monkeypatch):
     engine, missed = LocalEngine(model, device="cuda", max_running_requests=2, **standalone(draft)), []
-    ignore_time(engine.engine)
-    for runner in (engine.loaded.runner, engine.loaded.draft.runner):
+    for runner in (
+        engine.loaded.runner,
+        engine.loaded.draft.runner,
+        engine.loaded.runner.speculation.drafter,
+    ):
 
         def replay(*args, real=runner._graphs.replay):
             missed.append((output := real(*args)) is None)

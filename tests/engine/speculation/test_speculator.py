@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from itertools import groupby
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,55 +13,50 @@ from support.harness.simulated_engine import (
     random_sampling_fields,
     simulated_engine,
 )
-from support.simulation.executor import add_draft_model
+from support.simulation.drafters import StandInDraftModel, StandInLookup, add_drafter
 from support.simulation.grammar import StandInGrammars
-from support.simulation.model import expected_tokens, next_token
+from support.simulation.model import expected_tokens, hybrid_specs, next_token
 from twostroke.common.protocol.engine import Failure, Sampling
-from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE
-from twostroke.engine.request import Request
-from twostroke.engine.speculation.auto_disable import MAX_PAUSE_STEPS, MIN_PAUSE_STEPS
-from twostroke.engine.speculation.ngram import NgramDrafter
-from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, MAX_SPEC_SPANS, Speculator
-
-
-class OracleDrafter(NgramDrafter):
-    """Drafts the correct output under any sampling options, with a share of the tokens made wrong."""
-
-    def __init__(self, wrong=0.0):
-        self.wrong, self._rng, self._answers = wrong, random.Random(0), {}
-
-    def may_draft(self, request, count):
-        return True
-
-    def draft(self, request, count):
-        if request not in self._answers:
-            prompt = request.tokens[: request.output_start]
-            self._answers[request] = prompt + expected_tokens(prompt, request.sampling)
-        right = self._answers[request][len(request.tokens) :][:count]
-        return [(token + (self._rng.random() < self.wrong)) % VOCAB_SIZE for token in right]
+from twostroke.deploy.simulator.model import PAGE_SIZE, VOCAB_SIZE, stand_in_specs
+from twostroke.engine.request import Request, sampling_of
+from twostroke.engine.scheduler.output import Speculation
+from twostroke.engine.speculation.draft_lengths import MAX_DRAFTING_REQUESTS, MAX_VERIFIED_TOKENS
 
 
 class Harness:
-    """An engine with real constraints, whose jobs wait in `jobs`. A step takes `step_s(plan)`."""
+    """An engine with real constraints, whose jobs wait in `jobs`. A step takes `step_s(plan)`.
 
-    def __init__(
-        self, drafter=None, pages=256, draft_pages=256, step_s=lambda plan: 1, num_executors=1, **limits
-    ):
-        self.now, self.jobs, self.step_s = 0, [], step_s
-        limits = {"draft_tokens": 4} | limits
+    Without `draft_pages`, the drafts are the right answers with a share of the tokens made `wrong`. By
+    default their length does not adapt.
+    """
+
+    def __init__(self, wrong=0.0, pages=256, draft_pages=0, step_s=lambda plan: 1, num_executors=1, **limits):
+        self.now, self.jobs, self.step_s, self.wrong = 0, [], step_s, wrong
+        limits = {"draft_tokens": 4, "adapts_drafts": False} | limits
         if num_executors == 1:
             self.executors = [(engine := simulated_engine(pages, **limits)).executor]
         else:
             engine, *self.executors = pdmux_engine(pages, **limits)
         self.engine, self.scheduler, self.executor = engine, engine.scheduler, self.executors[0]
-        self.stats, count = self.scheduler.stats, self.scheduler.config.draft_tokens
-        if drafter is None:
-            add_draft_model(self.scheduler, self.executor, draft_pages, lambda: self.now)
-        else:
-            self.scheduler.speculator = Speculator(drafter, count, self.stats, lambda: self.now)
+        self.stats, config = self.scheduler.stats, self.scheduler.config
+        self.drafter, self._answers, self._rng = (
+            StandInLookup(self._propose),
+            defaultdict(list),
+            random.Random(0),
+        )
+        if draft_pages:
+            self.drafter = StandInDraftModel(replace(config, kv_specs=config.kv_specs.paged), draft_pages)
+        add_drafter(self.scheduler, self.executors, self.drafter, lambda: self.now)
         self._grammars = StandInGrammars(SimpleNamespace(post=self.jobs.append))
         self._grammars.threads = SimpleNamespace(submit=lambda job, *a: self.jobs.append(lambda: job(*a)))
         self._sample, self.executor.sample = self.executor.sample, self._take_time
+
+    def _propose(self, tokens, sampling, length):
+        whole = next((each for each in self._answers[sampling.seed] if each[: len(tokens)] == tokens), [])
+        wrong = self.wrong(tokens) if callable(self.wrong) else self.wrong
+        return [
+            (token + (self._rng.random() < wrong)) % VOCAB_SIZE for token in whole[len(tokens) :][:length]
+        ]
 
     def _take_time(self, plan, choices):
         self.now += self.step_s(plan)
@@ -69,6 +64,9 @@ class Harness:
 
     def add(self, prompt, count, **sampling):
         request = Request("r", list(prompt), Sampling(count, **sampling))
+        for sample in range(request.sampling.samples):
+            answer = expected_tokens(prompt, request.sampling, sample)
+            self._answers[sampling_of(request.sampling, sample).seed].append([*prompt, *answer])
         if "grammar" in sampling:
             self._grammars.constrain(request, pytest.fail)
         self.scheduler.add(request)
@@ -87,154 +85,127 @@ class Harness:
         for request in requests:
             check_events(self.events_of(request), request.tokens[: request.prompt_length], request.sampling)
 
-    def spans(self):
-        return [len(plan.spans) for plan in self.executor.plans if not plan.draft_tokens]
+    def draft_lengths(self):
+        """Returns the longest draft of each step."""
+        return [max(span.draft_length for span in plan.spans) for plan in self.executor.plans]
+
+
+def cost_per_draft_token(cost):
+    return lambda plan: 1 + cost * max(span.draft_length for span in plan.spans)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"presence_penalty": 1.0}, {"grammar": "stand-in"}, {"samples": 2}], ids=str
 )
-def test_right_drafts_bring_five_tokens_a_step_as_single_token_spans(options):
-    harness = Harness(OracleDrafter())
+def test_right_drafts_bring_five_tokens_a_step_in_one_span(options):
+    harness = Harness()
     harness.executor.forward_done = lambda: False  # so every mask is on time
-    harness.drain(harness.add([1, 2, 3], 53, **options))
+    harness.drain(harness.add([1, 2, 3], 54, **options))
     samples = options.get("samples", 1)
-    assert harness.spans()[-10:] == [5 * samples] * 9 + [3 * samples] and len(harness.spans()) == 15
-    assert all(len(span.tokens) == 1 for plan in harness.executor.plans[1:] for span in plan.spans)
-    assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total == 38 * samples
-    assert harness.stats.generation_tokens_total == 53 * samples
+    assert harness.draft_lengths() == [0] + [4] * 10 + [2]
+    assert all(len(plan.spans) == samples for plan in harness.executor.plans[1:])
+    assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total == 42 * samples
+    assert harness.stats.generation_tokens_total == 54 * samples
 
 
 def test_an_answer_ends_wherever_in_a_draft_its_stop_token_or_its_limit_falls():
     whole = expected_tokens([1, 2, 3], Sampling(24))
     for length in range(8, 24):
         for options in ({}, {"stop_token_ids": frozenset(whole[length - 1 : length])}):
-            harness = Harness(OracleDrafter())
+            harness = Harness()
             harness.drain(harness.add([1, 2, 3], 24 if options else length, **options))
             assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total
 
 
 def test_the_cache_gets_the_pages_of_accepted_tokens_and_none_with_a_rejected_one():
-    harness = Harness(OracleDrafter(wrong=0.4))
+    harness = Harness(wrong=0.4)
     harness.drain(first := harness.add([1, 2, 3], 60))
     assert 0 < harness.stats.spec_accepted_tokens_total < harness.stats.spec_drafted_tokens_total
     harness.drain(again := harness.add(first.tokens, 3))
     assert again.cached_tokens == 60
 
 
-def test_a_span_that_samples_nothing_does_not_shift_the_tokens_of_later_spans():
-    """An embedding's last token is scheduled as a decode. Samples fork after it has started."""
-    harness = Harness(OracleDrafter())
-    harness.scheduler.speculator.auto_disable.allows = lambda batch_size: True
+@pytest.mark.parametrize("wrong", [0, 0.3, 1])
+def test_drafts_skip_no_checkpoint_of_a_recurrent_state(wrong):
+    harness = Harness(wrong, kv_specs=hybrid_specs(checkpoint_tokens=8))
+    harness.drain(first := harness.add([1, 2, 3], 70))
+    harness.drain(again := harness.add(first.tokens, 3))
+    assert again.cached_tokens == 64 and harness.stats.spec_drafted_tokens_total > 40
+
+
+def test_a_span_that_samples_nothing_does_not_shift_the_tokens_of_other_spans():
+    """An embedding's last token is scheduled as a decode, and the samples fork after it has started."""
+    harness = Harness()
     samples = harness.add([1, 2, 3], 6, samples=2)
     harness.scheduler.add(Request("e", [4] * 30, Sampling(1), embed=True))
     harness.drain(samples)
-    assert [span.sampling is None for span in harness.executor.plans[2].spans] == [True] + [False] * 10
+    assert [span.sampling is None for span in harness.executor.plans[2].spans] == [False, False, True]
     assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total == 8
 
 
-def steps_ahead(harness):
-    """Returns how many steps the engine schedules while none ends."""
-    for _ in range(21):
+@pytest.mark.parametrize(
+    ("batch_size", "length"), [(1, 4), (64, 3), (MAX_DRAFTING_REQUESTS, 1), (MAX_DRAFTING_REQUESTS + 1, 0)]
+)
+def test_a_larger_batch_gets_shorter_drafts_and_every_step_is_scheduled_ahead(batch_size, length):
+    harness = Harness(0.5, pages=2048, max_running=256, chunk_tokens=256)
+    for index in range(batch_size):
+        harness.add([index % VOCAB_SIZE], 30)
+    for _ in range(5):
         harness.engine.advance()
     harness.executor.paused = True
-    for _ in range(4):
-        harness.engine.advance()
-    return len(harness.scheduler._in_flight)
+    harness.engine.advance()
+    assert len(harness.scheduler.steps_in_flight) == 2 and harness.draft_lengths()[-2:] == [length] * 2
+    assert batch_size * (1 + length) <= MAX_VERIFIED_TOKENS
 
 
-@pytest.mark.parametrize(
-    ("batch_size", "ahead"), [(1, 1), (MAX_SPEC_REQUESTS, 1), (MAX_SPEC_REQUESTS + 1, 2)]
-)
-def test_a_large_batch_gets_no_drafts_and_is_scheduled_ahead(batch_size, ahead):
-    harness = Harness(OracleDrafter(), pages=1024, max_running=64, chunk_tokens=64)
-    for index in range(batch_size):
-        harness.add([index], 100)
-    assert steps_ahead(harness) == ahead
-    assert bool(harness.stats.spec_drafts_total) == (ahead == 1) and max(harness.spans()) <= MAX_SPEC_SPANS
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize(("wrong", "cost"), [(1, 0.1), (1, 0.4), (0, 1.5)])
+def test_speculation_that_does_not_pay_costs_under_five_percent(batch_size, wrong, cost):
+    harness = Harness(wrong, pages=2048, step_s=cost_per_draft_token(cost), adapts_drafts=True)
+    length = 1000 // batch_size + 300 * (not wrong)
+    for turn in range(batch_size):
+        harness.drain(*[harness.add([turn, index], length) for index in range(1 + (batch_size > 1))])
+    assert harness.stats.spec_drafts_total and harness.now < 1.05 * batch_size * length
 
 
-def test_without_a_match_and_during_a_pause_steps_are_scheduled_ahead():
-    for harness in (
-        Harness(NgramDrafter()),
-        Harness(OracleDrafter(), step_s=lambda plan: len(plan.spans) ** 3),
-    ):
-        harness.add([1, 2, 3], 100)
-        assert steps_ahead(harness) == 2
+def test_the_draft_length_follows_the_acceptance():
+    def wrong(tokens):
+        return 0 if len(tokens) < 200 or len(tokens) > 500 else 0.6
 
-
-def test_speculation_pauses_ever_longer_while_it_does_not_pay_and_then_resumes():
-    harness = Harness(
-        OracleDrafter(), pages=512, step_s=lambda plan: len(plan.spans) ** 2 if harness.now < 400 else 1
-    )
-    harness.drain(harness.add([1, 2, 3], 600))
-    runs = [(spans > 1, len(list(run))) for spans, run in groupby(harness.spans())]
-    pauses = [length for drafts, length in runs if not drafts][1:]
-    assert [pause // MIN_PAUSE_STEPS for pause in pauses[:4]] == [1, 2, 4, 8] and max(
-        pauses
-    ) < MAX_PAUSE_STEPS
-    assert harness.spans()[-10:-1] == [5] * 9
+    harness = Harness(wrong, pages=512, step_s=cost_per_draft_token(0.15), adapts_drafts=True)
+    harness.drain(harness.add([1, 2, 3], 1200))
+    lengths = harness.draft_lengths()
+    assert lengths[1:12] == lengths[-14:-3] == [4] * 11 and 0.5 < sum(lengths[150:230]) / 80 < 2.5
 
 
 def test_a_request_whose_drafts_are_wrong_gets_few_and_its_neighbour_gets_all():
-    harness = Harness(oracle := OracleDrafter())
-    good, bad, draft = harness.add([1], 500), harness.add([2], 100), oracle.draft
-    oracle.draft = lambda request, count: [(t + (request is bad)) % VOCAB_SIZE for t in draft(request, count)]
+    harness = Harness(lambda tokens: tokens[0] == 2, adapts_drafts=True)
+    good, bad = harness.add([1], 500), harness.add([2], 100)
     harness.drain(good, bad)
-    assert 5 <= bad.speculation.misses <= 8 and harness.stats.spec_accepted_tokens_total > 390
-
-
-@pytest.mark.parametrize(
-    ("tokens", "draft"),
-    [
-        ([1, 2, 3, 4, 5, 6, 7, 1, 2], [3, 4, 5, 6]),
-        ([1, 2, 3, 9, 1, 2, 4, 8, 1, 2], [4, 8, 1, 2]),  # the latest
-        ([7, 1, 2, 3, 9, 1, 2, 4, 7, 1, 2], [3, 9, 1, 2]),  # the longest
-        ([5, 1, 2, 1, 2], [1, 2, 1, 2]),
-        ([0, 0, 0], [0, 0, 0, 0]),
-        ([0xD800, 200_000, 3, 0xD800, 200_000], [3, 0xD800, 200_000, 3]),
-        ([1, 2, 3, 2], []),
-        ([1, 1], []),
-    ],
-    ids=str,
-)
-def test_an_ngram_draft_is_what_followed_the_last_tokens_before(tokens, draft):
-    request, drafter = Request("r", tokens, Sampling(9)), NgramDrafter()
-    assert (drafter.may_draft(request, 4), drafter.draft(request, 4)) == (bool(draft), draft)
-
-
-def draft_prefill_sizes(harness):
-    plans = [plan for plan in harness.executor.plans if plan.draft_tokens]
-    return [count for plan in plans if (count := sum(len(s.tokens) for s in plan.spans)) > 2]
+    assert 5 <= bad.speculation.misses <= 12 and harness.stats.spec_accepted_tokens_total > 390
 
 
 def test_a_draft_model_catches_up_in_chunks_between_steps_and_reuses_its_own_cache():
-    harness = Harness(step_s=lambda plan: 0 if plan.draft_tokens else 1)
-    harness.executor.draft._draw = next_token
+    harness = Harness(draft_pages=256)
+    harness.drafter._draw = next_token
     harness.drain(first := harness.add(range(50), 40))
-    assert draft_prefill_sizes(harness)[:3] == [16] * 3
-    assert not any(
-        a.draft_tokens and b.draft_tokens
-        for a, b in zip(harness.executor.plans, harness.executor.plans[1:], strict=False)
-    )
-    harness.executor.plans.clear()
+    assert harness.drafter.prefill_sizes == [16, 16, 16, 4]
+    harness.drafter.prefill_sizes.clear()
     harness.drain(harness.add(first.tokens, 40))
-    assert sum(draft_prefill_sizes(harness)) < 16
+    assert sum(harness.drafter.prefill_sizes) < 16
     assert harness.stats.spec_accepted_tokens_total == harness.stats.spec_drafted_tokens_total > 50
 
 
 def test_a_draft_model_leaves_a_tenants_pages_to_that_tenant():
-    harness = Harness(chunk_tokens=64)
-    harness.scheduler.speculator.auto_disable.allows = lambda batch_size: True
+    harness = Harness(draft_pages=256, chunk_tokens=64)
     (first := harness.add([1], 43)).hash_seed = b"tenant"
     harness.drain(first)
-    harness.executor.plans.clear()
     harness.drain(other := harness.add(first.tokens, 9))
-    assert other.cached_tokens == 0 and draft_prefill_sizes(harness)[0] > 40
+    assert other.cached_tokens == 0 and harness.drafter.prefill_sizes[0] == 43
 
 
 def test_requests_that_the_draft_pool_cannot_hold_decode_without_drafts():
-    harness = Harness(draft_pages=10, step_s=lambda plan: 0)
+    harness = Harness(draft_pages=10)
     harness.drain(harness.add(range(45), 30), *(harness.add([n] * 9, 30) for n in range(3)))
     assert harness.stats.spec_accepted_tokens_total
 
@@ -244,10 +215,12 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
     rng = random.Random(seed)
     pages = rng.choice([8, 12, 40])
     harness = Harness(
-        [None, OracleDrafter(rng.choice([0, 0.3])), NgramDrafter()][seed % 5 // 2],
+        rng.choice([0, 0.3]),
         pages,
         num_executors=1 + seed % 2,
-        draft_pages=rng.choice([4, 12, 40]),
+        draft_pages=rng.choice([0, 0, 0, 4, 12, 40]),
+        kv_specs=rng.choice([stand_in_specs(), stand_in_specs(1, 1, 6), hybrid_specs()]),
+        adapts_drafts=rng.random() < 0.3,
         step_s=lambda plan: rng.choice([0, 0, 1, 9]),
         draft_tokens=rng.choice([1, 4, 9]),
         max_running=rng.choice([1, 3, 16]),
@@ -284,6 +257,6 @@ def test_any_mix_of_requests_and_faults_gives_the_right_tokens_and_loses_no_page
     for request, prompt in prompts.items():
         assert any(event.failure for event in harness.events_of(request)) == (request in aborted)
         check_events(harness.events_of(request), prompt, request.sampling, cancelled[request])
-    if harness.executor.draft:
-        assert harness.scheduler.speculator.drafter.schedule([], 1) is None
-        harness.scheduler.speculator.drafter.pool.audit([])
+    if isinstance(harness.drafter, StandInDraftModel):
+        assert not harness.drafter.planner.select(Speculation(1), {}, 1)
+        harness.drafter.planner.pool.audit([])

@@ -4,12 +4,14 @@ Unit tests step a `StandInExecutor` by hand, and the simulated workers use a `Ti
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
 
 from twostroke.deploy.simulator.model import NUM_LAYER_SLICES, PAGE_SIZE, VOCAB_SIZE
 from twostroke.engine.kv_cache.specs import KvCacheSpecs, SlidingWindowSpec
 from twostroke.engine.request import sampling_of
+from twostroke.engine.sampling.seeding import NO_TOKEN
 from twostroke.engine.scheduler.output import (
     LAST_SAMPLED,
     ProcessorInput,
@@ -17,13 +19,21 @@ from twostroke.engine.scheduler.output import (
     SchedulerOutput,
     TokenSpan,
 )
-from twostroke.engine.speculation.draft_model import ModelDrafter, passes_of
-from twostroke.engine.speculation.speculator import MAX_SPEC_REQUESTS, Speculator
 
-from .model import drafted_token, logprobs_of, next_state, next_token, processed_token
+from .model import logprobs_of, next_state, next_token, processed_token
 from .oracle import Violation
 
 _UNWRITTEN = -7
+
+
+@dataclass
+class _Row:
+    """What the device keeps for a row between steps, as in `RowState` and in a recurrent layer."""
+
+    last_sampled: int = 0
+    draft: list[int] = field(default_factory=list)  # shorter than planned if the drafter found no token
+    num_kept: int = 0
+    unapplied: list[int] = field(default_factory=list)  # its latest speculative span, for a recurrent state
 
 
 class StandInExecutor:
@@ -34,15 +44,14 @@ class StandInExecutor:
 
     needs_polling = True
 
-    def __init__(
-        self, pages: int, kv_specs: KvCacheSpecs, draw: Callable[[Sequence[int], int], int] = next_token
-    ) -> None:
+    def __init__(self, pages: int, kv_specs: KvCacheSpecs) -> None:
         """The first layer group must have full attention, because the context is read from its pages."""
         self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs.paged]
         self._state_groups = kv_specs.state_groups
         self._kept_contexts: dict[int, list[int]] = {}  # each row's, in place of its last hidden state
-        self.draft: StandInExecutor | None = None
-        self._draw = draw
+        self.drafter = None  # one of `drafters.py`
+        self._is_nan: Callable[[int, int], bool] = lambda row, length: False
+        self._drafted: SchedulerOutput | None = None
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
         self.plans: list[SchedulerOutput] = []
         self.paused = False
@@ -50,7 +59,7 @@ class StandInExecutor:
         self._layer_slices_done = 0
         self._memory_after_step = self.memory  # what the finished layer slices have written
         self._tables: dict[tuple[int, int], list[int]] = defaultdict(list)  # by row and group
-        self._last_sampled: dict[int, int] = {}
+        self._rows: dict[int, _Row] = defaultdict(_Row)
         self._inputs: dict[tuple[int, int], ProcessorInput] = {}  # by row and position
         self._histories: dict[int, tuple[list[int], list[int]]] = {}  # each row's prompt and output
 
@@ -60,6 +69,12 @@ class StandInExecutor:
 
     def forward_done(self) -> bool:
         return not self.paused
+
+    def drafts(self) -> dict[int, list[int]] | None:
+        if self.paused:
+            return None
+        self._draft_once(self._queued[0])
+        return {row: state.draft for row, state in self._rows.items()}
 
     def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
         assert plan is self._queued[0]
@@ -78,24 +93,51 @@ class StandInExecutor:
     def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
-        if self.draft and self._queued[0].draft_tokens:
-            return self.draft._run_draft(self._queued.popleft())
+        self._draft_once(self._queued[0])
         if self._queued[0].reports_layer_progress and self._layer_slices_done < NUM_LAYER_SLICES - 1:
             if not self._layer_slices_done:
                 self._memory_after_step = list(map(list.copy, self.memory))
-                self._run(self._queued[0], self._memory_after_step, dict(self._last_sampled))
+                self._run(self._queued[0], self._memory_after_step, deepcopy(self._rows))
             self._layer_slices_done += 1
             return None
         self._layer_slices_done = 0
-        return self._run(self._queued.popleft(), self.memory, self._last_sampled)
+        return self.run_now(self._queued.popleft())
 
-    def _run_draft(self, plan: SchedulerOutput) -> RunnerOutput:
-        passes = [self._run(each, self.memory, self._last_sampled).tokens for each in passes_of(plan)]
-        return RunnerOutput([token for tokens in passes for token in tokens])
+    def run_now(self, plan: SchedulerOutput) -> RunnerOutput:
+        return self._run(plan, self.memory, self._rows)
 
-    def _run(
-        self, plan: SchedulerOutput, memory: list[list[int]], last_sampled: dict[int, int]
-    ) -> RunnerOutput:
+    def context_after(self, span: TokenSpan) -> list[int]:
+        """Runs one span by itself, as a draft model's pass does."""
+        return self._run_span(span, self.memory)
+
+    def _draft_once(self, plan: SchedulerOutput) -> None:
+        """Begins a step as `SpeculationRunner.begin_step` does."""
+        if (speculation := plan.speculation) is None or plan is self._drafted:
+            return
+        self._drafted = plan
+        self.drafter.prepare(speculation)
+        for index, span in enumerate(plan.spans):
+            row = self._rows[span.row]
+            if not any(speculation.slacks[index : index + 1]):
+                row.num_kept = 0
+            if span.draft_length:
+                first = self._resolve(plan, index, self._rows, length=1)
+                last_accepted = row.draft[row.num_kept - 2] if row.num_kept > 1 else None
+                row.draft = self.drafter.draft(speculation, first, span.draft_length, last_accepted)
+
+    def _resolve(
+        self, plan: SchedulerOutput, index: int, rows: dict[int, _Row], length: int | None = None
+    ) -> TokenSpan:
+        """Returns a span, or its first `length` tokens, with its true start and without placeholders."""
+        span, row = plan.spans[index], rows[plan.spans[index].row]
+        slack = sum(plan.speculation.slacks[index : index + 1]) if plan.speculation else 0
+        if not 0 <= row.num_kept <= slack:
+            raise Violation(f"wrong pages: {span} has a slack of {slack}, and its row kept {row.num_kept}")
+        stored = [row.last_sampled, *row.draft, *[0] * len(span.tokens)]
+        tokens = [stored[LAST_SAMPLED - token] if token < 0 else token for token in span.tokens[:length]]
+        return TokenSpan(span.row, span.start - slack + row.num_kept, tokens, span.sampling)
+
+    def _run(self, plan: SchedulerOutput, memory: list[list[int]], rows: dict[int, _Row]) -> RunnerOutput:
         """Writes each span's tokens into its pages, and samples from the context that the pages hold."""
         output, contexts = RunnerOutput([]), []
         for update in plan.page_updates:
@@ -104,22 +146,26 @@ class StandInExecutor:
             table[update.first :] = update.pages
         for source, target in plan.page_copies:
             memory[target][:] = memory[source]
-        for index, span in enumerate(plan.spans):
+        num_speculative = len(plan.speculation.slacks) if plan.speculation else 0
+        for index in range(len(plan.spans)):
+            span, row = self._resolve(plan, index, rows), rows[plan.spans[index].row]
             if index in plan.resampled_spans:
                 context = self._kept_contexts[span.row]
             else:
-                context = self._run_span(span, memory, last_sampled)
+                context = self._run_span(span, memory)
+                if self.drafter and memory is self.memory:
+                    self.drafter.observe(span, context)
+                self._run_state(span, context, memory, row, index < num_speculative)
+                row.num_kept = int(plan.speculation is not None)
             if index in plan.kept_spans:
                 self._kept_contexts[span.row] = context
             contexts.append(context)
-            if span.sampling is not None:
-                tokens = self._sample_span(plan, span, context)
-                output.tokens.append(tokens[0])
-                last_sampled[span.row] = tokens[-1]
-                if len(tokens) > 1:
-                    output.extra_samples[span.row] = tokens[1:]
-                if span.sampling.scoring:
-                    output.logprobs.setdefault(span.row, []).extend(logprobs_of(context, t) for t in tokens)
+            if plan.spans[index].draft_length:
+                self._verify(plan, span, context, row, output)
+            elif span.sampling is not None:
+                row.last_sampled = self._sample(plan, span, context, output)
+            elif self._is_nan(span.row, len(context)):
+                output.nan_rows.add(span.row)
         for scored in plan.prompt_logprobs:
             span = plan.spans[scored.span]
             for length, token in enumerate(scored.tokens, span.start + scored.offset + 1):
@@ -132,24 +178,65 @@ class StandInExecutor:
             memory[target][:] = memory[source]
         return output
 
-    def _run_span(self, span: TokenSpan, memory: list[list[int]], last_sampled: dict[int, int]) -> list[int]:
-        """Runs a span through every layer group, and returns its context. A wrong state alters that."""
+    def _sample(
+        self, plan: SchedulerOutput, span: TokenSpan, context: list[int], output: RunnerOutput
+    ) -> int:
+        """Adds the tokens that follow `context` to the output, and returns the last sample's."""
+        tokens = self._sample_span(plan, span, context)
+        output.tokens.append(NO_TOKEN if self._is_nan(span.row, len(context)) else tokens[0])
+        if len(tokens) > 1:
+            output.extra_samples[span.row] = tokens[1:]
+        if span.sampling.scoring:
+            output.logprobs.setdefault(span.row, []).extend(logprobs_of(context, t) for t in tokens)
+        return tokens[-1]
+
+    def _verify(
+        self, plan: SchedulerOutput, span: TokenSpan, context: list[int], row: _Row, output: RunnerOutput
+    ) -> None:
+        """Samples after each token of the span, and accepts its draft as `Acceptance` does."""
+        sampled = [
+            self._sample(plan, span, context[: n + 1], output) for n in range(span.start, len(context))
+        ]
+        limit = min(len(row.draft), plan.speculation.num_valid.get(span.row, len(sampled)) - 1)
+        num_accepted, reported = 0, output.tokens[-len(sampled) :]
+        while (
+            num_accepted < limit
+            and row.draft[num_accepted] == reported[num_accepted]
+            and reported[num_accepted + 1] != NO_TOKEN
+        ):
+            num_accepted += 1
+        row.last_sampled, row.num_kept = sampled[num_accepted], 1 + num_accepted
+        output.drafts[span.row] = len(row.draft), num_accepted
+
+    def _run_span(self, span: TokenSpan, memory: list[list[int]]) -> list[int]:
+        """Runs a span through every group of attention layers, and returns its context."""
         table, context = self._tables[span.row, 0], []
         for position, token in enumerate(span.tokens, span.start):
-            known = last_sampled[span.row] if token == LAST_SAMPLED else token
-            memory[table[position // PAGE_SIZE]][position % PAGE_SIZE] = known
+            memory[table[position // PAGE_SIZE]][position % PAGE_SIZE] = token
         for page in table:
             context += memory[page]
         del context[span.start + len(span.tokens) :]
         for group in range(1, len(self._windows)):
             self._run_group(group, span, context, memory)
-        if self._state_groups:
-            expected = next_state(0, context)
-            context[0] += sum(abs(state - expected) for state in self._advance_state(span, context, memory))
         return context
 
-    def _advance_state(self, span: TokenSpan, context: list[int], memory: list[list[int]]) -> list[int]:
-        """Applies the span to each page of the row's recurrent state, and returns their new values.
+    def _run_state(
+        self, span: TokenSpan, context: list[int], memory: list[list[int]], row: _Row, is_speculative: bool
+    ) -> None:
+        """Runs a span through the recurrent layers. A wrong state alters its context.
+
+        A speculative span applies only the tokens that were kept of the one before it.
+        """
+        if not self._state_groups:
+            return
+        tokens, end = span.tokens, len(context)
+        if is_speculative:
+            tokens, row.unapplied, end = row.unapplied[: row.num_kept], span.tokens, span.start
+        expected = next_state(0, context[:end])
+        context[0] += sum(abs(state - expected) for state in self._advance_state(span, tokens, memory))
+
+    def _advance_state(self, span: TokenSpan, tokens: list[int], memory: list[list[int]]) -> list[int]:
+        """Applies `tokens` to each page of the row's recurrent state, and returns their new values.
 
         Each page stores its value plus an offset of its own, so that a page in the wrong place is noticed.
         """
@@ -157,7 +244,7 @@ class StandInExecutor:
         for group in self._state_groups:
             for index, page in enumerate(self._tables[span.row, group]):
                 offset = 1000 * group + index
-                state = next_state(memory[page][0] - offset if span.start else 0, context[span.start :])
+                state = next_state(memory[page][0] - offset if span.start else 0, tokens)
                 memory[page][:] = [state + offset] * PAGE_SIZE
                 states.append(state)
         return states
@@ -179,7 +266,7 @@ class StandInExecutor:
         """Returns a token for each sample. A position without a processor input is sampled unprocessed."""
         given = self._inputs.get((span.row, len(context))) if span.row in plan.processed_rows else None
         if given is None:
-            return [self._draw(context, span.sampling.seed)] * span.sampling.samples
+            return [next_token(context, span.sampling.seed)] * span.sampling.samples
         (prompt, output), params = self._histories[given.row], given.sampling
         output = [*output, *given.draft]
         if (prompt + output, len(context), len(output)) != (context, given.position, given.num_output_tokens):
@@ -197,13 +284,13 @@ class TimedExecutor(StandInExecutor):
 
     needs_polling = False
 
-    def __init__(self, worker, before_end: Callable[[], None], alter: Callable[[RunnerOutput], None]) -> None:
-        """`before_end` is called when a step is about to end, and `alter` may then change its output."""
+    def __init__(self, worker, before_end: Callable[[], None], is_nan: Callable[[int, int], bool]) -> None:
+        """`before_end` is called when a step is about to end, and `is_nan` gets a row and its length."""
         super().__init__(worker.spec.num_pages, worker.spec.config.kv_specs)
         self._worker = worker
         self._world = worker.world
         self._before_end = before_end
-        self._alter = alter
+        self._is_nan = is_nan
         self._ends_before_masks = False
 
     def forward(self, plan: SchedulerOutput, track_completion: bool) -> None:
@@ -229,8 +316,6 @@ class TimedExecutor(StandInExecutor):
         self._before_end()
         if (output := super().result()) is None:  # Only one layer slice has ended.
             self._pause(self._world.jitter(self._world.scenario.step_s))
-        else:
-            self._alter(output)
         return output
 
     def _pause(self, delay_s: float) -> None:
@@ -239,11 +324,3 @@ class TimedExecutor(StandInExecutor):
 
     def _resume(self) -> None:
         self.paused = False
-
-
-def add_draft_model(scheduler, executor: StandInExecutor, pages: int, clock: Callable[[], float]) -> None:
-    """Turns on speculative decoding with the stand-in draft model, whose KV pool has `pages` pages."""
-    config = replace(scheduler.config, max_running=MAX_SPEC_REQUESTS)
-    executor.draft = StandInExecutor(pages, config.kv_specs, drafted_token)
-    drafter = ModelDrafter(config, pages, VOCAB_SIZE)
-    scheduler.speculator = Speculator(drafter, config.draft_tokens, scheduler.stats, clock)

@@ -49,7 +49,7 @@ class Scenario:
 
     @classmethod
     def draw(cls, random: Random, has_state: bool = False) -> Self:
-        """With `has_state` the model has recurrent layers, which rules out speculative decoding."""
+        """With `has_state` the model has recurrent layers."""
         pick = random.choice
         (severity,) = random.choices(get_args(Severity), [4, 1, 5])
         is_harsh, has_checksums = severity == "harsh", random.random() < 0.25
@@ -72,7 +72,8 @@ class Scenario:
                     growth_tokens=pick([0, 0, 8]),
                     prefix_cache=random.random() < 0.9,
                     chunked_prefill=random.random() < 0.9,
-                    draft_tokens=0 if has_state else pick([0, 0, 1, 4]),
+                    draft_tokens=(index % 2 * 3 + 1) * has_checksums if has_state else pick([0, 0, 1, 4]),
+                    adapts_drafts=index == 1,
                 )
                 settings = WorkerSettings(
                     engine=EngineSettings(

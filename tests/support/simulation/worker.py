@@ -1,7 +1,7 @@
 """A simulated worker that can crash, freeze, drain and restart, and that runs the stand-in model."""
 
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -11,13 +11,12 @@ from twostroke.deploy.simulator.model import IDENTITY, PAGE_SIZE
 from twostroke.deploy.simulator.timeline import Pipe
 from twostroke.deploy.simulator.worker import SimulatedTokenSocket, SimulatedWorker, WorkerSpec
 from twostroke.engine.request import Request
-from twostroke.engine.sampling.seeding import NO_TOKEN
-from twostroke.engine.scheduler.output import RunnerOutput
 from twostroke.transfer.protocol import Body
 from twostroke.transfer.rank_agent import TOPIC
 
 from .connectors import WatchedHandoff
-from .executor import TimedExecutor, add_draft_model
+from .drafters import StandInDraftModel, StandInLookup, add_drafter
+from .executor import TimedExecutor
 from .grammar import StandInGrammars
 from .links import FaultyControlClient
 from .model import expected_tokens
@@ -102,9 +101,13 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         self.socket.clients[_API_CLIENT] = self._on_message_to_api
         self._fleet = fleet
         self._num_turns = 0
-        executor = TimedExecutor(self, self._crash_if_poisoned, self._inject_nan)
+        executor = TimedExecutor(self, self._crash_if_poisoned, self._is_nan)
         if spec.config.draft_tokens:
-            add_draft_model(self.scheduler, executor, spec.num_pages, world.clock)
+            config = replace(spec.config, kv_specs=spec.config.kv_specs.paged)
+            drafter = (
+                StandInDraftModel(config, spec.num_pages) if spec.config.max_running % 2 else StandInLookup()
+            )
+            add_drafter(self.scheduler, [executor], drafter, world.clock)
         pools = RankPools(executor, spec.settings.engine.tp_size)
         self.transports = [FaultyTransport(self, pools, rank) for rank in range(pools.size)]
         self._handoff = self._build_handoff(pools)
@@ -216,21 +219,12 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
     def _crash(self) -> None:
         raise _Crash
 
-    def _inject_nan(self, output: RunnerOutput) -> None:
-        """Marks the NaN request's spans in the oldest batch's output, as a real model runner would."""
-        if (nan_request := self._fleet.nan_request) is None:
-            return
-        batch, num_sampled = self.scheduler._in_flight[0], 0
-        rows = {
-            s.row for s, each in batch.spans() if api_request_id(each.request_id) == nan_request.request_id
-        }
-        for span in batch.output.spans:
-            if span.row in rows and span.start + len(span.tokens) > nan_request.position:
-                if span.sampling is None:
-                    output.nan_rows.add(span.row)
-                else:
-                    output.tokens[num_sampled] = NO_TOKEN
-            num_sampled += span.sampling is not None
+    def _is_nan(self, row: int, length: int) -> bool:
+        """Whether the oldest batch computes NaN for the first `length` tokens of this row."""
+        if (nan_request := self._fleet.nan_request) is None or length <= nan_request.position:
+            return False
+        owner = next(request for span, request in self.scheduler._in_flight[0].spans() if span.row == row)
+        return api_request_id(owner.request_id) == nan_request.request_id
 
     def _crash_if_poisoned(self) -> None:
         if (poison := self._fleet.poison_request) is None:

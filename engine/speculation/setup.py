@@ -1,0 +1,73 @@
+"""Builds the two sides of speculation for the loader, and says how much device memory they need."""
+
+import time
+
+from torch import Tensor
+
+from ...common.protocol.engine import EngineStats
+from ..kv_cache import tensors
+from ..layers.delta_net import allocate_draft_inputs
+from ..loader.rank_config import RankConfig
+from ..models.causal_lm import CausalLM
+from ..runner.cuda_graphs import MAX_PADDING_TOKENS
+from ..runner.model_runner import ModelRunner
+from ..scheduler.config import SchedulerConfig
+from . import head_drafter, ngram
+from .draft_lengths import MAX_DRAFTING_REQUESTS, MAX_VERIFIED_TOKENS
+from .draft_model_planner import DraftModelPlanner
+from .drafter import Drafter
+from .model_drafter import ModelDrafter
+from .runner import SpeculationRunner
+from .speculator import DraftPlanner, Speculator
+
+
+def add_speculation(
+    runner: ModelRunner,
+    model: CausalLM,
+    config: RankConfig,
+    limits: SchedulerConfig,
+    step_tokens: int,
+    kv: Tensor,
+    draft: ModelRunner | None,
+) -> None:
+    """Gives a rank's runner its `SpeculationRunner`. `step_tokens` is the most prompt tokens in a step."""
+    row_state, place, kernels = runner.row_state, config.place, config.ctx.kernels
+    allocate_draft_inputs(model, runner.max_running + 1, limits.draft_tokens)
+    drafter: Drafter | None = None
+    if head := model.draft_head:
+        max_tokens = step_tokens + max(runner.max_running, MAX_VERIFIED_TOKENS) + MAX_PADDING_TOKENS
+        head_kv = tensors.head_of(kv, config.layout)
+        drafter = head_drafter.HeadDrafter(
+            row_state, kernels, runner.page_table, head, head_kv, max_tokens, runner.images
+        )
+    elif draft:
+        drafter = ModelDrafter(row_state, draft, min(model.config.vocab_size, draft.vocab_size))
+    elif place.worker_rank == 0:
+        drafter = ngram.NgramDrafter(row_state, kernels, limits.context_length)
+    is_last_stage = place.stage == place.stages - 1
+    runner.speculation = SpeculationRunner(row_state, drafter, model.collectives if is_last_stage else None)
+
+
+def build_speculator(
+    limits: SchedulerConfig, stats: EngineStats, draft: DraftModelPlanner | None
+) -> Speculator:
+    planner: DraftPlanner | None = None if limits.has_draft_head else draft or ngram.NgramPlanner()
+    return Speculator(limits, planner, stats, time.monotonic)
+
+
+def scratch_bytes(config: RankConfig, limits: SchedulerConfig, num_partitions: int) -> int:
+    """Returns what speculation adds to a rank's memory, apart from weights, KV and a head's activations."""
+    if not (length := limits.draft_tokens):
+        return 0
+    rows, vocab_size = limits.max_running + 1, config.source.config.vocab_size
+    # The logits of the draft tokens and of a drafter's pass, which an all-gather or a scatter may copy.
+    logits_rows = min(limits.max_running * length, MAX_VERIFIED_TOKENS) + min(rows, MAX_DRAFTING_REQUESTS)
+    size = num_partitions * 2 * logits_rows * vocab_size * config.dtype.itemsize
+    size += rows * (length + 1) * config.draft_input_bytes
+    if config.head:
+        return size + head_drafter.state_bytes(
+            rows, length, config.head.sharding.config.hidden_size, config.dtype
+        )
+    if config.settings.speculative_algorithm == "NGRAM":
+        return size + ngram.history_bytes(rows, limits.context_length)
+    return size
