@@ -6,7 +6,7 @@ from torch import Tensor
 from .launch import kernel
 
 _BLOCK = 2048
-_POSITION_BITS = tl.constexpr(26)  # a match's score is its length, above this many bits of its position
+_MAX_POSITIONS = tl.constexpr(2**26)  # a match's score is its length times this, plus its position
 
 
 @kernel
@@ -31,14 +31,14 @@ def _find_ngram(
             wanted = tl.load(tokens_ptr + last - back, back <= last, other=-1)
             matches &= tl.load(tokens_ptr + ends - back, (ends >= back) & (ends < last), other=-2) == wanted
             lengths += matches.to(tl.int32)
-        best = tl.maximum(best, tl.where(lengths >= MIN_LENGTH, lengths << _POSITION_BITS | ends, -1))
+        best = tl.maximum(best, tl.where(lengths >= MIN_LENGTH, lengths * _MAX_POSITIONS + ends, -1))
     score = tl.max(best)
-    tl.store(ends_ptr + tl.program_id(0), tl.where(score < 0, -1, score & ((1 << _POSITION_BITS) - 1)))
+    tl.store(ends_ptr + tl.program_id(0), tl.where(score < 0, -1, score % _MAX_POSITIONS))
 
 
 def find_ngram(history: Tensor, rows: Tensor, lasts: Tensor, min_length: int, max_length: int) -> Tensor:
     """Implements `Kernels.find_ngram`."""
-    ends = lasts.new_empty(len(rows))
+    ends = lasts.new_full(lasts.shape, -1)  # it is used as an index even in a dry run, which launches nothing
     sizes = history.stride(0), min_length, max_length, _BLOCK
     _find_ngram[(len(rows),)](history, rows, lasts, ends, *sizes, num_warps=8)
     return ends

@@ -87,10 +87,10 @@ class ChainDrafter(Drafter):
 
     span_length: ClassVar[int]  # the tokens that a pass computes for each request
 
-    def __init__(self, row_state: RowState, kernels: Kernels, page_table: Tensor) -> None:
-        """`kernels` and `page_table` are those of the model that drafts."""
+    def __init__(self, row_state: RowState, kernels: Kernels, page_table: Tensor, vocab_size: int) -> None:
+        """`kernels` and `page_table` are the drafting model's. Its drafts have ids below `vocab_size`."""
         super().__init__(row_state)
-        self._kernels, self._page_table = kernels, page_table
+        self._kernels, self._page_table, self._vocab_size = kernels, page_table, vocab_size
         self._max_requests = min(self._max_requests, len(page_table) - 1)
         self._draws_per_span = row_state.max_drafts + 2  # one for each value of `RowState.num_kept`
         self._first_draws = torch.arange(self._max_requests, device=row_state.device) * self._draws_per_span
@@ -161,8 +161,5 @@ class ChainDrafter(Drafter):
         chosen = self._first_draws[:num_spans] + state.num_kept.index_select(0, rows)
         draws = self._inputs[1 + self._max_requests :].view(-1, DRAW_COLUMNS).index_select(0, chosen)
         tokens = self._kernels.sample(logits, draws, self._unused_tokens, filtered=True, raw=False)
-        state.drafts[index, rows] = self._to_target_tokens(tokens)
-        return tokens
-
-    def _to_target_tokens(self, tokens: Tensor) -> Tensor:
+        state.drafts[index, rows] = tokens.clamp_(0, self._vocab_size - 1)
         return tokens

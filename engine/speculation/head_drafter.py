@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.interface import ForwardBatch
-from ..kernels.interface import Kernels
 from ..models.heads.base import DraftHead
 from ..models.heads.target_states import TargetStates
 from ..runner.input_batch import HostBatch, download, upload
-from ..runner.row_state import RowState
+from ..runner.model_runner import ModelRunner
 from ..scheduler.output import Speculation, TokenSpan
-from ..vision.step_inputs import ImageInputs
 from .drafter import ChainDrafter
 
 
@@ -34,30 +32,25 @@ class HeadDrafter(ChainDrafter):
 
     span_length = 1
 
-    def __init__(
-        self,
-        row_state: RowState,
-        kernels: Kernels,
-        page_table: Tensor,
-        head: DraftHead,
-        kv: Tensor,
-        max_step_tokens: int,
-        images: ImageInputs | None,
-    ) -> None:
-        self._head, self._kv, self._max_step_tokens, self._images = head, kv, max_step_tokens, images
+    def __init__(self, runner: ModelRunner, head: DraftHead, kv: Tensor, max_step_tokens: int) -> None:
+        """`runner` is the target model's, and `max_step_tokens` includes a graph's padding."""
+        row_state, page_table = runner.row_state, runner.page_table
+        self._head, self._kv, self._max_step_tokens, self._images = head, kv, max_step_tokens, runner.images
         # For each row, the hidden states of its latest span, so that `RowState.num_kept` selects the last
         # one that counts. A speculative span starts at index 1, and any other puts its last state at 0. The
         # last index carries the head's output from one pass to the next.
         self._states = head.ctx.empty(len(page_table), row_state.max_drafts + 3, head.hidden_size).zero_()
         self._spare_index = row_state.max_drafts + 2
-        super().__init__(row_state, kernels, page_table)
+        super().__init__(row_state, runner.kernels, page_table, runner.vocab_size)
 
     def prepare(self, plan: Speculation, host: HostBatch) -> None:
         """Uploads the states that a hand-off or a fork has brought, and the table that `observe` reads."""
         if plan.restored_states:
             rows, states = zip(*plan.restored_states, strict=True)
-            values = torch.frombuffer(bytearray().join(states), dtype=self._states.dtype).view(len(rows), -1)
-            self._states[self._upload_rows(list(rows)), 0] = values.to(self._kv.device, non_blocking=True)
+            words = upload(np.frombuffer(bytearray().join(states), np.int32), self._kv.device)
+            self._states[self._upload_rows(list(rows)), 0] = words.view(self._states.dtype).view(
+                len(rows), -1
+            )
         firsts, _, _, counts = host.sequences
         indices, lasts, num_speculative = np.arange(len(host.tokens)), firsts + counts - 1, len(plan.slacks)
         offsets = indices - firsts.repeat(counts)

@@ -25,8 +25,8 @@ class ModelDrafter(ChainDrafter):
     span_length = 2
 
     def __init__(self, row_state: RowState, runner: ModelRunner, vocab_size: int) -> None:
-        super().__init__(row_state, runner.kernels, runner.page_table)
-        self._runner, self._vocab_size = runner, vocab_size
+        super().__init__(row_state, runner.kernels, runner.page_table, vocab_size)
+        self._runner = runner
 
     def prepare(self, plan: Speculation, host: HostBatch) -> None:
         if plan.draft_model_pages:
@@ -72,6 +72,3 @@ class ModelDrafter(ChainDrafter):
         tokens = self._row_state.resolve(batch, rows[:, None].expand(-1, 2).flatten())
         batch.tokens = tokens.clamp_(max=self._vocab_size - 1)
         return self._runner.logits_of_batch(batch, slice(1, None, 2))
-
-    def _to_target_tokens(self, tokens: Tensor) -> Tensor:
-        return tokens.clamp_(max=self._vocab_size - 1)

@@ -36,10 +36,7 @@ def add_speculation(
     drafter: Drafter | None = None
     if head := model.draft_head:
         max_tokens = step_tokens + max(runner.max_running, MAX_VERIFIED_TOKENS) + MAX_PADDING_TOKENS
-        head_kv = tensors.head_of(kv, config.layout)
-        drafter = head_drafter.HeadDrafter(
-            row_state, kernels, runner.page_table, head, head_kv, max_tokens, runner.images
-        )
+        drafter = head_drafter.HeadDrafter(runner, head, tensors.head_of(kv, config.layout), max_tokens)
     elif draft:
         drafter = ModelDrafter(row_state, draft, min(model.config.vocab_size, draft.vocab_size))
     elif place.worker_rank == 0:
