@@ -44,7 +44,9 @@ def image_scratch_bytes(model: RankConfig, step_tokens: int, num_streams: int) -
     if model.place.worker_rank:
         return values * model.dtype.itemsize + rope_bytes
     # Until the next step, the cache exceeds its size by the outputs of the latest one.
-    values += num_streams * vision.peak_activations + step_tokens * vision.values_per_token
+    values += step_tokens * vision.values_per_token
+    # The tower counts once. If a stream finds too little memory, torch frees what the others have kept.
+    values += vision.peak_activations
     return values * model.dtype.itemsize + rope_bytes + model.settings.encoder_cache_size_mb * 2**20
 
 

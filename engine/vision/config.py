@@ -97,7 +97,7 @@ def read_vision_config(
     if settings.language_model_only or not raw.get("vision_config"):
         return None
     try:
-        return _read(load_hf_config(folder, raw), config, settings.model_path, tokenizer_path)
+        return _read(load_hf_config(folder, raw), config, settings, tokenizer_path)
     except Exception as error:  # a model's code has no single exception type
         warn_of_text_only(str(raw.get("model_type")), error)
         return None
@@ -133,19 +133,20 @@ def language_model_name(base_model: Any) -> str | None:
     return next((name for name in ("language_model", "text_model") if hasattr(base_model, name)), None)
 
 
-def _read(hf: Any, config: ModelConfig, model_path: str, tokenizer_path: str | None) -> VisionConfig:
+def _read(hf: Any, config: ModelConfig, settings: EngineSettings, tokenizer_path: str | None) -> VisionConfig:
     token_id, text = getattr(hf, "image_token_id", None), hf.get_text_config()
     if not isinstance(token_id, int) or not 0 <= token_id < config.vocab_size:
         raise SetupError(f"its image_token_id, {token_id}, is not in the language model's vocabulary")
     if getattr(text, "hidden_size_per_layer_input", 0):
         raise SetupError("its layers have embeddings of their own (hidden_size_per_layer_input)")
-    spec = read_image_spec(model_path, token_id, tokenizer_path)
+    spec = read_image_spec(settings.model_path, token_id, tokenizer_path)
     processor = build_processor(spec).image_processor
     tower, language_model = build_tower_on_meta(hf, torch.float32)
     max_patches, max_tokens, mrope_axes = _MAX_PATCHES, _MAX_TOKENS, tuple[int, ...]()
     if hf.model_type in QWEN_TYPES:
-        max_patches = processor.size["longest_edge"] // processor.patch_size**2
-        max_tokens = max_patches // processor.merge_size**2
+        max_tokens = processor.size["longest_edge"] // (processor.patch_size * processor.merge_size) ** 2
+        max_tokens = min(max_tokens, settings.context_length or max_tokens)
+        max_patches = max_tokens * processor.merge_size**2
         mrope_axes = _mrope_axes(hf.model_type, language_model.rotary_emb)
     has_deepstack = hf.model_type in ("qwen3_vl", "qwen3_vl_moe")  # Qwen3.5 ignores the field
     num_deepstack_layers = len(hf.vision_config.deepstack_visual_indexes) if has_deepstack else 0
