@@ -127,7 +127,6 @@ class ModelRunner:
         if self.images and step.images:
             self._output.image_errors = self.images.start_step(step.images)
             if not step.spans:
-                self._sampling_metadata = None
                 return
         # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
         # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
@@ -193,7 +192,7 @@ class ModelRunner:
         tokens through an all-reduce to which they add zeros. When it ends, the step has ended on them all.
         """
         tokens, output = self.row_state.last_sampled[:0], self._output
-        if not self._has_logits:
+        if not (self._has_logits and step.spans):
             return tokens, output
         if self._is_sampler and self.speculation:
             tokens = self.speculation.sample(step, self._sampler, self.logits, inputs, output)

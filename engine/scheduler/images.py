@@ -114,8 +114,11 @@ class ImageScheduler:
         """
         start = request.num_scheduled_tokens
         images = request.images[bisect_right(request.images, start, key=attrgetter("end")) :]
-        if end <= start or not self._start_preprocessing(request, images):
-            return None if end <= start else start
+        # The failure of another sample may have ended this request, earlier in the same batch.
+        if request.finished or not self._start_preprocessing(request, images):
+            return start
+        if end <= start:
+            return None
         for image in images:
             if image.offset >= end:
                 break

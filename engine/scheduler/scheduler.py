@@ -117,7 +117,7 @@ class Scheduler:
             self.images.describe(batch)
         if not (batch.requests or batch.encoder_tokens):
             return None
-        if self.speculator:
+        if self.speculator and batch.requests:
             self.speculator.add_drafts(batch)
         if self.allocator.checkpoints:
             batch.advance_states(self.allocator.checkpoints)
@@ -248,7 +248,7 @@ class Scheduler:
     def update_from_output(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
         """Applies the results of the oldest batch in flight on its executor."""
         self._in_flight.remove(batch)
-        accepted = self.speculator.verify(batch, output) if self.speculator else []
+        accepted = self.speculator.verify(batch, output) if self.speculator and batch.requests else []
         self._update_requests(batch, output, duration_s)
         if accepted:
             self._append_accepted(accepted)

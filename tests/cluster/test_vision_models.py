@@ -1,4 +1,4 @@
-"""Each vision-language family gives transformers' tokens through a cluster whose workers are split unequally."""
+"""Each vision-language family gives transformers' tokens through a cluster with unequal TP and PP."""
 
 import base64
 import io
@@ -74,7 +74,7 @@ def test_cold_cached_retracted_and_resumed_answers_are_transformers(
     flags = *device, "--chunked-prefill-size", 48, "--max-running-requests", 8
     prefill = *CPU_FAMILIES.get(family, TP), "--max-total-tokens", 4096
     with Cluster(model, *flags, prefill=prefill, decode=DECODE, router=SPLIT) as cluster:
-        # The first chunk ends just before the first image or in its first token, and later ones inside images.
+        # The first chunk ends just before the first image or at its first token.
         first = prompt_of(model, system, picture(72, 40), [7], picture(33, 50), question)
         (cold,) = ask(cluster, model, [first], 8)
         (second_turn,) = ask(cluster, model, [first.followed_by(cold["output_ids"] + question)], 8)

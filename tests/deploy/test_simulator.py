@@ -33,15 +33,17 @@ from twostroke.transfer import receiver_states, sender_states
 
 RUNS = 200
 RUNS_WITH_STATE = 25
+RUNS_WITH_IMAGES = 25
 ROOT = Path(__file__).parents[2]
 
 
-def run_seed(seed, has_state=False):
+def run_seed(seed, has_state=False, has_images=False):
     try:
-        return simulate(seed, has_state=has_state)
+        return simulate(seed, None, has_state, has_images)
     except Exception as error:
         error.add_note(
             f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace{' --state' * has_state}"
+            + " --images" * has_images
         )
         raise
 
@@ -77,6 +79,15 @@ def test_runs_with_a_recurrent_state_pass_every_check():
         total.add(run_seed(seed, has_state=True))
     assert total.requests["answered after a move"]
     for effect in ("retractions", "local prefills", "attempts that met NaN", "hand-offs failed"):
+        assert total.effects[effect], effect
+
+
+def test_runs_with_images_pass_every_check():
+    total = RunStats()
+    for seed in range(RUNS_WITH_IMAGES):
+        total.add(run_seed(seed, has_state=seed % 4 == 1, has_images=True))
+    assert total.requests["answered after a move"] and total.requests["error 400"]
+    for effect in ("retractions", "local prefills", "images encoded", "encoder cache hits"):
         assert total.effects[effect], effect
 
 

@@ -82,7 +82,7 @@ def refusal_of(line, capsys):
             "serve m --model-type llm --context-length 25.6k --max-total-tokens=64Ki --enable-hicache "
             "--no-enable-tf32-matmul --language-model-only --attn-dp-size 1 --model-impl sglang",
             "serve --model m --context-length 25600 --max-total-tokens 65536 --enable-hierarchical-cache "
-            "--model-impl native",
+            "--model-impl native --disable-multimodal",
             [],
         ),
         (

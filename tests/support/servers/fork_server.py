@@ -173,6 +173,7 @@ def main():
         if _ENGINE in sys.argv:
             os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as an engine does before its imports
             importlib.import_module("twostroke.deploy.worker.start_rank")
+            importlib.import_module("twostroke.engine.vision.encoder")  # which saves each vision worker 2 s
             _fork_engines()
         importlib.import_module("twostroke.common.api.text.tokenizer").keep_torch_out()
         for name in _PRELOADED:

@@ -6,6 +6,7 @@ from twostroke.common.api.errors import ApiError
 from twostroke.common.protocol.engine import Failure, Submit, TokenEvent
 from twostroke.deploy.simulator.model import VOCAB_SIZE
 
+from .images import context_of, has_broken_image
 from .oracle import Oracle, Violation
 from .router import CheckedRouter, History
 
@@ -25,8 +26,8 @@ class Client:
         self._world = router.world
         self._may_fail = may_fail
         self._nan_position = nan_position
-        self._oracle = Oracle(request.prompt, request.sampling, request.embed)
-        self._is_invalid = max(request.prompt) >= VOCAB_SIZE
+        self._oracle = Oracle(context_of(request), request.sampling, request.embed)
+        self._is_invalid = max(request.prompt) >= VOCAB_SIZE or has_broken_image(request)
         self._history = History()
         self._events_until_cancel = -1
 

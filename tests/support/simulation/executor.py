@@ -20,7 +20,7 @@ from twostroke.engine.scheduler.output import (
     TokenSpan,
 )
 
-from .model import logprobs_of, next_state, next_token, processed_token
+from .model import logprobs_of, next_state, next_token, processed_token, tokens_of
 from .oracle import Violation
 
 _UNWRITTEN = -7
@@ -50,6 +50,7 @@ class StandInExecutor:
         self._state_groups = kv_specs.state_groups
         self._kept_contexts: dict[int, list[int]] = {}  # each row's, in place of its last hidden state
         self.drafter = None  # one of `drafters.py`
+        self.images = None  # a `StandInImages`
         self._is_nan: Callable[[int, int], bool] = lambda row, length: False
         self._drafted: SchedulerOutput | None = None
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
@@ -140,6 +141,8 @@ class StandInExecutor:
     def _run(self, plan: SchedulerOutput, memory: list[list[int]], rows: dict[int, _Row]) -> RunnerOutput:
         """Writes each span's tokens into its pages, and samples from the context that the pages hold."""
         output, contexts = RunnerOutput([]), []
+        if self.images:
+            self.images.begin_step(plan)
         for update in plan.page_updates:
             table = self._tables[update.row, update.group]
             table += [0] * (update.first - len(table))
@@ -152,9 +155,12 @@ class StandInExecutor:
             if index in plan.resampled_spans:
                 context = self._kept_contexts[span.row]
             else:
+                span = self.images.with_features(plan, span, output) if self.images else span
                 context = self._run_span(span, memory)
+                if self.images:
+                    self.images.check_position(span.row, context)
                 if self.drafter and memory is self.memory:
-                    self.drafter.observe(span, context)
+                    self.drafter.observe(span, tokens_of(context))
                 self._run_state(span, context, memory, row, index < num_speculative)
                 row.num_kept = int(plan.speculation is not None)
             if index in plan.kept_spans:
@@ -269,7 +275,11 @@ class StandInExecutor:
             return [next_token(context, span.sampling.seed)] * span.sampling.samples
         (prompt, output), params = self._histories[given.row], given.sampling
         output = [*output, *given.draft]
-        if (prompt + output, len(context), len(output)) != (context, given.position, given.num_output_tokens):
+        if (prompt + output, len(context), len(output)) != (
+            tokens_of(context),
+            given.position,
+            given.num_output_tokens,
+        ):
             raise Violation(
                 f"wrong pages: they hold {context}, but the sampler was given {prompt} and {output}"
             )

@@ -12,6 +12,8 @@ from twostroke.deploy.simulator.model import VOCAB_SIZE, stand_in_specs
 from twostroke.engine.kv_cache.specs import KvCacheSpecs, RecurrentStateSpec
 from twostroke.engine.request import has_penalties, sampling_of
 
+IMAGE_TOKEN = 0
+FIRST_FEATURE = 1000  # a context holds an image's features as numbers from this one on; see `images.py`
 _THIRDS = [sum(1 << token for token in range(first, VOCAB_SIZE, 3)) for first in range(3)]
 
 
@@ -19,6 +21,11 @@ def hybrid_specs(groups: int = 2, pages: int = 2, checkpoint_tokens: int = 4, **
     """Returns `stand_in_specs(**attention)` and then groups of recurrent layers with `pages` pages each."""
     specs = stand_in_specs(**attention)
     return KvCacheSpecs([*specs, *[RecurrentStateSpec(specs[0].layout, pages, checkpoint_tokens)] * groups])
+
+
+def tokens_of(context: Sequence[int]) -> list[int]:
+    """Returns a context with the image token in place of each feature."""
+    return [IMAGE_TOKEN if each >= FIRST_FEATURE else each for each in context]
 
 
 def next_state(state: int, tokens: Sequence[int]) -> int:

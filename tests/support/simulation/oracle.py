@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from twostroke.common.protocol.engine import Sampling, TokenEvent, pack_logprobs
 
-from .model import expected_tokens, logprobs_of
+from .model import expected_tokens, logprobs_of, tokens_of
 
 
 class Violation(AssertionError):
@@ -56,7 +56,7 @@ class Oracle:
             # Prompt logprobs come with sample 0's first token, so they may be lost if it was cancelled.
             if first and not self.has_begun and (0 in self.positions or event.prompt_logprobs is not None):
                 scores = [
-                    logprobs_of(prompt[:length], prompt[length]) for length in range(first, len(prompt))
+                    logprobs_of(prompt[:n], each) for n, each in enumerate(tokens_of(prompt)) if n >= first
                 ]
         _compare(event, "logprobs", event.logprobs, logprobs)
         _compare(event, "prompt logprobs", event.prompt_logprobs, scores and list(map(pack_logprobs, scores)))

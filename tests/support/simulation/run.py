@@ -12,6 +12,7 @@ from twostroke.deploy.simulator.world import logs_silenced
 from .client import Client
 from .connectors import TRANSITIONS
 from .faults import FaultInjector
+from .images import with_images
 from .oracle import Violation
 from .router import CheckedRouter
 from .worker import Fleet, NanRequest, PoisonRequest
@@ -25,10 +26,12 @@ _MAX_BURSTS = 1000
 _POLL_S = 0.1
 
 
-def simulate(seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False) -> RunStats:
+def simulate(
+    seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False, has_images: bool = False
+) -> RunStats:
     """Runs one seed. Raises a `Violation`, or whatever the code under test has raised."""
     with logs_silenced():
-        return _Run(FaultyWorld(seed, trace, has_state)).play(has_nan_request=seed % 4 == 0)
+        return _Run(FaultyWorld(seed, trace, has_state, has_images)).play(has_nan_request=seed % 4 == 0)
 
 
 class _Run:
@@ -60,6 +63,8 @@ class _Run:
         self._run_until_idle()
         for engine in (worker.scheduler.stats for worker in world.workers_by_boot_id.values()):
             stats.effects["attempts that met NaN"] += engine.nan_requests_total
+            stats.effects["images encoded"] += engine.images_encoded_total
+            stats.effects["encoder cache hits"] += engine.encoder_cache_hits_total
             stats.effects["retractions"] += engine.num_retractions_total
             stats.effects["draft tokens accepted"] += engine.spec_accepted_tokens_total
             stats.effects["hand-offs failed"] += engine.kv_transfers_failed_total
@@ -85,7 +90,10 @@ class _Run:
         world.run(max(span_s, fault_in_s) + random.choice([0.01, 0.05, 0.2, 1.0]) * random.random())
 
     def _submit_random_request(self) -> None:
-        client = self._submit(self._workload.random_request(), may_fail=self._is_harsh)
+        request = self._workload.random_request()
+        if self._world.scenario.workers[0].config.images:
+            request = with_images(request, self._world.random)
+        client = self._submit(request, may_fail=self._is_harsh)
         if client and self._world.random.random() < 0.15:
             client.router.process.post(lambda: client.schedule_cancel() if client.is_open else None)
 

@@ -11,6 +11,7 @@ from twostroke.deploy.simulator.model import IDENTITY, PAGE_SIZE
 from twostroke.deploy.simulator.timeline import Pipe
 from twostroke.deploy.simulator.worker import SimulatedTokenSocket, SimulatedWorker, WorkerSpec
 from twostroke.engine.request import Request
+from twostroke.engine.scheduler.images import ImageScheduler
 from twostroke.transfer.protocol import Body
 from twostroke.transfer.rank_agent import TOPIC
 
@@ -18,6 +19,7 @@ from .connectors import WatchedHandoff
 from .drafters import StandInDraftModel, StandInLookup, add_drafter
 from .executor import TimedExecutor
 from .grammar import StandInGrammars
+from .images import StandInImages
 from .links import FaultyControlClient
 from .model import expected_tokens
 from .oracle import Violation
@@ -108,6 +110,12 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
                 StandInDraftModel(config, spec.num_pages) if spec.config.max_running % 2 else StandInLookup()
             )
             add_drafter(self.scheduler, [executor], drafter, world.clock)
+        if limits := spec.config.images:
+            executor.images = StandInImages(
+                limits, lambda call: self.later(world.jitter(world.scenario.job_s), call)
+            )
+            self.scheduler.images = ImageScheduler(self.scheduler, limits, executor.images)
+        self._images = executor.images
         pools = RankPools(executor, spec.settings.engine.tp_size)
         self.transports = [FaultyTransport(self, pools, rank) for rank in range(pools.size)]
         self._handoff = self._build_handoff(pools)
@@ -172,6 +180,7 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
             "requests": [*open_requests(self), *scheduler._in_flight],
             "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
             "cached pages that hold NaN": [*filter(scheduler.pool.has, nan_page_hashes)],
+            "decoded images": self._images.files if self._images else (),
             "pages held": range(scheduler.pool.held),
             "rows held": range(scheduler.config.max_running - len(scheduler._free_rows)),
             "clients that have gone": {*loop._heard_at, *loop._unread_events} - self.socket.clients.keys(),

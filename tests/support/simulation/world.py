@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
@@ -12,6 +12,7 @@ from twostroke.deploy.simulator.timeline import Process, do_nothing
 from twostroke.deploy.simulator.world import World
 from twostroke.transfer.protocol import Body, Heartbeat, Hello
 
+from .images import taking_images
 from .scenario import Scenario
 
 # These faults last for a while, and may hit each message, write or step in that time.
@@ -62,10 +63,16 @@ class FaultyWorld(World):
     slots_per_s = 512
 
     def __init__(
-        self, seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False
+        self,
+        seed: int,
+        trace: Callable[[str], None] | None = None,
+        has_state: bool = False,
+        has_images: bool = False,
     ) -> None:
         super().__init__(seed)
         self.scenario = Scenario.draw(self.random, has_state)
+        if has_images:
+            self.scenario = replace(self.scenario, workers=taking_images(self.scenario.workers, self.random))
         self.stats = RunStats(runs=Counter([self.scenario.severity]))
         self.num_open_requests = 0
         self.faults_end_at = 0.0  # when the effects of all faults so far will be over
