@@ -117,4 +117,7 @@ class TritonKernels:
         return TritonMoe(self, spec, experts, self._tuned)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
-        return self.attention.get(shape, partial(TritonDeltaNetBackend, self.num_sms, self._tuned))
+        create = partial(
+            TritonDeltaNetBackend, self.num_sms, self._tuned, is_invariant=self.is_batch_invariant
+        )
+        return self.attention.get(shape, create)

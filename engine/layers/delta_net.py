@@ -10,7 +10,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
@@ -44,7 +43,7 @@ class DeltaNet(Layer, ABC):
         self._local = replace(shape, num_heads=len(self._heads))
         self._backend = ctx.kernels.delta_net(self._local)
         self.kept_inputs: Tensor | None = None  # see `allocate_draft_inputs`
-        self.kept_width = sum(self._local.kept_widths)
+        self.kept_width = self._local.kept_width
         large, small = (MatrixShard(rows, ctx.sharding.hidden) for rows in self._projection_rows())
         self._widths = large.shape[0], small.shape[0]
         self._small = small if ctx.quant.name else None
@@ -72,7 +71,7 @@ class DeltaNet(Layer, ABC):
     def forward(self, update: Tensor | None, residual: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
         if self._small:
             x = self.norm.forward(update, residual)
-            large, small = self.in_proj.forward(x), functional.linear(x, self._small_weight)
+            large, small = self.in_proj.forward(x), self.ctx.kernels.small_linear(x, self._small_weight)
         else:
             projected, (first, second) = self.in_proj.norm_forward(update, residual, self.norm), self._widths
             large, small = projected[:, :first], projected[:, first : first + second]
@@ -181,8 +180,8 @@ class KimiDeltaAttention(DeltaNet):
         rank, (f_b_proj, g_b_proj) = self._shape.key_size, self._low_rank.chunk(2)
         qkv = torch.unflatten(large, 1, (3, -1, rank)).transpose(1, 2).flatten(1)
         a, z = (
-            functional.linear(small[:, :rank], f_b_proj),
-            functional.linear(small[:, rank : 2 * rank], g_b_proj),
+            self.ctx.kernels.small_linear(small[:, :rank], f_b_proj),
+            self.ctx.kernels.small_linear(small[:, rank : 2 * rank], g_b_proj),
         )
         return DeltaNetInputs(qkv, z, small[:, 2 * rank :], a)
 

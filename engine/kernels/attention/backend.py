@@ -40,22 +40,32 @@ class TritonMhaBackend(MhaBackend):
         else:
             self._decode, self._prefill = KernelConfig(32, 4, 2), KernelConfig(32, 4, 2, max(32, min_rows))
         self._tile_tokens = self._prefill.block_rows // group
+        # A decode program's results take at most 64 registers a thread, or half that beside float32 operands.
+        self._max_decode_queries = min(64, (8192 if is_tuned else 4096) // size)
 
     def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
         """Returns the step's KV splits, split reductions and prefill tiles."""
         decodes, tiles = metadata.separate_prefills(sequences, self._tile_tokens)
         if not len(decodes.rows):
-            return *metadata.NO_DECODES, tiles
-        return *metadata.build_kv_splits(decodes, self._decode.block_keys, self._target_splits), tiles
+            return metadata.NO_SPLITS, metadata.NO_SPLITS, tiles
+        groups = metadata.query_groups(decodes, self._decode_tokens(sequences.max_decode_len))
+        splits = metadata.build_kv_splits(groups, self._decode.block_keys, self._target_splits)
+        return splits, metadata.build_split_reductions(splits), tiles
 
     def graph_table_shapes(
         self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
     ) -> list[TableShape]:
+        tokens = self._decode_tokens(max_decode_len)
+        groups = metadata.max_query_groups(num_tokens, num_decodes, max_decode_len, tokens)
         return [
-            (metadata.max_splits(num_tokens, num_decodes, self._target_splits), metadata.SPLIT_COLUMNS),
-            (min(num_decodes, self._target_splits), metadata.REDUCTION_COLUMNS),
+            (metadata.max_splits(groups, self._target_splits), metadata.SPLIT_COLUMNS),
+            (min(groups, self._target_splits), metadata.SPLIT_COLUMNS),
             metadata.max_tiles(num_tokens, num_prefills, self._tile_tokens),
         ]
+
+    def _decode_tokens(self, max_decode_len: int) -> int:
+        group = self._spec.num_heads // self._spec.num_kv_heads
+        return metadata.tokens_per_program(max_decode_len, group, self._max_decode_queries)
 
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
@@ -77,7 +87,8 @@ class TritonMhaBackend(MhaBackend):
         )
         out = new_rows(qkv, len(qkv), self._spec.num_heads * shape.head_size)
         if len(splits):
-            decode.attend(qkv, kv, kv_scales, sinks, out, batch, splits, reductions, shape, self._decode)
+            tokens, tensors = self._decode_tokens(batch.sequences.max_decode_len), (qkv, kv, kv_scales, sinks)
+            decode.attend(*tensors, out, batch, splits, reductions, shape, tokens, self._decode)
         if len(tiles):
             tables = batch.page_table, tiles, self._spec.last_visible(batch)
             prefill.attend(qkv, kv, kv_scales, sinks, out, *tables, shape, self._prefill)

@@ -3,9 +3,8 @@
 The tensors' shapes are those of `MhaBackend`, and the tables are described in `metadata.py`. Scores and
 log-sum-exps (`lse`) are in base 2.
 
-The keys are the rows of each GEMM and the few query heads are its columns, which halves the padding on the
-tensor cores. FP8 values are read in pairs, because shared memory cannot transpose anything smaller than 16
-bits.
+The keys are the rows of each GEMM and the few queries are its columns, which halves the padding on the tensor
+cores. FP8 values are read in pairs, because shared memory cannot transpose anything smaller than 16 bits.
 """
 
 import torch
@@ -61,16 +60,17 @@ def _decode_attention(
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     SHAPE: tl.constexpr,
+    TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
     NATIVE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Attends one decode token's query heads, for one KV head, to one split of its context.
+    """Attends a query group of up to `TOKENS` tokens, for one KV head, to one split of its context.
 
     A context with one split is written to `out`, [tokens, heads * head size]. Otherwise the result goes to
-    `partial`, float32 [splits, heads, head size], and to `lse`, [splits, heads]. Only a context's first split
-    adds the `sinks`, so the reduction counts them once.
+    `partial`, float32 [splits, TOKENS * heads, head size], and to `lse`, [splits, TOKENS * heads]. Only a
+    context's first split adds the `sinks`, so the reduction counts them once.
 
     With FP8, `kv` is viewed as int16, and the variables named `even` and `odd` hold every second feature.
     """
@@ -81,22 +81,24 @@ def _decode_attention(
     read: tl.constexpr = max(SHAPE.padded_size // packed, 16)
     split, kv_head = tl.program_id(0) // SHAPE.kv_heads, tl.program_id(0) % SHAPE.kv_heads
     pdl_launch_dependents(PDL)
-    entry = splits_ptr + split * 5
-    token, row, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    end, needs_reduction = tl.load(entry + 3), tl.load(entry + 4)
-    if end == 0:
+    entry = splits_ptr + split * 6
+    token, index, num_splits = tl.load(entry).to(tl.int64), split - tl.load(entry + 1), tl.load(entry + 2)
+    count, row = 1 if TOKENS == 1 else tl.load(entry + 3), tl.load(entry + 4)
+    if num_splits == 0:
         pdl_wait_if_first(PDL)
         return
+    HEADS: tl.constexpr = SHAPE.group * SHAPE.kv_heads
+    members = tl.arange(0, COLUMNS)
+    is_query, heads = members < count * SHAPE.group, kv_head * SHAPE.group + members % SHAPE.group
+    tokens = 0 if TOKENS == 1 else members // SHAPE.group  # of each column, counted from `token`
     if sinks_ptr is not None:
-        members = tl.arange(0, COLUMNS)
-        has_sink = members < tl.where(start == 0, SHAPE.group, 0)
-        sinks = tl.load(sinks_ptr + kv_head * SHAPE.group + members, has_sink, other=float("-inf")) * LOG2_E
-    if SHAPE.window is not None:  # the split takes the same share of the window as it had of the context
-        length = tl.load(positions_ptr + token) + 1
-        oldest = tl.maximum(length - SHAPE.window, 0)
-        blocks, skipped = tl.cdiv(length, KEYS), oldest // KEYS
-        start = (skipped + start // KEYS * (blocks - skipped) // blocks) * KEYS
-        end = tl.minimum((skipped + tl.cdiv(end, KEYS) * (blocks - skipped) // blocks) * KEYS, length)
+        has_sink = members < tl.where(index == 0, COLUMNS, 0)
+        sinks = tl.load(sinks_ptr + heads, has_sink, other=float("-inf")) * LOG2_E
+    position = tl.load(positions_ptr + token)
+    oldest = 0 if SHAPE.window is None else tl.maximum(position + 1 - SHAPE.window, 0)
+    blocks = tl.cdiv(position + count, KEYS) - oldest // KEYS
+    start = (oldest // KEYS + index * blocks // num_splits) * KEYS
+    end = tl.minimum((oldest // KEYS + (index + 1) * blocks // num_splits) * KEYS, position + count)
     head_ptr, pages_ptr = kv_ptr + kv_head * (SHAPE.head_stride // packed), table_ptr + row * table_stride
     within, features, last_page = (
         tl.arange(0, KEYS),
@@ -113,20 +115,17 @@ def _decode_attention(
     value_scale = tl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head) if fp8 else 1.0
     pdl_wait(PDL)
 
-    members, own = tl.arange(0, COLUMNS), tl.arange(0, packed * read)[None, :]
-    heads, mask = kv_head * SHAPE.group + members, (members < SHAPE.group)[:, None] & (own < SHAPE.head_size)
-    even = tl.load(
-        qkv_ptr + (token.to(tl.int64) * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None] + own,
-        mask,
-        other=0.0,
-    )
+    own = tl.arange(0, packed * read)[None, :]
+    mask = is_query[:, None] & (own < SHAPE.head_size)
+    sources = qkv_ptr + ((token + tokens) * SHAPE.token_stride + heads * SHAPE.query_stride)[:, None]
+    even = tl.load(sources + own, mask, other=0.0)
     if fp8:
         even, odd = tl.split(
             tl.reshape(even.to(tl.float16) if even.dtype == tl.bfloat16 else even, (COLUMNS, read, 2))
         )
         odd_queries = tl.trans(odd)
     queries = tl.trans(even)
-    row_max = tl.full((COLUMNS,), -1e30, tl.float32)  # finite, since a window may hide a whole split
+    row_max = tl.full((COLUMNS,), -1e30, tl.float32)  # finite, since a query may see none of a split
     sums = tl.zeros((KEYS, COLUMNS), tl.float32)
     acc, odd_acc = tl.zeros((read, COLUMNS), tl.float32), tl.zeros((read, COLUMNS), tl.float32)
     for block in range(start // KEYS, tl.cdiv(end, KEYS)):
@@ -157,7 +156,13 @@ def _decode_attention(
             scores = tl.dot(keys, queries, input_precision="ieee")
         if SHAPE.softcap is not None:
             scores = cap_scores(scores, scale, SHAPE.softcap)
-        scores = tl.where(inside[:, None], scores, float("-inf"))
+        visible = inside[:, None]
+        if TOKENS > 1:
+            distances = (position - block * KEYS + tokens)[None, :] - within[:, None]
+            visible &= distances >= 0
+            if SHAPE.window is not None:
+                visible &= distances < SHAPE.window
+        scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
         weights, alpha = tl.exp2(scores * scale - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
         sums, row_max, probs = sums * alpha + weights, new_max, weights.to(queries.dtype)
@@ -178,16 +183,12 @@ def _decode_attention(
         result *= rescale[:, None]
         total, row_max = total * rescale + tl.exp2(sinks - max_with_sink), max_with_sink
     result *= (value_scale / total)[:, None]
-    if needs_reduction != 0:
-        slots = split * SHAPE.group * SHAPE.kv_heads + heads
+    if num_splits > 1:
+        slots = (split * TOKENS + tokens) * HEADS + heads
         tl.store(partial_ptr + slots[:, None] * SHAPE.head_size + own, result, mask)
-        tl.store(lse_ptr + slots, row_max + tl.log2(total), members < SHAPE.group)
+        tl.store(lse_ptr + slots, row_max + tl.log2(total), is_query)
     else:
-        tl.store(
-            out_ptr + (token * SHAPE.group * SHAPE.kv_heads + heads)[:, None] * SHAPE.head_size + own,
-            result,
-            mask,
-        )
+        tl.store(out_ptr + ((token + tokens) * HEADS + heads)[:, None] * SHAPE.head_size + own, result, mask)
 
 
 @kernel
@@ -218,6 +219,7 @@ def _reduce_splits(
     reductions_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -225,30 +227,31 @@ def _reduce_splits(
     FEW: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Combines the splits of one decode token and one query head, and writes the result to `out`."""
-    entry, head = reductions_ptr + tl.program_id(0) * 3, tl.program_id(1)
+    """Combines the splits of one query, and writes it to `out`. The grid is (query group, its queries)."""
+    QUERIES: tl.constexpr = TOKENS * HEADS
+    entry, head = reductions_ptr + tl.program_id(0) * 6, tl.program_id(1)
     pdl_launch_dependents(PDL)
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if count <= 1:  # a single split has written to `out` itself
+    if (count <= 1) | (head >= tl.load(entry + 3) * HEADS):  # a single split has written to `out` itself
         pdl_wait_if_first(PDL)
         return
     pdl_wait(PDL)
     # With fewer features, threads repeat a write to shared memory, which compute-sanitizer calls a race.
     features = tl.arange(0, max(PADDED, 64))
     if count <= FEW:
-        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, FEW)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, QUERIES, HEAD_DIM, FEW)
     else:
-        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, HEADS, HEAD_DIM, SPLITS)
+        result = _weighted_mean(partial_ptr, lse_ptr, first, count, head, features, QUERIES, HEAD_DIM, SPLITS)
     tl.store(out_ptr + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + features, result, features < HEAD_DIM)
 
 
 def reduce_splits(out: Tensor, reductions: Tensor, partials: Tensor, lse: Tensor) -> None:
-    """Combines `partials`, [splits, heads, head size], into `out` for contexts with several splits."""
+    """Combines `partials`, [splits, tokens, heads, head size], into `out` for the listed query groups."""
     if len(reductions):
-        _, heads, head = partials.shape
+        _, tokens, heads, head = partials.shape
         padded = power_of_two(head)
-        shape, warps = (heads, head, padded, MAX_KV_SPLITS, _FEW_SPLITS), max(1, padded // 128)
-        _reduce_splits[(len(reductions), heads)](
+        shape, warps = (tokens, heads, head, padded, MAX_KV_SPLITS, _FEW_SPLITS), max(1, padded // 128)
+        _reduce_splits[(len(reductions), tokens * heads)](
             out, reductions, partials, lse, *shape, num_warps=warps, **pdl_options(out.device)
         )
 
@@ -263,18 +266,19 @@ def attend(
     splits: Tensor,
     reductions: Tensor,
     shape: LayerShape,
+    tokens: int,
     config: KernelConfig,
 ) -> None:
-    """Writes the attention of the step's decode tokens to their rows of `out`."""
+    """Writes the attention of the step's decode spans to `out`. A query group has at most `tokens`."""
     pages, heads = kv if kv_scales is None else kv.view(torch.int16), shape.group * shape.kv_heads
-    partials = qkv.new_empty(len(splits), heads, shape.head_size, dtype=torch.float32)
-    lse = partials.new_empty(len(splits), heads)
+    partials = qkv.new_empty(len(splits), tokens, heads, shape.head_size, dtype=torch.float32)
+    lse = partials.new_empty(len(splits), tokens, heads)
     # Triton 3.9 would choose WGMMA, whose second KV buffer leaves room for fewer programs on an SM.
     with without_wgmma():
         _decode_attention[(len(splits) * shape.kv_heads,)](
             *(qkv, pages, kv_scales, sinks, out, batch.page_table, batch.page_table.stride(0), splits),
-            *(None if shape.window is None else batch.positions, partials, lse, shape),
-            *(max(8, power_of_two(shape.group)), config.block_keys, storage_type(kv.device) == FP8),
+            *(batch.positions, partials, lse, shape, tokens),
+            *(max(8, power_of_two(tokens * shape.group)), config.block_keys, storage_type(kv.device) == FP8),
             **config.launch_options(qkv.device),
         )
     reduce_splits(out, reductions, partials, lse)

@@ -1,14 +1,20 @@
 """Builds the tables that divide a step's attention among Triton programs. It runs on the host.
 
-Decode uses split-KV: a token's context is cut into as many splits as it takes to fill the GPU, and their
-partial results are then reduced to one. A prefill span is cut into tiles of consecutive query tokens. Every
-table lists the longest work first, so that no long program starts late and finishes last.
+Decode uses split-KV: a context is cut into as many splits as it takes to fill the GPU, and their partial
+results are then reduced to one. A *query group* is the tokens of a decode span that one program attends
+together, and so read the context once. It is the whole span, unless that has more queries than a program
+holds. A prefill span is cut into tiles of consecutive query tokens. Every table lists the longest work first,
+so that no long program starts late and finishes last.
 
-`backend.py` uses all three tables, and `hopper_backend.py` has its own for decode. The tables are int32, and
-a row of zeros is padding. Their columns are:
+The host only chooses how many splits a context gets, for which an upper bound of its length is enough. The
+kernels find each split's keys from `ForwardBatch.positions`.
 
-- `kv_splits`: token, page-table row, first position, end position, whether the split needs a reduction.
-- `split_reductions`: token, first split, number of splits.
+`backend.py` and `hopper_backend.py` use these tables. They are int32, and a row of zeros is padding. Their
+columns are:
+
+- `kv_splits`: the query group's first token, its first split, its number of splits, its number of tokens,
+  its page-table row, and the number of its span's tokens that precede it.
+- `split_reductions`: the first row of `kv_splits` of each query group that has several splits.
 - `prefill_tiles`: first token, page-table row, first position, number of tokens.
 """
 
@@ -18,13 +24,13 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from ..launch import pdl_options
+from ..launch import pdl_options, power_of_two
 from .interface import Ints, Sequences, TableShape
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # converts a score to base 2, in which the kernels work
 MAX_KV_SPLITS = 32  # of one context
-SPLIT_COLUMNS, REDUCTION_COLUMNS, TILE_COLUMNS = 5, 3, 4  # the kernels' sources repeat these numbers
-NO_DECODES = np.zeros((0, SPLIT_COLUMNS), np.int32), np.zeros((0, REDUCTION_COLUMNS), np.int32)
+SPLIT_COLUMNS, TILE_COLUMNS = 6, 4  # the kernels' sources repeat these numbers
+NO_SPLITS = np.zeros((0, SPLIT_COLUMNS), np.int32)
 _NO_TILES = np.zeros((0, TILE_COLUMNS), np.int32)
 
 
@@ -42,7 +48,7 @@ class KernelConfig(NamedTuple):
 
 def separate_prefills(sequences: Sequences, tile_tokens: int) -> tuple[Sequences, Ints]:
     """Returns a step's decode spans, and the `prefill_tiles` of its other spans."""
-    is_decode = sequences.query_lens == 1
+    is_decode = sequences.is_decode
     if is_decode.all():
         return sequences, _NO_TILES
     # Plain lists beat NumPy for so few items, and an idle GPU may be waiting for the result.
@@ -67,33 +73,49 @@ def count_splits(blocks: Ints, target_splits: int) -> Ints:
     return counts
 
 
-def max_splits(num_tokens: int, num_decodes: int, target_splits: int) -> int:
-    """Returns the most splits that `count_splits` can give a step in all."""
-    return min(num_decodes + target_splits, num_tokens * MAX_KV_SPLITS) if num_decodes else 0
+def tokens_per_program(max_decode_len: int, heads: int, max_queries: int) -> int:
+    """Returns the most tokens of a query group, if each has `heads` queries and a program `max_queries`.
 
-
-def build_kv_splits(decodes: Sequences, block_keys: int, target_splits: int) -> tuple[Ints, Ints]:
-    """Returns `kv_splits` and `split_reductions` for spans of one token each.
-
-    The splits have about the same length and begin at multiples of `block_keys`. There are at most
-    `target_splits` more splits than tokens.
+    A program's queries are padded to a power of two, and the result uses up that padding. So spans of
+    different lengths share a compiled kernel where they can.
     """
-    order = np.argsort(-decodes.context_lens)
-    tokens, rows, lengths = decodes.query_starts[order], decodes.rows[order], decodes.context_lens[order] + 1
-    blocks = (lengths + (block_keys - 1)) // block_keys
-    counts = count_splits(blocks, target_splits)
-    owners, first_splits = np.arange(len(counts)).repeat(counts), counts.cumsum() - counts
-    index = np.arange(len(owners)) - first_splits[owners]
-    owner_blocks, owner_counts = blocks[owners], counts[owners]
-    splits = np.empty((len(owners), SPLIT_COLUMNS), np.int32)
-    splits[:, 0] = tokens[owners]
-    splits[:, 1] = rows[owners]
-    splits[:, 2] = index * owner_blocks // owner_counts * block_keys
-    splits[:, 3] = np.minimum((index + 1) * owner_blocks // owner_counts * block_keys, lengths[owners])
-    splits[:, 4] = owner_counts > 1
-    num_reduced = np.count_nonzero(counts > 1)  # these are the longest contexts, which come first
-    reductions = np.empty((num_reduced, REDUCTION_COLUMNS), np.int32)
-    reductions[:, 0] = tokens[:num_reduced]
-    reductions[:, 1] = first_splits[:num_reduced]
-    reductions[:, 2] = counts[:num_reduced]
-    return splits, reductions
+    if max_decode_len <= 1:
+        return 1
+    return max(1, min(power_of_two(max_decode_len * heads), max_queries) // heads)
+
+
+def query_groups(spans: Sequences, max_tokens: int) -> Ints:
+    """Cuts spans into query groups. The result has their four columns, and their offsets in their spans."""
+    groups = np.zeros((5, len(spans.rows)), np.int32)
+    groups[:4] = tuple(spans)
+    if spans.query_lens.max() > max_tokens:
+        counts = -(-spans.query_lens // max_tokens)
+        groups = groups.repeat(counts, 1)
+        offsets = (np.arange(groups.shape[1]) - (counts.cumsum() - counts).repeat(counts)) * max_tokens
+        groups[0] += offsets
+        groups[2] += offsets
+        groups[3], groups[4] = np.minimum(groups[3] - offsets, max_tokens), offsets
+    return groups
+
+
+def max_query_groups(num_tokens: int, num_decodes: int, max_decode_len: int, max_tokens: int) -> int:
+    """Returns the most query groups that a step's decode spans can have."""
+    return min(num_tokens, num_decodes * -(-max(max_decode_len, 1) // max_tokens))
+
+
+def max_splits(num_groups: int, target_splits: int) -> int:
+    """Returns the most splits that `count_splits` can give this many query groups in all."""
+    return min(num_groups + target_splits, num_groups * MAX_KV_SPLITS)
+
+
+def build_kv_splits(groups: Ints, block_keys: int, target_splits: int) -> Ints:
+    """Returns `kv_splits` for `query_groups`. It has at most `target_splits` more splits than groups."""
+    tokens, rows, positions, lengths, offsets = groups[:, np.argsort(-groups[2])]
+    counts = count_splits(positions // block_keys + 1, target_splits)
+    columns = tokens, counts.cumsum() - counts, counts, lengths, rows, offsets
+    return np.array(columns, np.int32).T.repeat(counts, 0)
+
+
+def build_split_reductions(splits: Ints) -> Ints:
+    reductions: Ints = splits[(splits[:, 1] == np.arange(len(splits))) & (splits[:, 2] > 1)]
+    return reductions

@@ -18,6 +18,29 @@ def _quantise(x: tl.tensor, scale: tl.tensor, MODEL_TYPE: tl.constexpr, STORED: 
 
 
 @kernel
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@kernel
+def _move_nan_to_keys(
+    heads: tl.tensor,
+    source: tl.tensor,
+    mask: tl.tensor,
+    is_key: tl.tensor,
+    is_value: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """Replaces each value that is not finite by 0, and the same feature of its key by NaN.
+
+    The causal mask hides a draft token's key from the tokens before it, but a weight of 0 does not hide NaN in
+    its value. A draft that will be rejected must not make those tokens fail.
+    """
+    values = tl.load(source + SHAPE.kv_heads * SHAPE.head_size, mask & is_key, other=0.0).to(tl.float32)
+    return tl.where(is_value & ~is_finite(heads), 0.0, tl.where(is_finite(values), heads, float("nan")))
+
+
+@kernel
 def _load_norms(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
@@ -47,6 +70,7 @@ def _rope_and_store(
     VALUE_NORM: tl.constexpr,
     SHAPE: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    HAS_DRAFTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -91,6 +115,9 @@ def _rope_and_store(
         low, high = low * (scale * low_norm), high * (scale * high_norm)
     new_low = tl.where(is_value, raw_low, low * cos - high * sin)
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
+    if HAS_DRAFTS:
+        new_low = _move_nan_to_keys(new_low, source, mask, ~(is_query | is_value), is_value, SHAPE)
+        new_high = _move_nan_to_keys(new_high, source + gap, mask, ~(is_query | is_value), is_value, SHAPE)
 
     tl.store(source, new_low, mask & is_query)
     tl.store(source + gap, new_high, mask & is_query)
@@ -114,6 +141,7 @@ def rope_and_store(
     pages = as_storage_type(kv)
     tables = batch.positions, batch.cos_sin_rows, batch.rows, batch.page_table, batch.page_table.stride(0)
     _rope_and_store[(qkv.shape[0], -(-(shape.group + 2) * shape.kv_heads // _HEADS_PER_PROGRAM))](
-        *(qkv, pages, kv_scales, *tables, *rope, shape, rope.cos_sin.shape[1], _HEADS_PER_PROGRAM),
+        *(qkv, pages, kv_scales, *tables, *rope, shape, rope.cos_sin.shape[1]),
+        *(batch.sequences.max_decode_len > 1, _HEADS_PER_PROGRAM),
         **pdl_options(qkv.device),
     )

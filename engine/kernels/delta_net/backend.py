@@ -1,6 +1,9 @@
 """The Triton back end of Gated DeltaNet. It builds a step's tables, and launches the kernels that they need.
 
-The four tables are int32, and a row of zeros is padding. Their columns are:
+`decode.py` runs spans of one token, and `prefill.py` longer ones. `stepwise.py` runs the decode spans of a
+step that has speculative spans, and every span in deterministic mode.
+
+The tables are int32, and a row of zeros is padding. `step_tables.py` describes the last two. The others are:
 
 - `decodes` and `prefills`: a span's first token, page-table row, first position and number of tokens.
 - `chunks`: a chunk's first token, its span's row and first position, its number of tokens, its offset within
@@ -16,7 +19,7 @@ from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
 from ..launch import new_rows, pdl_options, power_of_two, without_wgmma
 from ..selection import triton_is_tested
-from . import prefill
+from . import prefill, step_tables, stepwise
 from .decode import _delta_net_decode
 from .interface import DeltaNetBackend, DeltaNetInputs, DeltaNetShape, DeltaNetWeights
 from .paged_state import StateLayout
@@ -32,7 +35,9 @@ _MAX_CONV_WIDTH = 16
 class TritonDeltaNetBackend(DeltaNetBackend):
     """The `DeltaNetBackend` of a GPU. Without the tuned kernels it uses tiles that fit any shared memory."""
 
-    def __init__(self, num_sms: int, is_tuned: bool, shape: DeltaNetShape) -> None:
+    def __init__(
+        self, num_sms: int, is_tuned: bool, shape: DeltaNetShape, is_invariant: bool = False
+    ) -> None:
         if shape.key_size not in _HEAD_SIZES or shape.value_size not in _HEAD_SIZES:
             fields = "linear_head_dim" if shape.is_kda else "linear_key_head_dim and linear_value_head_dim"
             raise SetupError(
@@ -44,7 +49,7 @@ class TritonDeltaNetBackend(DeltaNetBackend):
                 f"on a GPU linear_conv_kernel_dim must be at most {_MAX_CONV_WIDTH}, not {shape.conv_width}; "
                 "use --device cpu"
             )
-        self._shape = shape
+        self._shape, self._is_invariant = shape, is_invariant
         self._sizes = shape.num_heads, shape.group_size, shape.value_heads, shape.key_size, shape.value_size
         self._is_tuned, self._chunk_tokens = is_tuned, 64 if is_tuned else 32
         self._has_gluon = is_tuned and triton_is_tested() and min(shape.key_size, shape.value_size) >= 64
@@ -52,25 +57,31 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         # programs all run at once, two on an SM.
         self._max_hopper_decodes = 2 * num_sms // shape.value_heads if self._has_gluon else 0
 
-    def build_metadata(self, sequences: Sequences) -> tuple[Ints, Ints, Ints, Ints]:
+    def build_metadata(self, sequences: Sequences) -> tuple[Ints, ...]:
+        is_decode = sequences.is_decode
+        is_stepwise = is_decode & (sequences.max_decode_len > 0) | self._is_invariant
         spans, size = sequences.stacked(), self._chunk_tokens
-        prefills = spans[sequences.query_lens > 1]
+        prefills = spans[~(is_decode | is_stepwise)]
         chunks = [
             (first + offset, row, start, min(count - offset, size), offset, count)
             for first, row, start, count in prefills.tolist()
             for offset in range(0, count, size)
         ]
-        decodes = spans[sequences.query_lens == 1]
+        decodes = spans[is_decode & ~is_stepwise]
         arrivals = np.zeros((len(decodes), self._shape.num_heads), np.int32)
-        return decodes, prefills, np.array(chunks, np.int32).reshape(-1, _CHUNK_COLUMNS), arrivals
+        tables = decodes, prefills, np.array(chunks, np.int32).reshape(-1, _CHUNK_COLUMNS), arrivals
+        return *tables, *step_tables.build_tables(sequences, is_stepwise)
 
     def graph_table_shapes(
         self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
     ) -> list[TableShape]:
-        """Returns the largest shapes of the four tables. Each prefill span may add one partial chunk."""
+        """Returns the largest shapes of the tables. Each prefill span may add one partial chunk."""
+        taken = num_decodes if self._is_invariant or max_decode_len else 0, num_prefills * self._is_invariant
+        num_decodes, num_prefills = num_decodes - taken[0], num_prefills - taken[1]
         num_chunks = num_tokens // self._chunk_tokens + num_prefills if num_prefills else 0
         spans = (num_decodes, _SPAN_COLUMNS), (num_prefills, _SPAN_COLUMNS)
-        return [*spans, (num_chunks, _CHUNK_COLUMNS), (num_decodes, self._shape.num_heads)]
+        others = (num_chunks, _CHUNK_COLUMNS), (num_decodes, self._shape.num_heads)
+        return [*spans, *others, *step_tables.graph_table_shapes(num_tokens, *taken)]
 
     def attend(
         self,
@@ -81,10 +92,14 @@ class TritonDeltaNetBackend(DeltaNetBackend):
         kept: Tensor | None = None,
     ) -> Tensor:
         shape, table, out = self._shape, batch.page_table, new_rows(inputs.z, *inputs.z.shape)
-        decodes, prefills, chunks, arrivals = batch.attention_metadata[self]
+        decodes, prefills, chunks, arrivals, *stepwise_tables = batch.attention_metadata[self]
         paging = state, table, table.stride(0), len(table) - 1
-        strides = *state.stride()[:2], state.shape[2]
+        strides = shape.kept_width, *state.stride()[:2], state.shape[2]
         layout = StateLayout(*self._sizes, shape.channels, shape.conv_width, shape.is_kda, *strides)
+        if len(stepwise_tables[0]):
+            stepwise.attend(
+                inputs, weights, kept, out, batch, stepwise_tables, paging, layout, self._has_gluon
+            )
         if len(decodes):
             tensors = *inputs, *weights[:-1], out
             sizes = *paging, weights.eps, *(each.stride(0) for each in inputs), layout

@@ -72,6 +72,11 @@ class DeltaNetShape:
         """The widths of `qkv`, `b` and `a`, which are what a speculative span keeps of each token."""
         return self.num_heads * self.channels, self.value_heads, self.num_decays
 
+    @property
+    def kept_width(self) -> int:
+        """The sum of `kept_widths`, padded so that each token's inputs are aligned."""
+        return -(-sum(self.kept_widths) // 16) * 16
+
 
 class DeltaNetInputs(NamedTuple):
     """The projections of a step's tokens. They may be column ranges of one GEMM's output."""
@@ -110,6 +115,6 @@ class DeltaNetBackend(AttentionBackend, Protocol):
         position 0 starts from zeros, whatever those pages hold. The page table's last row is scratch, and
         its spans neither read nor write any state.
 
-        Speculative spans need `kept`, [rows of the page table, longest span, sum of `kept_widths`] in the
+        Speculative spans need `kept`, [rows of the page table, longest span, `kept_width`] in the
         model's dtype. It holds the inputs of each row's last speculative span.
         """

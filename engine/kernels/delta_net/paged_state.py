@@ -26,6 +26,7 @@ class StateLayout:
     channels: int  # of one state head
     conv_width: int
     is_kda: bool
+    kept_width: int  # as in `DeltaNetShape`
     page_stride: int
     head_stride: int
     piece: int  # the number of a head's values that one page holds

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ....common.errors import SetupError
 from ..attention.interface import ForwardBatch, Ints, Sequences, TableShape
+from ..attention.metadata import query_groups, tokens_per_program
 from ..fp8_quant import as_storage_type
 from ..interface import Kernels
 from ..launch import Tiling, new_rows
@@ -53,6 +54,8 @@ class TritonMlaBackend(MlaBackend):
         # An SM holds one program of the Gluon kernels, or two of the plain one.
         per_sm, group = (1, latent_hopper_wide.GROUP) if self._has_gluon_latent else (2, latent.GROUP)
         self._programs_per_group = max(1, per_sm * kernels.num_sms // -(-heads // group))
+        # When drafts are verified, a span's tokens share a program as far as their heads fit it.
+        self._max_queries = group if self._has_gluon_latent else latent.WIDE_GROUP
         if is_tuned:
             # A program of the value projection fills an SM. Wider tiles keep 128 tokens within one wave.
             value_tile = 64 if 2 * heads * shape.value_size // 64 <= kernels.num_sms else 128
@@ -68,23 +71,20 @@ class TritonMlaBackend(MlaBackend):
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
         """Returns the three tables of the latent path, and the two of the expanded path."""
-        firsts, rows, starts, counts = sequences
-        num_tokens, spans = int(counts.sum()), []
-        if num_tokens == len(counts):
-            tokens, positions = firsts, starts
-        else:
-            is_latent = np.ones(num_tokens, np.bool_)
-            for first, row, start, count in zip(*(column.tolist() for column in sequences), strict=True):
-                if count > 1 and (leading := self._num_expanded_tokens(start, count)):
-                    spans.append((first, row, start, leading))
-                    is_latent[first : first + leading] = False
-            tokens = np.flatnonzero(is_latent).astype(np.int32)
-            owners = firsts.searchsorted(tokens, "right") - 1
-            rows, positions = rows[owners], tokens + (starts - firsts)[owners]
+        latent, spans = sequences.stacked(), []
+        for index in np.flatnonzero(~sequences.is_decode).tolist():
+            first, row, start, count = latent[index].tolist()
+            if leading := self._num_expanded_tokens(start, count):
+                spans.append((first, row, start, leading))
+                latent[index] = first + leading, row, start + leading, count - leading
+        if spans:
+            latent = latent[latent[:, 3] > 0]
         latent_tables, expanded_tables = metadata.NO_LATENT_TOKENS, metadata.NO_EXPANDED_SPANS
-        if len(tokens):
-            contexts = self._latent_contexts(tokens, rows, positions)
-            latent_tables = metadata.build_latent_tables(tokens, *contexts, self._programs_per_group)
+        if len(latent):
+            max_tokens = self._tokens_per_program(sequences.max_decode_len)
+            tokens, rows, positions, counts, _ = query_groups(Sequences(*latent.T), max_tokens)
+            contexts = self._latent_contexts(tokens, rows, positions + counts)
+            latent_tables = metadata.build_latent_tables(tokens, counts, *contexts, self._programs_per_group)
         if spans:
             expanded_tables = metadata.build_expanded_tables(spans, self._blocks_per_pass)
         return *latent_tables, *expanded_tables
@@ -119,7 +119,7 @@ class TritonMlaBackend(MlaBackend):
         )
         out = new_rows(queries, len(queries), shape.num_heads * shape.value_size)
         if len(absorbed):
-            self._attend_on_latent(absorbed, queries, *self._latent_pages(cache, batch), weights, out, tables)
+            self._attend_on_latent(absorbed, queries, cache, batch, weights, out)
         if len(key_blocks):
             self._attend_on_expanded_heads(queries, cache, batch.page_table, weights, out, key_blocks, tiles)
         return out
@@ -128,9 +128,13 @@ class TritonMlaBackend(MlaBackend):
         """Returns how many of a prefill span's first tokens attend on expanded heads: all or none."""
         return count if self._can_expand and count > min(start, _MAX_LATENT_CHUNK) else 0
 
-    def _latent_contexts(self, tokens: Ints, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        """Returns each latent token's row in the table of `_latent_pages`, and its number of keys."""
-        return rows, positions + 1
+    def _tokens_per_program(self, max_decode_len: int) -> int:
+        """Returns the most tokens of a query group."""
+        return tokens_per_program(max_decode_len, self._shape.num_heads, self._max_queries)
+
+    def _latent_contexts(self, tokens: Ints, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """Returns each query group's row in the table of `_latent_pages`, and its number of keys."""
+        return rows, lengths
 
     def _latent_pages(self, cache: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Returns the pages that the latent path reads, and their page table."""
@@ -141,25 +145,27 @@ class TritonMlaBackend(MlaBackend):
         absorbed: Tensor,
         queries: Tensor,
         cache: Tensor,
-        page_table: Tensor,
+        batch: ForwardBatch,
         weights: MlaWeights,
         out: Tensor,
-        tables: list[Tensor],
     ) -> None:
-        shape, heads, (_, splits, schedule) = self._shape, self._shape.num_heads, tables
-        partials = queries.new_empty(heads, len(splits), shape.kv_lora_rank)
-        lse = queries.new_empty(heads, len(splits), dtype=torch.float32)
+        shape, heads, tables = self._shape, self._shape.num_heads, batch.attention_metadata[self][:3]
+        (_, splits, schedule), (cache, page_table) = tables, self._latent_pages(cache, batch)
+        tokens = self._tokens_per_program(batch.sequences.max_decode_len)
+        rows = len(out) + self._programs_per_group * tokens if tokens > 1 else len(splits)
+        partials = queries.new_empty(heads, rows, shape.kv_lora_rank)
+        lse = queries.new_empty(heads, rows, dtype=torch.float32)
         arguments = (
-            *(absorbed, queries, cache, partials, lse, splits, schedule, page_table, page_table.stride(0)),
-            *(len(splits), weights.kv_scale, shape.scale * math.log2(math.e), heads, shape.nope_size),
-            *(queries.stride(0), cache.shape[1], *cache.stride()[:2]),
+            *(absorbed, queries, cache, partials, lse, splits, schedule, batch.positions, page_table),
+            *(page_table.stride(0), rows, weights.kv_scale, shape.scale * math.log2(math.e), heads),
+            *(shape.nope_size, queries.stride(0), cache.shape[1], *cache.stride()[:2]),
         )
         if not self._has_gluon_latent:
-            latent.attend(arguments, shape, self._programs_per_group, cache.device)
-        elif heads <= latent_hopper.MAX_HEADS:
-            latent_hopper.attend(arguments, heads, self._programs_per_group)
+            latent.attend(arguments, shape, tokens, self._programs_per_group, queries)
+        elif tokens * heads <= latent_hopper.MAX_QUERIES:
+            latent_hopper.attend(arguments, tokens * heads, self._programs_per_group)
         else:
-            latent_hopper_wide.attend(arguments, heads, self._programs_per_group)
+            latent_hopper_wide.attend(arguments, tokens * heads, self._programs_per_group)
         merge.merge_and_project(
             shape, partials, lse, weights, out, tables, self._value_tiling, self._kernels.num_sms
         )

@@ -1,7 +1,7 @@
-"""Split-KV attention on the latent for up to 32 heads on Hopper, in Gluon. It replaces `latent.py`'s kernel.
+"""Split-KV attention on the latent for up to 32 queries on Hopper, in Gluon. It replaces `latent.py`'s kernel.
 
-The keys are the rows of both GEMMs and the heads are their columns. WGMMA needs 64 rows but takes as few as 8
-columns, so 16 heads waste nothing. One copy of a block of latents in shared memory serves as both keys and
+The keys are the rows of both GEMMs and the queries are their columns. WGMMA needs 64 rows but takes as few as
+8 columns, so 16 heads waste nothing. One copy of a block of latents in shared memory serves as both keys and
 values. A block of 64 takes 72 KB, so an SM runs one program, with two stages.
 """
 
@@ -12,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..gluon_names import async_load, barrier, function, function_for_any_rows
 from .metadata import SPLIT_KEYS
-from .paged_cache import find_entries, rope_keys
+from .paged_cache import find_entries, partial_rows, read_split, rope_keys, rope_queries
 
-MAX_HEADS = 32  # with more, the accumulator would not fit the registers
+MAX_QUERIES = 32  # with more, the accumulator would not fit the registers
 KEYS, RANK, ROPE = gl.constexpr(SPLIT_KEYS), gl.constexpr(512), gl.constexpr(64)
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # a thread copies 16 bytes at once
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
@@ -84,6 +84,7 @@ def _mla_latent_attention_hopper(
     lse_ptr: gl.tensor,
     splits_ptr: gl.tensor,
     schedule_ptr: gl.tensor,
+    positions_ptr: gl.tensor,
     table_ptr: gl.tensor,
     table_stride: int,
     rows: int,
@@ -97,7 +98,7 @@ def _mla_latent_attention_hopper(
     ENTRY_SIZE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    """Attends all heads, padded to `GROUP`, to each of a program's KV splits. The grid is (1, program).
+    """Attends up to `GROUP` queries to each of a program's KV splits. The grid is (1, program).
 
     The tensors' shapes are those of the kernel in `latent.py`.
     """
@@ -106,7 +107,8 @@ def _mla_latent_attention_hopper(
     stored: gl.constexpr = cache_ptr.dtype.element_ty
     of_entries: gl.constexpr = gl.BlockedLayout([1, 128 // stored.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
     of_gemms: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, GROUP, 16])
-    heads = gl.arange(0, GROUP, gl.SliceLayout(1, COALESCED))[:, None]
+    members = gl.arange(0, GROUP, gl.SliceLayout(1, COALESCED))[:, None]
+    columns = gl.arange(0, GROUP, gl.SliceLayout(0, of_gemms))
     within = gl.arange(0, KEYS, gl.SliceLayout(1, of_entries))
     tl.extra.cuda.gdc_launch_dependents()
     first, last = gl.load(schedule_ptr + 1 + gl.program_id(1)), gl.load(schedule_ptr + 2 + gl.program_id(1))
@@ -115,8 +117,8 @@ def _mla_latent_attention_hopper(
     if PAGE_SIZE == 1 or (first == last) & (gl.program_id(1) == 0):
         tl.extra.cuda.gdc_wait()
     for split in range(first, last):
-        entry = splits_ptr + split * 4
-        token, begin, end = gl.load(entry).to(gl.int64), gl.load(entry + 2), gl.load(entry + 3)
+        entry, begin, end, position = read_split(splits_ptr, positions_ptr, split)
+        token, num_queries = gl.load(entry).to(gl.int64), gl.load(entry + 4) * HEADS
         pages_ptr = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride
         leading: tl.tuple = ()
         for start in gl.static_range(0, 2 * KEYS, KEYS):
@@ -139,14 +141,15 @@ def _mla_latent_attention_hopper(
         probs = gl.allocate_shared_memory(operand, [1, KEYS, GROUP], gl.NVMMASharedLayout(2 * GROUP, 16, 2))
         if stored != operand:
             widened = gl.allocate_shared_memory(operand, [1, KEYS, RANK], SWIZZLED)
-        read = gl.minimum(heads, HEADS - 1)
+        read = gl.minimum(members, num_queries - 1)
         copy_rows(absorbed_ptr + (token * HEADS + read) * RANK, absorbed.index(0))
-        copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
+        copy_rows(rope_queries(queries_ptr, token, read, HEADS, NOPE, ROPE, QUERY_STRIDE), rotated.index(0))
         for index in gl.static_range(2):
             _load_block(leading[index], (latents, keys), gl.to_tensor(index), begin + index * KEYS < end)
         zeros = gl.zeros([KEYS, GROUP], gl.float32, of_gemms)
         acc, sums = gl.zeros([RANK, GROUP], gl.float32, of_gemms), zeros
-        row_max = gl.full([GROUP], float("-inf"), gl.float32, gl.SliceLayout(0, of_gemms))
+        row_max = gl.full([GROUP], -1e30, gl.float32, gl.SliceLayout(0, of_gemms))  # as in `latent.py`
+        newest = gl.minimum(position + columns // HEADS, end - 1)[None, :]
         for block in range(begin, end, KEYS):
             # The compiler cannot tell that `zero` is 0. With constant buffers it would compute all of WGMMA's
             # descriptors before the loop, and spill them.
@@ -163,11 +166,11 @@ def _mla_latent_attention_hopper(
                 own.store(latents.index(stage).load(of_entries).to(operand))
             hopper.fence_async_shared()
             barrier()
-            queries, rope_queries = absorbed.index(zero).permute((1, 0)), rotated.index(zero).permute((1, 0))
+            queries, rope_parts = absorbed.index(zero).permute((1, 0)), rotated.index(zero).permute((1, 0))
             nope = hopper.warpgroup_mma(own, queries, zeros, use_acc=False, is_async=True)
-            rope = hopper.warpgroup_mma(keys.index(stage), rope_queries, zeros, use_acc=False, is_async=True)
+            rope = hopper.warpgroup_mma(keys.index(stage), rope_parts, zeros, use_acc=False, is_async=True)
             nope, rope = hopper.warpgroup_mma_wait(0, (nope, rope))
-            is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_gemms))[:, None] < end - block
+            is_key = gl.arange(0, KEYS, gl.SliceLayout(1, of_gemms))[:, None] <= newest - block
             scores = gl.where(is_key, (nope * kv_scale + rope) * SCALE, float("-inf"))
             new_max = gl.maximum(row_max, gl.max(scores, 0))
             weights, alpha = gl.exp2(scores - new_max[None, :]), gl.exp2(row_max - new_max)[None, :]
@@ -180,18 +183,18 @@ def _mla_latent_attention_hopper(
             barrier()
             _load_block(entries, (latents, keys), stage, refill < end)
 
-        total = gl.sum(sums, 0)
+        total = gl.maximum(gl.sum(sums, 0), 1e-30)
         result = gl.permute((acc * (kv_scale / total)[None, :]).to(dtype), (1, 0))
         transposed = gl.allocate_shared_memory(dtype, [GROUP, RANK], SWIZZLED, result)
-        targets = partial_ptr + (heads * rows + split).to(gl.int64) * RANK
+        targets = partial_ptr + partial_rows(entry, members, rows, HEADS) * RANK
         features = gl.arange(0, RANK, gl.SliceLayout(0, COALESCED))[None, :]
-        gl.store(targets + features, transposed.load(COALESCED), heads < HEADS)
-        columns = gl.arange(0, GROUP, gl.SliceLayout(0, of_gemms))
-        gl.store(lse_ptr + columns * rows + split, row_max + gl.log2(total), columns < HEADS)
+        gl.store(targets + features, transposed.load(COALESCED), members < num_queries)
+        lse = row_max + gl.log2(total)
+        gl.store(lse_ptr + partial_rows(entry, columns, rows, HEADS), lse, columns < num_queries)
         barrier()  # the next split's copies may reuse the memory of `transposed`
 
 
-def attend(arguments: tuple[object, ...], heads: int, num_programs: int) -> None:
+def attend(arguments: tuple[object, ...], queries: int, num_programs: int) -> None:
     _mla_latent_attention_hopper[(1, num_programs)](
-        *arguments, 16 if heads <= 16 else MAX_HEADS, launch_pdl=True
+        *arguments, 16 if queries <= 16 else MAX_QUERIES, launch_pdl=True
     )

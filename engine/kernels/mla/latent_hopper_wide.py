@@ -1,8 +1,8 @@
-"""Split-KV attention on the latent for over 32 heads on Hopper, in Gluon. It replaces `latent.py`'s kernel.
+"""Split-KV attention on the latent for over 32 queries on Hopper, in Gluon. It replaces `latent.py`'s kernel.
 
-With so many heads the tensor cores are the limit, not the memory, so the heads are the rows of both GEMMs and
-the work is a pipeline of four warpgroups. One loads blocks of keys into two buffers, one computes a block's
-scores and softmax, and two multiply the previous block's probabilities by one half of its latents each.
+With so many queries the tensor cores are the limit, not the memory, so the queries are the rows of both GEMMs
+and the work is a pipeline of four warpgroups. One loads blocks of keys into two buffers, one computes a
+block's scores and softmax, and two multiply the previous block's probabilities by half of its latents each.
 """
 
 import triton.language as tl
@@ -12,9 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ..gluon_names import barrier, function, function_for_any_rows
 from .latent_hopper import COALESCED, KEYS, ROPE, SWIZZLED, copy_rows, find_block, prefetch_block
-from .paged_cache import rope_keys
+from .paged_cache import partial_rows, read_split, rope_keys, rope_queries
 
-GROUP = 64  # the heads of one program
+GROUP = 64  # the queries of one program
 _GROUP, _HALF = gl.constexpr(GROUP), gl.constexpr(256)
 # WGMMA's layout for a half, after neighbouring threads swap pairs so that they store whole 32-byte sectors.
 _STORED = gl.constexpr(
@@ -38,15 +38,15 @@ def _load_blocks(
     ENTRY_SIZE: gl.constexpr,
 ) -> None:
     """Copies each block to a buffer once it is `empty`, and marks it `full`. The next block goes to L2."""
-    splits_ptr, first, last, _ = work
+    splits_ptr, positions_ptr, first, last, _ = work
     latents, keys, full, empty = ring
     cache_ptr, table_ptr, table_stride = pages
     within = gl.arange(0, KEYS, gl.SliceLayout(1, COALESCED))
     features, count = gl.arange(0, _HALF, gl.SliceLayout(0, COALESCED))[None, :], 0
     for split in range(first, last):
-        entry = splits_ptr + split * 4
-        pages_ptr, end = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride, gl.load(entry + 3)
-        for block in range(gl.load(entry + 2), end, KEYS):
+        entry, begin, end, _position = read_split(splits_ptr, positions_ptr, split)
+        pages_ptr = table_ptr + gl.load(entry + 1).to(gl.int64) * table_stride
+        for block in range(begin, end, KEYS):
             entries = find_block(cache_ptr, pages_ptr, block, end, within, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
             prefetch_block(cache_ptr, pages_ptr, block + KEYS, end, PAGE_SIZE, PAGE_STRIDE, ENTRY_SIZE)
             stage = count % 2
@@ -82,28 +82,30 @@ def _score_blocks(
 
     The two rows of `factors` rescale the earlier blocks' sum, and normalise the sum after this block.
     """
-    splits_ptr, first, last, rows = work
+    splits_ptr, positions_ptr, first, last, rows = work
     latents, keys, full, empty = ring
     probs, factors, ready = softmax
     absorbed_ptr, queries_ptr, lse_ptr = pointers
     of_scores: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     absorbed = gl.allocate_shared_memory(latents.dtype, [2, _GROUP, _HALF], SWIZZLED)
     rotated = gl.allocate_shared_memory(keys.dtype, [1, _GROUP, ROPE], SWIZZLED)
-    first_head, count = gl.program_id(0) * _GROUP, 0
+    first_query, count = gl.program_id(0) * _GROUP, 0
+    queries = first_query + gl.arange(0, _GROUP, gl.SliceLayout(1, of_scores))
     for split in range(first, last):
-        entry = splits_ptr + split * 4
-        token, end = gl.load(entry).to(gl.int64), gl.load(entry + 3)
-        read = gl.minimum(first_head + gl.arange(0, _GROUP, gl.SliceLayout(1, COALESCED)), HEADS - 1)[:, None]
+        entry, begin, end, position = read_split(splits_ptr, positions_ptr, split)
+        token, num_queries = gl.load(entry).to(gl.int64), gl.load(entry + 4) * HEADS
+        members = first_query + gl.arange(0, _GROUP, gl.SliceLayout(1, COALESCED))[:, None]
+        read, newest = gl.minimum(members, num_queries - 1), gl.minimum(position + queries // HEADS, end - 1)
         for half in gl.static_range(2):
             copy_rows(absorbed_ptr + ((token * HEADS + read) * 2 + half) * _HALF, absorbed.index(half))
-        copy_rows(queries_ptr + token * QUERY_STRIDE + read * (NOPE + ROPE) + NOPE, rotated.index(0))
+        copy_rows(rope_queries(queries_ptr, token, read, HEADS, NOPE, ROPE, QUERY_STRIDE), rotated.index(0))
         async_copy.commit_group()
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         barrier()
-        row_max = gl.full([_GROUP], float("-inf"), gl.float32, gl.SliceLayout(1, of_scores))
-        row_sum = gl.zeros([_GROUP], gl.float32, gl.SliceLayout(1, of_scores))
-        for block in range(gl.load(entry + 2), end, KEYS):
+        row_max = gl.full([_GROUP], -1e30, gl.float32, gl.SliceLayout(1, of_scores))  # as in `latent.py`
+        row_sum = gl.full([_GROUP], 1e-30, gl.float32, gl.SliceLayout(1, of_scores))
+        for block in range(begin, end, KEYS):
             stage, zero = count % 2, block >> 31  # `latent_hopper.py` explains the zero
             mbarrier.wait(full.index(stage), count // 2 & 1)
             scores = gl.zeros([_GROUP, KEYS], gl.float32, of_scores)
@@ -118,7 +120,7 @@ def _score_blocks(
                 rotated.index(zero), keys.index(stage).permute((1, 0)), scores, is_async=True
             )
             scores = hopper.warpgroup_mma_wait(0, (scores,))
-            is_key = gl.arange(0, KEYS, gl.SliceLayout(0, of_scores))[None, :] < end - block
+            is_key = gl.arange(0, KEYS, gl.SliceLayout(0, of_scores))[None, :] <= newest[:, None] - block
             scores = gl.where(is_key, scores * SCALE, float("-inf"))
             new_max = gl.maximum(row_max, gl.max(scores, 1))
             weights, alpha = gl.exp2(scores - new_max[:, None]), gl.exp2(row_max - new_max)
@@ -131,8 +133,8 @@ def _score_blocks(
             barrier()
             mbarrier.arrive(ready)
             count += 1
-        heads = first_head + gl.arange(0, _GROUP, gl.SliceLayout(1, of_scores))
-        gl.store(lse_ptr + heads * rows + split, row_max + gl.log2(row_sum), heads < HEADS)
+        lse = row_max + gl.log2(row_sum)
+        gl.store(lse_ptr + partial_rows(entry, queries, rows, HEADS), lse, queries < num_queries)
 
 
 @function
@@ -145,7 +147,7 @@ def _sum_values(
     half: gl.tensor,
 ) -> None:
     """Sums one half of the latents by their probabilities, and writes that half of each split's result."""
-    splits_ptr, first, last, rows = work
+    splits_ptr, positions_ptr, first, last, rows = work
     latents, _, _, empty = ring
     probs, factors, ready = softmax
     of_result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])  # ptxas refuses 256
@@ -156,7 +158,8 @@ def _sum_values(
             gl.zeros([_GROUP, _HALF], gl.float32, of_result),
             gl.zeros([_GROUP], gl.float32, of_rows),
         )
-        for _block in range(gl.load(splits_ptr + split * 4 + 2), gl.load(splits_ptr + split * 4 + 3), KEYS):
+        entry, begin, end, _position = read_split(splits_ptr, positions_ptr, split)
+        for _block in range(begin, end, KEYS):
             mbarrier.wait(ready, count & 1)
             acc, factor = acc * factors.index(0).load(of_rows)[:, None], factors.index(1).load(of_rows)
             own = latents.index(count % 2 * 2 + half)
@@ -164,11 +167,11 @@ def _sum_values(
             barrier()
             mbarrier.arrive(empty.index(count % 2))
             count += 1
-        heads = (gl.program_id(0) * _GROUP + gl.arange(0, _GROUP, gl.SliceLayout(1, _STORED)))[:, None]
-        targets = partial_ptr + ((heads * rows + split).to(gl.int64) * 2 + half) * _HALF
+        queries = (gl.program_id(0) * _GROUP + gl.arange(0, _GROUP, gl.SliceLayout(1, _STORED)))[:, None]
+        targets = partial_ptr + (partial_rows(entry, queries, rows, HEADS) * 2 + half) * _HALF
         features = gl.arange(0, _HALF, gl.SliceLayout(0, _STORED))[None, :]
         result = gl.convert_layout((acc * factor[:, None]).to(partial_ptr.dtype.element_ty), _STORED)
-        gl.store(targets + features, result, heads < HEADS)
+        gl.store(targets + features, result, queries < gl.load(entry + 4) * HEADS)
 
 
 @function_for_any_rows
@@ -180,6 +183,7 @@ def _mla_latent_attention_wide(
     lse_ptr: gl.tensor,
     splits_ptr: gl.tensor,
     schedule_ptr: gl.tensor,
+    positions_ptr: gl.tensor,
     table_ptr: gl.tensor,
     table_stride: int,
     rows: int,
@@ -192,11 +196,11 @@ def _mla_latent_attention_wide(
     PAGE_STRIDE: gl.constexpr,
     ENTRY_SIZE: gl.constexpr,
 ) -> None:
-    """Attends 64 heads to each of a program's KV splits. The grid is (group of heads, program)."""
+    """Attends 64 queries to each of a program's KV splits. The grid is (group of queries, program)."""
     operand: gl.constexpr = absorbed_ptr.dtype.element_ty
     tl.extra.cuda.gdc_launch_dependents()
     own = schedule_ptr + 1 + gl.program_id(1)
-    work = splits_ptr, gl.load(own), gl.load(own + 1), rows
+    work = splits_ptr, positions_ptr, gl.load(own), gl.load(own + 1), rows
     latents = gl.allocate_shared_memory(operand, [4, KEYS, _HALF], SWIZZLED)
     keys = gl.allocate_shared_memory(queries_ptr.dtype.element_ty, [2, KEYS, ROPE], SWIZZLED)
     probs = gl.allocate_shared_memory(operand, [_GROUP, KEYS], SWIZZLED)
@@ -227,7 +231,7 @@ def _mla_latent_attention_wide(
         mbarrier.invalidate(empty.index(stage))
 
 
-def attend(arguments: tuple[object, ...], heads: int, num_programs: int) -> None:
+def attend(arguments: tuple[object, ...], queries: int, num_programs: int) -> None:
     """Launches the kernel. Its four warpgroups divide the registers of 512 threads with 128 each."""
-    grid = -(-heads // GROUP), num_programs
+    grid = -(-queries // GROUP), num_programs
     _mla_latent_attention_wide[grid](*arguments, launch_pdl=True, maxnreg=128)

@@ -2,11 +2,15 @@
 
 All tables are int32, and a CUDA graph pads them with zeros, which the kernels skip.
 
-Tokens that attend on the latent use split-KV, with three tables:
+Tokens that attend on the latent use split-KV. A *query group* is the tokens of a span whose heads one program
+attends together, and so read the context once. It has several tokens only in a step that verifies drafts.
+There are three tables:
 
-- `latent_tokens` has a row for each such token: its index in the step, its first split, and its end split.
-- `kv_splits` has a row for each split: the token's index in the step, its page-table row, the first position
-  and the end position.
+- `latent_tokens` has a row for each such token: its index in the step, and the first and the end row of its
+  partial results.
+- `kv_splits` has a row for each split: the query group's first token, its page-table row, the first position,
+  the end position, the number of tokens, the first token's row of partial results, and the distance to the
+  next token's row. The end is an upper bound, which `read_split` in `paged_cache.py` corrects.
 - `schedule` holds the number of these tokens, then each program's first split, and then the number of splits.
 
 Prefill spans that attend on expanded heads have two tables:
@@ -26,14 +30,16 @@ from ..attention.interface import Ints
 SPLIT_KEYS = 64  # a split starts at a multiple of this many keys
 BLOCK_TOKENS = 128
 # The kernels' sources repeat these numbers. A tile's last two columns are padding, to keep 16-byte alignment.
-TOKEN_COLUMNS, SPLIT_COLUMNS, BLOCK_COLUMNS, TILE_COLUMNS = 3, 4, 4, 8
+TOKEN_COLUMNS, SPLIT_COLUMNS, BLOCK_COLUMNS, TILE_COLUMNS = 3, 7, 4, 8
 
 NO_LATENT_TOKENS = tuple(np.zeros(shape, np.int32) for shape in ((0, TOKEN_COLUMNS), (0, SPLIT_COLUMNS), 0))
 NO_EXPANDED_SPANS = tuple(np.zeros(shape, np.int32) for shape in ((0, BLOCK_COLUMNS), (0, 0, TILE_COLUMNS)))
 
 
-def build_latent_tables(tokens: Ints, rows: Ints, lengths: Ints, num_programs: int) -> tuple[Ints, ...]:
-    """Returns `latent_tokens`, `kv_splits` and `schedule` for tokens that attend to `lengths` keys each.
+def build_latent_tables(
+    tokens: Ints, counts: Ints, rows: Ints, lengths: Ints, num_programs: int
+) -> tuple[Ints, ...]:
+    """Returns `latent_tokens`, `kv_splits` and `schedule` for query groups that attend to `lengths` keys each.
 
     The contexts are laid end to end and cut into one equal share for each program, so all programs finish
     together however the lengths differ. Each context counts one more block, for the cost of starting it.
@@ -49,13 +55,25 @@ def build_latent_tables(tokens: Ints, rows: Ints, lengths: Ints, num_programs: i
     splits[:, 2] = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
     splits[:, 3] = np.minimum((bounds[1:] - starts[owners]) * SPLIT_KEYS, lengths[owners])
     has_keys = splits[:, 2] < splits[:, 3]
-    bounds = bounds[:-1][has_keys]
+    splits, bounds, owners = splits[has_keys], bounds[:-1][has_keys], owners[has_keys]
+    first_splits = bounds.searchsorted(starts)
+    num_splits = bounds.searchsorted(ends) - first_splits
+    splits[:, 4], splits[:, 5], splits[:, 6] = counts[owners], np.arange(len(splits)), num_splits[owners]
+    first_rows = first_splits
+    if counts.max() > 1:  # each token's partial results lie together, after those of the token before it
+        first_tokens, num_splits = counts.cumsum() - counts, num_splits.repeat(counts)
+        first_rows = num_splits.cumsum() - num_splits
+        splits[:, 5] += (first_rows[first_tokens] - first_splits)[owners]
+        tokens = (tokens - first_tokens).repeat(counts) + np.arange(len(num_splits), dtype=np.int32)
     latent_tokens = np.empty((len(tokens), TOKEN_COLUMNS), np.int32)
-    latent_tokens[:, 0], latent_tokens[:, 1] = tokens, bounds.searchsorted(starts)
-    latent_tokens[:, 2] = bounds.searchsorted(ends)
+    latent_tokens[:, 0], latent_tokens[:, 1], latent_tokens[:, 2] = (
+        tokens,
+        first_rows,
+        first_rows + num_splits,
+    )
     schedule = np.empty(num_programs + 2, np.int32)
     schedule[0], schedule[1:] = len(tokens), bounds.searchsorted(cuts)
-    return latent_tokens, splits[has_keys], schedule
+    return latent_tokens, splits, schedule
 
 
 def build_expanded_tables(spans: list[tuple[int, int, int, int]], blocks_per_pass: int) -> tuple[Ints, ...]:

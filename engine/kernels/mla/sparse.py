@@ -266,8 +266,12 @@ class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
         """Expands only the tokens among a request's first `top_k`, which select their whole context."""
         return super()._num_expanded_tokens(start, max(0, min(count, self._top_k - start)))
 
-    def _latent_contexts(self, tokens: Ints, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        return tokens, np.minimum(positions + 1, self._top_k)
+    def _tokens_per_program(self, max_decode_len: int) -> int:
+        """Returns 1, because each token has its own selection. Only the indexer reads the whole context."""
+        return 1
+
+    def _latent_contexts(self, tokens: Ints, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        return tokens, np.minimum(lengths, self._top_k)
 
     def _latent_pages(self, cache: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Returns overlapping pages of one entry each, one at every offset that a selection can hold."""

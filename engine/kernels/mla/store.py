@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention.interface import ForwardBatch
+from ..attention.rope import is_finite
 from ..fp8_quant import to_fp8
 from ..launch import (
     Tiling,
@@ -102,7 +103,10 @@ def _mla_store_and_absorb(
 
     latent, key = tl.load(source + features).to(tl.float32), tl.load(source + RANK + rotary)
     queries = tl.load(own, heads < HEADS, 0.0)
-    latent = (latent * tl.rsqrt(tl.sum(latent * latent) / RANK + EPS) * norm).to(dtype)
+    squares = tl.sum(latent * latent)
+    latent = (latent * tl.rsqrt(squares / RANK + EPS) * norm).to(dtype)
+    # The latent is also the value, so any NaN moves to the RoPE key, for the reason in `attention/rope.py`.
+    latent, key = tl.where(is_finite(squares), latent, 0.0), tl.where(is_finite(squares), key, float("nan"))
     if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
         latent = to_fp8(latent.to(tl.float32) * inverse_scale, cache_ptr.dtype.element_ty)
     tl.store(entry + features, latent)

@@ -165,7 +165,7 @@ class TorchKernels:
         return ReferenceMoe(self, spec, experts, self.math)
 
     def delta_net(self, shape: DeltaNetShape) -> DeltaNetBackend:
-        return self.attention.get(shape, ReferenceDeltaNetBackend)
+        return self.attention.get(shape, lambda shape: ReferenceDeltaNetBackend(shape, self.math))
 
     def add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if x is not None:

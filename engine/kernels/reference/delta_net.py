@@ -1,15 +1,16 @@
 """The reference back end of Gated DeltaNet, in plain PyTorch and float32.
 
 It gathers each span's state from its pages, advances it a chunk of tokens at a time, and scatters it back.
+A speculative span advances one token at a time, so that a draft's NaN cannot reach the tokens before it.
 `delta_net/interface.py` defines the computation and the state's layout.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..attention.interface import ForwardBatch, Ints, Sequences
 from ..delta_net.interface import (
@@ -19,6 +20,7 @@ from ..delta_net.interface import (
     DeltaNetShape,
     DeltaNetWeights,
 )
+from .arithmetic import TORCH_ARITHMETIC, Arithmetic
 from .attention import rms_norm
 
 _CHUNK_TOKENS = 64
@@ -27,10 +29,13 @@ _GATHER_BYTES = 8 * 2**20  # bounds the state that one bucket of decode spans ga
 
 
 class ReferenceDeltaNetBackend(DeltaNetBackend):
-    """The `DeltaNetBackend` of the CPU."""
+    """The `DeltaNetBackend` of the CPU.
 
-    def __init__(self, shape: DeltaNetShape) -> None:
-        self._shape = shape
+    With deterministic mode's `math`, every span advances one token at a time, and so rounds alike.
+    """
+
+    def __init__(self, shape: DeltaNetShape, math: Arithmetic = TORCH_ARITHMETIC) -> None:
+        self._shape, self._math, self._is_stepwise = shape, math, math is not TORCH_ARITHMETIC
 
     def attend(
         self,
@@ -50,16 +55,17 @@ class ReferenceDeltaNetBackend(DeltaNetBackend):
             pages = batch.page_table[rows, : -(-shape.state_values // piece)]
             values = state[pages].transpose(1, 2).flatten(2)
             own = DeltaNetInputs(*(each[tokens].float() for each in inputs))
-            if spans[0] < sequences.num_speculative:
+            if is_speculative := spans[0] < sequences.num_speculative:
                 assert kept is not None and batch.num_accepted is not None
                 row = int(rows[0])
-                self._replay(kept[row, : int(batch.num_accepted[row])], weights, values, starts)
-                kept[row, : tokens.shape[1]] = torch.cat((own.qkv, own.b, own.a), 2)[0]
+                own_kept = kept[row, :, : sum(shape.kept_widths)]
+                self._replay(own_kept[: int(batch.num_accepted[row])], weights, values, starts)
+                own_kept[: tokens.shape[1]] = torch.cat((own.qkv, own.b, own.a), 2)[0]
                 advanced = values.clone()
             else:
                 values[starts == 0] = 0
                 advanced = values
-            output[tokens] = self._advance(own, weights, advanced, starts).to(output.dtype)
+            output[tokens] = self._advance(own, weights, advanced, starts, is_speculative).to(output.dtype)
             state[pages] = torch.unflatten(values, 2, (-1, piece)).transpose(1, 2)
         return output
 
@@ -79,43 +85,51 @@ class ReferenceDeltaNetBackend(DeltaNetBackend):
         if len(accepted):
             qkv, b, a = torch.split(accepted[None].float(), list(self._shape.kept_widths), 2)
             z = qkv.new_zeros(1, len(accepted), self._shape.value_heads * self._shape.value_size)
-            self._advance(DeltaNetInputs(qkv, z, b, a), weights, state, starts)
+            self._advance(DeltaNetInputs(qkv, z, b, a), weights, state, starts, True)
 
     def _advance(
-        self, inputs: DeltaNetInputs, weights: DeltaNetWeights, state: Tensor, starts: Tensor
+        self,
+        inputs: DeltaNetInputs,
+        weights: DeltaNetWeights,
+        state: Tensor,
+        starts: Tensor,
+        is_stepwise: bool,
     ) -> Tensor:
         """Updates `state`, [spans, state heads, values]. The inputs and the result are [spans, tokens, *]."""
-        shape, (spans, count, _) = self._shape, inputs.qkv.shape
+        shape, math, (spans, count, _) = self._shape, self._math, inputs.qkv.shape
         heads = shape.num_heads, shape.group_size
         matrices = torch.unflatten(state[..., : shape.matrix_values], 2, (heads[1], shape.value_size, -1))
         ring = torch.unflatten(state[..., shape.matrix_values : shape.state_values], 2, (-1, shape.channels))
-        qkv = _convolve(
-            inputs.qkv.view(spans, count, heads[0], -1), weights.conv, ring.transpose(1, 2), starts
-        )
+        channels = inputs.qkv.view(spans, count, heads[0], -1)
+        qkv = math.silu(_convolve(channels, weights.conv, ring.transpose(1, 2), starts))
 
         def by_head(x: Tensor) -> Tensor:
             """Returns [spans, state heads, value heads of each or 1, tokens, features]."""
             return x.permute(0, 2, 3, 1, 4)
 
         queries_keys = by_head(torch.unflatten(qkv[..., : 2 * shape.key_size], 3, (2, -1)))
-        unit = queries_keys * torch.rsqrt(queries_keys.square().sum(-1, keepdim=True) + L2_NORM_EPS)
-        steps = functional.softplus(inputs.a + weights.dt_bias).view(spans, count, *heads, -1)
+        unit = queries_keys * torch.rsqrt(math.sum(queries_keys * queries_keys) + L2_NORM_EPS)
+        biased = inputs.a + weights.dt_bias
+        steps = (biased.relu() + math.log1p(math.exp(-biased.abs()))).view(spans, count, *heads, -1)
         operands = (
             unit[:, :, :1] * shape.key_size**-0.5,
             unit[:, :, 1:],
             by_head(torch.unflatten(qkv[..., 2 * shape.key_size :], 3, (heads[1], -1))),
             by_head(-weights.rate.view(*heads, 1) * steps),
-            by_head(inputs.b.sigmoid().view(spans, count, *heads, 1)),
+            by_head(math.sigmoid(inputs.b).view(spans, count, *heads, 1)),
         )
+        rule: Callable[..., Tensor] = _delta_rule
         size = _KDA_CHUNK_TOKENS if shape.is_kda else _CHUNK_TOKENS
+        if is_stepwise or self._is_stepwise:
+            rule, size = partial(_delta_step, math), 1
         chunks = zip(*(torch.split(each, size, 3) for each in operands), strict=True)
-        outputs = torch.cat([_delta_rule(matrices, *chunk) for chunk in chunks], 3).permute(0, 3, 1, 2, 4)
-        gate = inputs.z.sigmoid() if shape.is_kda else functional.silu(inputs.z)
-        return rms_norm(outputs, weights.norm, weights.eps).flatten(2) * gate
+        outputs = torch.cat([rule(matrices, *chunk) for chunk in chunks], 3).permute(0, 3, 1, 2, 4)
+        gate = math.sigmoid(inputs.z) if shape.is_kda else math.silu(inputs.z)
+        return rms_norm(outputs, weights.norm, weights.eps, math).flatten(2) * gate
 
 
 def _convolve(x: Tensor, weight: Tensor, ring: Tensor, starts: Tensor) -> Tensor:
-    """Returns the SiLU of the causal convolution of `x`, [spans, tokens, state heads, channels].
+    """Returns the causal convolution of `x`, [spans, tokens, state heads, channels].
 
     `ring`, [spans, width - 1, state heads, channels], supplies the earlier inputs and receives the last ones.
     """
@@ -128,8 +142,17 @@ def _convolve(x: Tensor, weight: Tensor, ring: Tensor, starts: Tensor) -> Tensor
     taps = weight.view(-1, *x.shape[2:])
     total = x[:, kept:] * taps[kept]
     for tap in range(kept):
-        total.addcmul_(x[:, tap : tap + count], taps[tap])
-    return functional.silu(total)
+        total += x[:, tap : tap + count] * taps[tap]
+    return total
+
+
+def _delta_step(
+    math: Arithmetic, matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> Tensor:
+    """Does what `_delta_rule` does for a chunk of one token, with no other sums than those of `math`."""
+    matrices *= math.exp(log_decay)
+    matrices += beta * (v.mT - math.sum(matrices * k)) * k
+    return math.sum(matrices * q).mT
 
 
 def _delta_rule(matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:

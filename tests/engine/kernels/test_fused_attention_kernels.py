@@ -13,23 +13,15 @@ from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.input_batch import BatchShape, HostBatch
 from twostroke.engine.scheduler.output import SchedulerOutput, TokenSpan
 
-# A span is its row, start and length. Row 1 has three draft tokens, which come last as in a real step.
-DECODES = [
-    (0, 0, 1),
-    (1, 702, 1),
-    (2, 64, 1),
-    (3, 63, 1),
-    (4, 5000, 1),
-    *((1, n, 1) for n in (703, 704, 705)),
-]
-MIXED = [(0, 0, 1), (1, 900, 1), (2, 0, 45), (3, 37, 70), (4, 128, 2), (5, 1000, 600), (1, 901, 1)]
+DECODES = [(0, 0, 1), (1, 702, 1), (2, 64, 1), (3, 63, 1), (4, 5000, 1)]  # row, start, length
+MIXED = [(0, 0, 1), (1, 900, 1), (2, 0, 45), (3, 37, 70), (4, 128, 2), (5, 1000, 600), (6, 901, 1)]
 STEPS = {  # their spans and their numbers of padding tokens
     "one token": [([(0, start, 1)], 0) for start in (0, 40, 5000)],
     "few tokens": [(DECODES, 0)],
     "many tokens": [(DECODES, 200)],
     "mixed": [(MIXED, 3)],
 }
-SHORT = [(0, 70, 1), (1, 3, 5), (0, 71, 1)]
+SHORT = [(0, 70, 1), (1, 3, 5), (2, 71, 1)]
 
 
 class Layer(NamedTuple):

@@ -62,7 +62,9 @@ def test_long_contexts_in_float16_match_the_reference():
 def test_the_splits_cover_each_context_once_and_share_the_work_evenly(num_programs):
     lengths = np.array([1, 64, 65, 20_000, 128, 700], np.int32)
     order = np.arange(len(lengths), dtype=np.int32)
-    tokens, splits, schedule = metadata.build_latent_tables(order, order, lengths, num_programs)
+    tokens, splits, schedule = metadata.build_latent_tables(
+        order, np.ones_like(order), order, lengths, num_programs
+    )
     for token, first, end in tokens:
         assert set(splits[first:end, 0]) == {token}
         assert [0, *splits[first:end, 3]] == [*splits[first:end, 2], lengths[token]]
