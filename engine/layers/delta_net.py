@@ -194,9 +194,10 @@ def allocate_draft_inputs(model: Layer, rows: int, max_drafts: int) -> None:
 
 
 def draft_input_bytes(model: Layer, rows: int, max_drafts: int) -> int:
-    """Returns the memory that `allocate_draft_inputs` takes."""
+    """Returns the memory that `allocate_draft_inputs` takes, with the float32 scratch of a replay."""
     blocks = [layer for layer in model.walk() if isinstance(layer, DeltaNet)]
-    return rows * (max_drafts + 1) * sum(block.kept_width * block.ctx.dtype.itemsize for block in blocks)
+    kept = sum(block.kept_width * block.ctx.dtype.itemsize for block in blocks)
+    return rows * (max_drafts + 1) * (kept + (4 * blocks[0].kept_width if blocks else 0))
 
 
 def _fuse(large: MatrixShard, small: MatrixShard) -> MatrixShard:

@@ -14,7 +14,7 @@ from ... import __version__
 from ...common.config.engine import EngineSettings
 from ...common.errors import SetupError
 from ..lora.adapters import Adapter, digests_of
-from ..models.config import LINEAR, ModelConfig
+from ..models.config import ModelConfig
 from ..models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,10 @@ def warn_of_vllm_switch(settings: EngineSettings) -> None:
 
 def check_is_covered(settings: EngineSettings, config: ModelConfig) -> None:
     """Refuses a model that has a layer without a batch-invariant kernel."""
-    uncovered = {
-        "the transformers back end": config.arch.transformers,
-        "recurrent layers": LINEAR in config.pattern,
-    }
-    if part := next((part for part, is_used in uncovered.items() if is_used), None):
+    if config.arch.transformers:
         raise SetupError(
-            f"{_FLAG} does not cover {part}, which {settings.model_path} needs; leave the flag out"
+            f"{_FLAG} does not cover the transformers back end, which {settings.model_path} needs; "
+            "leave the flag out"
         )
 
 

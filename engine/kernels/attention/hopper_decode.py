@@ -137,7 +137,7 @@ def _attend_to_cache(
     SHAPE: gl.constexpr,
     TOKENS: gl.constexpr,
 ) -> "tl.tuple":
-    """Runs the main loop, and returns the partial softmax of each run of a block in the layout of `queries`."""
+    """Runs the main loop, and returns a partial softmax for each run of a block, laid out as `queries`."""
     _, pages_ptr, oldest, start, end = split
     STAGES: gl.constexpr = buffers[0].shape[0]
     RUNS: gl.constexpr = buffers[0].shape[1]

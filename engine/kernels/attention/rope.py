@@ -33,8 +33,8 @@ def _move_nan_to_keys(
 ) -> tl.tensor:
     """Replaces each value that is not finite by 0, and the same feature of its key by NaN.
 
-    The causal mask hides a draft token's key from the tokens before it, but a weight of 0 does not hide NaN in
-    its value. A draft that will be rejected must not make those tokens fail.
+    The causal mask hides a draft token's key from the tokens before it, but a weight of 0 does not hide NaN
+    in its value. A draft that will be rejected must not make those tokens fail.
     """
     values = tl.load(source + SHAPE.kv_heads * SHAPE.head_size, mask & is_key, other=0.0).to(tl.float32)
     return tl.where(is_value & ~is_finite(heads), 0.0, tl.where(is_finite(values), heads, float("nan")))

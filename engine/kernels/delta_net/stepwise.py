@@ -143,7 +143,7 @@ def _gate_steps(
     STRIDE: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """Computes a state head's `COUNT` decays for one chunk's steps, or without `rate`, its write strengths."""
+    """Computes a state head's `COUNT` decays for a chunk's steps, or without `rate` its write strengths."""
     WIDTH: tl.constexpr = LAYOUT.kept_width
     AT_ONCE: tl.constexpr = 8
     first, first_replayed, begin, end, replayed, _, _, keeps = span
@@ -316,7 +316,7 @@ def _delta_net_gate(
     HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Applies the gated norm to `out` in place. The grid is (`HEADS` value heads, chunk, share of its tokens)."""
+    """Applies the gated norm to `out`. The grid is (`HEADS` value heads, chunk, share of its tokens)."""
     pdl_launch_dependents(PDL)
     entry = chunks_ptr + tl.program_id(1) * 5
     first, count, offset = tl.load(entry).to(tl.int64), tl.load(entry + 2), tl.load(entry + 4)

@@ -50,8 +50,8 @@ def _mla_latent_attention(
     """Attends `GROUP` queries to each of a program's KV splits. The grid is (group, program).
 
     `absorbed` is [tokens, HEADS, RANK], and `queries`, [tokens, HEADS, NOPE + ROPE], supplies the RoPE
-    part. The results go to `partial`, [HEADS, rows, RANK], and `lse`, [HEADS, rows], in the rows that the split
-    names.
+    part. The results go to `partial`, [HEADS, rows, RANK], and `lse`, [HEADS, rows], in the rows that
+    the split names.
     """
     queries, own = tl.program_id(0) * GROUP + tl.arange(0, GROUP), schedule_ptr + 1 + tl.program_id(1)
     features, rotary = tl.arange(0, RANK)[None, :], tl.arange(0, ROPE)[None, :]

@@ -1,4 +1,4 @@
-"""Split-KV attention on the latent for up to 32 queries on Hopper, in Gluon. It replaces `latent.py`'s kernel.
+"""Split-KV attention on the latent for up to 32 queries on Hopper, in Gluon, in place of `latent.py`.
 
 The keys are the rows of both GEMMs and the queries are their columns. WGMMA needs 64 rows but takes as few as
 8 columns, so 16 heads waste nothing. One copy of a block of latents in shared memory serves as both keys and

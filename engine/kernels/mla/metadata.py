@@ -39,7 +39,7 @@ NO_EXPANDED_SPANS = tuple(np.zeros(shape, np.int32) for shape in ((0, BLOCK_COLU
 def build_latent_tables(
     tokens: Ints, counts: Ints, rows: Ints, lengths: Ints, num_programs: int
 ) -> tuple[Ints, ...]:
-    """Returns `latent_tokens`, `kv_splits` and `schedule` for query groups that attend to `lengths` keys each.
+    """Returns the three tables for query groups of `counts` tokens and `lengths` keys.
 
     The contexts are laid end to end and cut into one equal share for each program, so all programs finish
     together however the lengths differ. Each context counts one more block, for the cost of starting it.

@@ -59,7 +59,7 @@ def rope_queries(
     ROPE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns pointers to the RoPE parts of `queries`, which count the heads of the tokens from `token` on."""
+    """Returns pointers to the RoPE parts of `queries`, which count all heads from those of `token` on."""
     return queries_ptr + (token + queries // HEADS) * QUERY_STRIDE + (queries % HEADS * (NOPE + ROPE) + NOPE)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.harness.real_engine import LocalEngine
+from support.harness.real_pair import RealPair
 from support.models import quantized_models as formats
 from support.models.tiny_adapters import lora_paths
 from support.models.tiny_models import random_prompts, reference_logits
@@ -62,14 +63,25 @@ def assert_same_bits(folder, crowded=(), **settings):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "longcat_flash", "gemma4_text", "gpt_oss"]
+    "family",
+    [
+        "qwen3_moe",
+        "deepseek_v3",
+        "deepseek_v32",
+        "longcat_flash",
+        "gemma4_text",
+        "gpt_oss",
+        "kimi_linear",
+    ],
 )
 def test_each_kind_of_layer(tiny_model, family, device):
     assert_same_bits(tiny_model(family), device=device)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "glm_moe_dsa", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "deepseek_v3", "glm_moe_dsa", "gemma4_text", "gpt_oss", "qwen3_5_text"]
+)
 def test_float32_gives_the_same_bits_and_the_logprobs_of_transformers(tiny_model, family, device):
     expected, _ = assert_same_bits(tiny_model(family), device=device, dtype="float32")
     tokens, logprobs = [token for token, _, _ in expected[1]], [each.logprob for _, each, _ in expected[1]]
@@ -83,6 +95,24 @@ def test_a_retraction_and_a_cached_prefix(tiny_model, device):
     assert engine.stats.num_retractions_total
     assert answers(engine) == expected
     assert engine.stats.prompt_tokens_cached_total
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_recurrent_state_from_a_checkpoint_and_from_a_hand_off(tiny_model, device):
+    settings = {"device": device, "context_length": 320, "max_total_tokens": 4096}
+    alone, prefill, decode = (
+        start(tiny_model("qwen3_5_text"), **settings | own)
+        for own in (ALONE, {"chunked_prefill_size": 100}, {})
+    )
+    prompt, scoring, pair = random_prompts(20)[0] * 13, Scoring(top=5), RealPair(prefill, decode)
+    alone.scheduler.add(Request("r", list(prompt), Sampling(6, scoring=scoring)))
+    while not alone.scheduler.idle:
+        assert alone.advance(), "the engine is stuck"
+    expected = [(each.token, each.logprobs) for _, each in alone.scheduler.outbox]
+    for resumed in (0, 128):
+        decode.scheduler.outbox.clear()
+        assert pair.generate(prompt, 6, scoring=scoring)[1] == resumed
+        assert [(each.token, each.logprobs) for _, each in decode.scheduler.outbox] == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

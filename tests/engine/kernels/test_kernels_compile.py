@@ -19,7 +19,13 @@ ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "TRITON
 # Ampere launches neither these kernels nor any that has "hopper" in its name.
 NOT_ON_AMPERE = {"_gemv", "_router_gemv", "_gate_up_gemv", "_down_gemv", "_mla_latent_attention_wide"}
 # On Hopper, the script reaches the Gluon kernels that replace these.
-NOT_ON_HOPPER = {"_mla_expanded_attention", "_mla_latent_attention", "_packed_gemm", "_unpack_rows"}
+NOT_ON_HOPPER = {
+    "_delta_net_recur",
+    "_mla_expanded_attention",
+    "_mla_latent_attention",
+    "_packed_gemm",
+    "_unpack_rows",
+}
 
 
 def kernels_in_the_source():

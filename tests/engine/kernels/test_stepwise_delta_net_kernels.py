@@ -13,8 +13,10 @@ from twostroke.engine.kernels.invariant.gpu import InvariantTritonKernels
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 
-TINY, TINY_KDA = DeltaNetShape(1, 3, 16, 16, 4), DeltaNetShape(1, 1, 16, 16, 2, is_kda=True)
-REAL_SHAPES = [
+TINY, TINY_KDA = DeltaNetShape(1, 2, 16, 16, 4), DeltaNetShape(1, 1, 16, 16, 2, is_kda=True)
+GPU_SHAPES = [
+    pytest.param(DeltaNetShape(2, 3, 32, 16, 3), 256, torch.float32, marks=pytest.mark.gpu, id="general"),
+    pytest.param(TINY_KDA, 8, torch.float32, marks=pytest.mark.gpu, id="general KDA"),
     pytest.param(
         DeltaNetShape(16, 3, 128, 128, 4), 1024, torch.bfloat16, marks=pytest.mark.gpu, id="Qwen3.5"
     ),
@@ -78,18 +80,23 @@ def speculate(requests):
     return requests
 
 
-@pytest.mark.parametrize("is_reference", [True, False], ids=["reference", "Triton"])
-@pytest.mark.parametrize(
-    ("shape", "piece", "dtype"), [(TINY, 256, torch.float32), (TINY_KDA, 8, torch.float32), *REAL_SHAPES]
-)
-def test_rejected_tokens_leave_no_trace(shape, piece, dtype, is_reference):
-    kernels = TorchKernels() if is_reference else TritonKernels(DEVICE, dtype)
+def assert_rejected_tokens_leave_no_trace(kernels, shape, piece, dtype):
     actual, expected = (Requests(each, shape, piece, dtype, 2, 20) for each in (kernels, TorchKernels()))
     if shape.is_kda:  # the others speculate from position 0
         actual.prefill(2, 1)
     expected.prefill(*speculate(actual).lengths)
     for ours, theirs in zip(actual.results(), expected.results(), strict=True):
         assert row_errors(ours, theirs.float()).max() < (5e-5 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize("shape", [TINY, TINY_KDA])
+def test_the_reference_takes_rejected_tokens_back(shape):
+    assert_rejected_tokens_leave_no_trace(TorchKernels(), shape, 64, torch.float32)
+
+
+@pytest.mark.parametrize(("shape", "piece", "dtype"), [(TINY, 256, torch.float32), *GPU_SHAPES])
+def test_the_triton_kernels_take_rejected_tokens_back(shape, piece, dtype):
+    assert_rejected_tokens_leave_no_trace(TritonKernels(DEVICE, dtype), shape, piece, dtype)
 
 
 def assert_same_bits_in_any_spans(kernels, shape, piece, dtype, prompt):
@@ -107,12 +114,9 @@ def assert_same_bits_in_any_spans(kernels, shape, piece, dtype, prompt):
         assert row_errors(ours, theirs.float()).max() < (5e-5 if dtype == torch.float32 else 2e-2)
 
 
-@pytest.mark.parametrize(
-    ("shape", "piece", "dtype"), [(replace(TINY, group_size=1), 256, torch.float32), *REAL_SHAPES]
-)
+@pytest.mark.parametrize(("shape", "piece", "dtype"), GPU_SHAPES)
 def test_the_deterministic_triton_kernels_give_the_same_bits_in_any_spans(shape, piece, dtype):
-    prompt = 60 if dtype == torch.float32 else 700
-    assert_same_bits_in_any_spans(InvariantTritonKernels(DEVICE, dtype), shape, piece, dtype, prompt)
+    assert_same_bits_in_any_spans(InvariantTritonKernels(DEVICE, dtype), shape, piece, dtype, 700)
 
 
 @pytest.mark.parametrize("shape", [TINY, TINY_KDA])

@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 def check_mha(layer, step, kernels=None):
-    """Runs a step with NaN wherever the kernels must not read, and with NaN in the first span's last draft."""
+    """Runs a step with NaN wherever the kernels must not read, and then in the first span's last draft."""
     torch.manual_seed(0)
     (spec, page_size, window, *_, dtype), size = layer, layer.spec.head_size
     backend = (kernels or TritonKernels(DEVICE, dtype)).attention.for_mha(spec)
@@ -120,13 +120,10 @@ def test_the_reference_follows_the_positions_on_the_device():
         torch.testing.assert_close(case.run(TorchKernels(), as_graph=True), case.run(TorchKernels()))
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [TINY_LAYER, Layer(MhaHeadShape(20, 1, 16, softcap=2.0, has_fp8_cache=True), dtype=torch.float32)],
-    ids=["one query group", "two query groups"],
-)
-def test_the_general_mha_kernels(layer):
-    check_mha(layer, SMALL)
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_the_general_mha_kernels():
+    """A program holds only two tokens' heads of this size, so a span has two query groups."""
+    check_mha(TINY_LAYER._replace(spec=MhaHeadShape(3, 1, 512)), SMALL)
 
 
 def test_the_general_mla_kernels():
@@ -146,6 +143,7 @@ def test_the_general_mla_kernels():
         Layer(MhaHeadShape(16, 2, 512), norms="qkv", rotary_size=128),
         Layer(MhaHeadShape(14, 2, 64, has_fp8_cache=True), page_size=1, has_sinks=True),
         Layer(MhaHeadShape(32, 2, 128), page_size=4, rotary_size=64, window=2),
+        Layer(MhaHeadShape(20, 1, 32, softcap=2.0, has_fp8_cache=True), window=40, dtype=torch.float32),
         Layer(MhaHeadShape(16, 16, 96), page_size=64, window=2047, dtype=torch.float16),
     ],
     ids=lambda layer: f"{layer.spec.num_heads} on {layer.spec.num_kv_heads} of {layer.spec.head_size}",

@@ -40,7 +40,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 
 def main():
-    from twostroke.engine.kernels.attention.interface import MhaHeadShape, Rope, Sequences
+    from twostroke.engine.kernels.attention.interface import ForwardBatch, MhaHeadShape, Rope, Sequences
     from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
     from twostroke.engine.kernels.gemm.split_k import sum_splits
     from twostroke.engine.kernels.interface import (
@@ -191,6 +191,20 @@ def main():
         inputs = DeltaNetInputs(*floats(51, sum(widths)).split(widths, 1))
         state = torch.zeros(4, net.num_heads, 4, piece)[:, :, 1]
         backend.attend(inputs, DeltaNetWeights(*torch.zeros(4, 16), 1e-6), state, batch)
+
+    # These two steps verify drafts, with the attention of Qwen3.5-27B and with its recurrent layers.
+    def verification(backend):
+        sequences = Sequences(*np.array([[0], [0], [900], [4]], np.int32), 1, 4)
+        tables = {backend: [torch.tensor(table) for table in backend.build_metadata(sequences)]}
+        return ForwardBatch(ints(4), ints(4), ints(4), tables, ints(3, 144), sequences)
+
+    backend = kernels.attention.for_mha(MhaHeadShape(24, 4, 256, is_gated=True))
+    rope, kv = Rope(torch.zeros(9, 64), floats(256), floats(256), 1e-6), floats(4, 4, 2, 16, 256)
+    backend.store_and_attend(floats(4, 56, 256), kv, verification(backend), rope, None, None)
+    backend = kernels.delta_net(DeltaNetShape(16, 3, 128, 128, 4))
+    inputs, weights = floats(4, 16_480).split([10_240, 6144, 48, 48], 1), torch.zeros(4, 16)
+    state, batch = torch.zeros(4, 16, 1024), verification(backend)
+    backend.attend(DeltaNetInputs(*inputs), DeltaNetWeights(*weights, 1e-6), state, batch)
 
 
 main()

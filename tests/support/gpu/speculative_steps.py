@@ -1,4 +1,4 @@
-"""Builds the batches of steps with speculative spans for the kernel tests, without a scheduler or a runner."""
+"""Builds the batches of steps with speculative spans for the kernel tests, without a runner."""
 
 from dataclasses import replace
 from typing import NamedTuple

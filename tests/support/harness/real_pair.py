@@ -19,9 +19,9 @@ class RealPair(Pair):
         self.vocab_size = decode.loaded.source.config.vocab_size
         super().__init__(decode_pages=decode.scheduler.pool.capacity, decode_identity=self.identity)
 
-    def generate(self, prompt, count):
+    def generate(self, prompt, count, **params):
         """Hands one request off, and returns its output tokens and the prefill worker's cached tokens."""
-        request, _ = self.submit(prompt, count)
+        request, _ = self.submit(prompt, count, **params)
         for _ in range(100):
             self.run(0.05)
             for engine in self._engines.values():
