@@ -21,7 +21,7 @@ def _attend_to_block(
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     is_key: tl.tensor,
-    scale: float,
+    SCALE: tl.constexpr,
     SIZE: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
@@ -41,8 +41,8 @@ def _attend_to_block(
         scores = tl.dot(rest_queries, tl.trans(rest_keys), scores, input_precision="ieee")
     if MASKED:
         scores = tl.where(is_key[None, :], scores, float("-inf"))
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-    weights, alpha = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights, alpha = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
     row_sum = row_sum * alpha + tl.sum(weights, 1)
     weights = weights.to(main_keys.dtype)
     main_values = tl.load(values_ptr + main, main < SIZE, other=0.0)
@@ -60,7 +60,7 @@ def _encoder_attention(
     value_ptr: tl.tensor,
     out_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
-    scale: float,
+    SCALE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
@@ -94,14 +94,14 @@ def _encoder_attention(
         keys_ptr = key_ptr + tl.cast(start, tl.int64) * KEY_STRIDE + within[:, None] * KEY_STRIDE
         values_ptr = value_ptr + tl.cast(start, tl.int64) * VALUE_STRIDE + within[:, None] * VALUE_STRIDE
         state = _attend_to_block(
-            state, queries, rest_queries, keys_ptr, values_ptr, within, scale, SIZE, MAIN, REST, False
+            state, queries, rest_queries, keys_ptr, values_ptr, within, SCALE, SIZE, MAIN, REST, False
         )
     if whole_end < end:  # Past the end the last key is read again, and its scores are masked.
         read = tl.minimum(whole_end + within, end - 1).to(tl.int64)[:, None]
         last_ptrs = key_ptr + read * KEY_STRIDE, value_ptr + read * VALUE_STRIDE
         is_key = whole_end + within < end
         state = _attend_to_block(
-            state, queries, rest_queries, *last_ptrs, is_key, scale, SIZE, MAIN, REST, True
+            state, queries, rest_queries, *last_ptrs, is_key, SCALE, SIZE, MAIN, REST, True
         )
     main_acc, rest_acc, _, row_sum = state
     outs_ptr = out_ptr + head + tokens * OUT_STRIDE
