@@ -1,14 +1,28 @@
-"""A TP 2 decode worker with a draft model gives the same answers as a worker without speculation."""
+"""A cluster with speculation gives the same answers as one engine without it, even if a worker is killed.
+
+The decode worker has TP 2 and a draft model. The prefill worker has n-gram drafts, for when it decodes too.
+"""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
+from support.harness.real_engine import LocalEngine
 from support.models.chat_tokenizer import write_chat_tokenizer
 from support.models.tiny_models import random_prompts, reference_tokens, write_draft_of, write_model
-from support.servers.clusters import CPU, Cluster, generate_together, wait_until_empty
-from support.servers.processes import wait_until
+from support.servers.clusters import (
+    CPU,
+    SPLIT,
+    Cluster,
+    generate,
+    generate_together,
+    greedy,
+    wait_until_empty,
+)
+from support.servers.processes import open_request, stream_events
 from support.servers.replies import CHAT, COMPLETIONS, agreed_by, ask
+from twostroke.common.protocol.engine import Sampling
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +33,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 NO_SPACE = dict.fromkeys(("197", "198", "201", "220"), -100)  # a random model would pad JSON with it
+LONG_ANSWER = 200
 DRAFTED, ACCEPTED = (f"twostroke_spec_{name}_tokens_total" for name in ("drafted", "accepted"))
 
 
@@ -31,30 +46,28 @@ def model(tmp_path_factory):
 def cluster(model, tmp_path_factory):
     draft = write_draft_of(model, tmp_path_factory.mktemp("draft"))
     flags = ("--tp-size", 2, "--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", draft)
-    with Cluster(model, *CPU, "--max-total-tokens", 2048, decode=flags) as cluster:
+    shared = (*CPU, "--max-total-tokens", 2048, "--disable-adaptive-speculation")
+    ngram = ("--speculative-algorithm", "NGRAM")
+    with Cluster(model, *shared, prefill=ngram, decode=flags, router=SPLIT) as cluster:
         yield cluster
-        wait_until_empty(cluster.prefill, cluster.decode)
+        wait_until_empty(cluster.prefill)
 
 
-def repeat_until_it_grows(worker, metric, check):
-    """Repeats `check` until the metric grows, because on a busy machine speculation may pause itself."""
-    before = worker.metric(metric)
-    wait_until(lambda: check() or worker.metric(metric) > before, 120, f"{metric} to grow")
+@pytest.fixture(scope="module")
+def plain(model):
+    return LocalEngine(model)
 
 
-def test_greedy_and_seeded_answers_are_the_same(model, cluster):
-    def greedy():
-        prompts = random_prompts(5, 90)
-        assert generate_together(cluster.router, prompts, 24) == [
-            reference_tokens(model, p, 24) for p in prompts
-        ]
-
-    def seeded():
-        body = {"prompt": "Hello", "max_tokens": 20, "temperature": 0.8, "seed": 7, "n": 2, "logprobs": 2}
-        agreed_by((cluster.prefill, cluster.router), COMPLETIONS, body | {"frequency_penalty": 0.1})
-
-    for check in (greedy, seeded):
-        repeat_until_it_grows(cluster.decode, ACCEPTED, check)
+def test_greedy_and_seeded_answers_are_the_same(model, cluster, plain):
+    prompts = random_prompts(5, 90)
+    assert generate_together(cluster.router, prompts, 24) == [reference_tokens(model, p, 24) for p in prompts]
+    accepted_when_greedy = cluster.decode.metric(ACCEPTED)
+    sampled = generate(cluster.router, prompts[0], 24, temperature=0.8, sampling_seed=7)
+    assert [sampled] == plain.generate(prompts[:1], Sampling(24, 0.8, seed=7))
+    assert cluster.decode.metric(ACCEPTED) > accepted_when_greedy > 0
+    body = {"prompt": "Hello", "max_tokens": 20, "temperature": 0.8, "seed": 7, "n": 2, "logprobs": 2}
+    agreed_by((cluster.prefill, cluster.router), COMPLETIONS, body | {"frequency_penalty": 0.1})
+    assert cluster.router.metric("twostroke_retries_total") == 0
     accepted, drafted, drafts = map(cluster.decode.metric, (ACCEPTED, DRAFTED, "twostroke_spec_drafts_total"))
     assert cluster.decode.metric("sglang:spec_accept_rate") == pytest.approx(accepted / drafted)
     assert cluster.decode.metric("sglang:spec_accept_length") == pytest.approx(1 + accepted / drafts)
@@ -81,4 +94,29 @@ def test_a_grammar_sees_each_token_once(cluster):
         assert (name, found["finish_reason"]) == ("f", "tool_calls") and json.loads(arguments)["a"] >= 10**8
 
     for check in (schema, tool):
-        repeat_until_it_grows(cluster.decode, DRAFTED, check)
+        before = cluster.decode.metric(DRAFTED)
+        check()
+        assert cluster.decode.metric(DRAFTED) > before
+
+
+def test_streams_go_on_unchanged_after_the_decode_worker_is_killed(cluster, plain):
+    """This must be the last test. The bias makes the answers repetitive enough for n-gram drafts."""
+    prompt, bias = [5, 6, 7], ((64, 30.0), (65, 30.0), (66, 30.0))
+    samplings = [Sampling(LONG_ANSWER, heat, seed=7, logit_bias=bias) for heat in (0.0, 1.0)]
+    wait_until_empty(cluster.prefill, cluster.decode)
+    accepted_before = cluster.prefill.metric(ACCEPTED)
+    with ExitStack() as stack:
+        streams = []
+        for sampling in samplings:
+            fields = {"temperature": sampling.temperature, "sampling_seed": 7, "logit_bias": dict(bias)}
+            body = greedy(prompt, LONG_ANSWER, **fields) | {"stream": True}
+            streams.append(
+                stream_events(stack.enter_context(open_request(f"{cluster.router.url}/generate", body)))
+            )
+        for events in streams * 3:
+            next(events)
+        cluster.decode.kill()
+        answers = [list(events)[-1]["output_ids"] for events in streams]
+    assert answers == plain.generate([prompt] * 2, samplings)
+    assert cluster.router.metric("twostroke_retries_total") >= 2
+    assert cluster.prefill.metric(ACCEPTED) > accepted_before

@@ -80,6 +80,7 @@ def test_runs_with_a_recurrent_state_pass_every_check():
     assert total.requests["answered after a move"]
     for effect in ("retractions", "local prefills", "attempts that met NaN", "hand-offs failed"):
         assert total.effects[effect], effect
+    assert total.effects["draft tokens accepted"] > RUNS_WITH_STATE
 
 
 def test_runs_with_images_pass_every_check():
@@ -260,6 +261,16 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
     patch.setattr(Scheduler, "evict_cached_pages", publish)
 
 
+def a_span_is_sampled_at_its_upper_bound(patch):
+    def processor_inputs(real, batch):
+        inputs = real(batch)
+        if plan := batch.output.speculation:
+            plan.starts = [span.start for span in batch.output.spans[: len(plan.starts)]]
+        return inputs
+
+    wrap(patch, ScheduledBatch, "processor_inputs", processor_inputs)
+
+
 @pytest.mark.parametrize(
     ("plant", "expected_error"),
     [
@@ -283,6 +294,7 @@ def a_step_that_turned_nan_has_its_pages_cached(patch):
         (the_router_does_not_reconnect, "stuck.*workers out of use"),
         (the_router_gives_up_early, "an error without an excuse"),
         (a_worker_settles_before_its_steps_have_ended, "settled"),
+        (a_span_is_sampled_at_its_upper_bound, "wrong (token|pages|logprobs)"),
         (poison_is_retried_for_ever, "took 4 workers"),
         (a_step_that_turned_nan_has_its_pages_cached, "cached pages that hold NaN"),
     ],

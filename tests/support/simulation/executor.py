@@ -163,6 +163,8 @@ class StandInExecutor:
                     self.drafter.observe(span, tokens_of(context))
                 self._run_state(span, context, memory, row, index < num_speculative)
                 row.num_kept = int(plan.speculation is not None)
+            if index < num_speculative:  # A draw at a wrong position has the wrong noise.
+                context[0] += plan.speculation.starts[index] != span.start
             if index in plan.kept_spans:
                 self._kept_contexts[span.row] = context
             contexts.append(context)
