@@ -124,7 +124,7 @@ def encoder_attention(
     rest = max(_MIN_FEATURES, power_of_two(size - main)) if size > main else 0
     tiling = _tiling(size, query.itemsize)
     _encoder_attention[(-(-max_length // tiling.block_m), heads, len(bounds) - 1)](
-        *(query, key, value, out, bounds, scale * LOG2_E),
+        *(query, key, value, out, bounds, scale * LOG2_E.value),
         *(query.stride(0), key.stride(0), value.stride(0), out.stride(0)),
         *(size, main, rest, tiling.block_m, tiling.block_n),
         num_warps=tiling.warps,

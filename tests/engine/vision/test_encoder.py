@@ -7,6 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from support.harness.real_engine import LocalEngine, served, tokens_of
+from support.models.draft_heads import with_mtp_head
+from support.models.quantized_models import tensors_of, write_checkpoint
 from support.models.tiny_models import random_prompts
 from support.models.vision_models import is_greedy_answer, picture, prompt_of, reference_logits, submit_of
 from twostroke.common.protocol.engine import Cancel, Flush, Scoring
@@ -185,9 +187,18 @@ def test_lora(model, tmp_path):
     assert not is_greedy_answer(model, prompt, tokens_of(answer))
 
 
-def test_speculation_with_a_draft_model_that_sees_no_images(model):
-    engine = LocalEngine(model, speculative_algorithm="STANDALONE", speculative_draft_model_path=model)
-    prompts = [asking_about(model, 1), prompt_of(model, QUESTION)]
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "algorithm"), [("qwen3_vl", "STANDALONE"), ("qwen3_5", "NEXTN")])
+def test_speculation(vision_model, tiny_model, tmp_path, family, algorithm, device):
+    """The draft model is the target without its images, so some drafts are accepted."""
+    model = draft = vision_model(family)
+    if algorithm == "NEXTN":
+        with_head = with_mtp_head(tiny_model("qwen3_5_text"), "qwen3_5_text", tmp_path / "text").path
+        head = {name: each for name, each in tensors_of(with_head).items() if name.startswith("mtp.")}
+        model = draft = write_checkpoint(model, tmp_path / "model", tensors_of(model) | head)
+    flags = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
+    engine = LocalEngine(model, **flags, chunked_prefill_size=30, device=device, dtype="float32")
+    prompts = [prompt_of(model, QUESTION), asking_about(model, 1)]
     assert all(map(is_greedy_answer, [model] * 2, prompts, engine.generate(prompts, 20)))
     assert engine.stats.spec_drafted_tokens_total
 
