@@ -16,6 +16,7 @@ from ..selection import triton_is_tested
 from . import general, scratch
 from .repack import RepackedMatrix, can_repack, repack, sort_columns
 from .tiling import (
+    INVARIANT_GENERAL_TILING,
     MANY_ROWS,
     MANY_ROWS_GENERAL,
     Tiling,
@@ -154,6 +155,8 @@ class PackedGroupedGemm(GroupedGemm):
             outputs = round(gemm.n * len(lists.counts) * min(1, lists.mean_count))
             sizes = outputs, gemm.matrix.weight_bytes, self._kernels.num_sms
             tiling = expert_tiling(lists.tokens, lists.mean_count, *sizes)
+        elif self._kernels.is_batch_invariant:
+            tiling = INVARIANT_GENERAL_TILING
         else:
             tiling = general_tiling(lists.mean_count)
         out = x.new_empty(pairs, gemm.n // (2 if self._activation else 1))

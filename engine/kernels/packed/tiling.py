@@ -56,6 +56,10 @@ def general_tiling(rows: float) -> Tiling:
     return Tiling(16 if rows <= 16 else 64, 64, 64, 4, 2)
 
 
+# Deterministic mode always uses this one. With 16 rows, the general kernel sums in another order.
+INVARIANT_GENERAL_TILING = general_tiling(MANY_ROWS_GENERAL)
+
+
 def linear_tiling(rows: int, weight_bytes: float) -> Tiling:
     """Returns the Hopper kernel's tiling for a linear layer, without K splits.
 

@@ -8,7 +8,6 @@ import torch
 
 from support.gpu.kernel_cases import DEVICE, DTYPES, assert_close, random, row_errors, widened
 from support.gpu.packed_cases import random_matrix
-from twostroke.engine.kernels.gemm.hopper_tiling import Matrix
 from twostroke.engine.kernels.interface import (
     FP8,
     AdapterStack,
@@ -22,6 +21,7 @@ from twostroke.engine.kernels.interface import (
 )
 from twostroke.engine.kernels.invariant.gpu import InvariantTritonKernels
 from twostroke.engine.kernels.invariant.gpu_linear import warmup_rows
+from twostroke.engine.kernels.launch import without_wgmma
 from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.sampling import seeding
 
@@ -91,9 +91,9 @@ def check_mlp(kind, dtype, tuned, hidden, width, sizes=BATCH_SIZES):
 
     def run(x, residual):
         update = gate_up.fused_mlp(down, x, residual.clone(), norm, True, "gelu")
-        return update.view_as(residual)
+        return update.view(-1, *residual.shape).transpose(0, 1)  # [tokens, K splits, hidden]
 
-    output = assert_batch_invariant(kernels, run, x, residual, sizes=sizes)
+    output = assert_batch_invariant(kernels, run, x, residual, sizes=sizes).float().sum(1)
     wide_gate_up, wide_down = (bind(TorchKernels(), m, bias.float(), torch.float32) for m, bias in layers)
     expected = wide_gate_up.fused_mlp(wide_down, *widened(x, residual, norm), True, "gelu")
     assert row_errors(output, expected).max() < (8e-2 if kind in SCALED[:3] else 2e-2)
@@ -102,7 +102,7 @@ def check_mlp(kind, dtype, tuned, hidden, width, sizes=BATCH_SIZES):
 @gpu
 @pytest.mark.parametrize("kind", ["plain", *SCALED, *PACKED])
 def test_an_mlp_on_the_tuned_kernels(kind):
-    check_mlp(kind, BF16, True, 896, 4864)  # 896 is an odd number of blocks of scales
+    check_mlp(kind, BF16, True, 896, 4608)  # 896 is an odd number of blocks of scales, and 4,608 is split
 
 
 @gpu
@@ -114,7 +114,15 @@ def test_an_mlp_in_float16(kind):
 @gpu
 @pytest.mark.parametrize("kind", ["plain", *SCALED[:4], PACKED[0]])
 def test_an_mlp_on_the_general_kernels(kind):
-    check_mlp(kind, FP16, False, 896, 1344, (1, 16, 50, 400))
+    check_mlp(kind, FP16, False, 896, 4608, (1, 16, 50, 400))
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["plain", *SCALED[:4]])
+def test_an_mlp_with_the_mma_instructions_of_older_gpus(kind):
+    """No other test has these sizes, so Triton compiles the kernels anew."""
+    with without_wgmma():
+        check_mlp(kind, FP16, False, 640, 1408, (1, 50))
 
 
 @gpu
@@ -139,16 +147,20 @@ def test_the_general_gemm_matches_torch_on_ragged_sizes(dtype):
     assert_close(kernels.small_linear(x, weight[:1]), x.float() @ weight[:1].float().T)
 
 
-@pytest.mark.parametrize(("n", "k"), [(896, 4864), (4096, 12_288), (57_344, 8192), (151_936, 896)])
-def test_no_tiling_splits_k_and_the_warm_up_reaches_each_variant(n, k):
+@pytest.mark.parametrize(
+    ("n", "k", "splits"), [(896, 4864, 1), (1536, 18_432, 4), (4096, 12_288, 2), (57_344, 8192, 1)]
+)
+def test_k_is_split_at_the_same_points_for_any_batch_and_the_warm_up_reaches_each_variant(n, k, splits):
     kernels = invariant_kernels(BF16)
     kernels._tuned, kernels.num_sms = True, 132
     linear = kernels.linear(torch.empty(n, k, dtype=BF16, device="meta"), None)
-    assert linear.matrix == Matrix(n, k, 2, False)
-    tilings = [linear.tiling(rows) for rows in range(1, 1101)]
-    assert {tiling.splits for tiling in tilings} == {1}
-    warmed = {linear.tiling(rows).variant for rows in warmup_rows([linear], 1100)}
-    assert warmed == {tiling.variant for tiling in tilings}
+    assert linear.residual_splits == splits
+    for count in {1, splits}:
+        tilings = [linear.tiling(rows, count) for rows in range(1, 1101)]
+        assert {tiling.splits for tiling in tilings} == {count}
+        assert count == 1 or all(linear.matrix.lines % (count * each.variant.lines) == 0 for each in tilings)
+        warmed = {linear.tiling(rows, count).variant for rows in warmup_rows([linear], 1100)}
+        assert warmed == {tiling.variant for tiling in tilings}
 
 
 @gpu
