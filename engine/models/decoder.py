@@ -122,6 +122,9 @@ class Decoder(CausalLM):
         for index, layer in self.layers.items():
             position = index - self.ctx.sharding.layers.start
             if images and 0 < index < len(images.by_layer):
+                if self.ctx.kernels.is_batch_invariant:  # adds `update` first, as a pipeline stage's end does
+                    self.final_norm.forward(update, residual)
+                    update = None
                 residual += images.by_layer[index]
             layer_batch = batches[self._kv_groups[position]]
             attended = layer.attention.forward(update, residual, kv[position], layer_batch)

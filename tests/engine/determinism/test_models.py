@@ -1,11 +1,15 @@
 """In deterministic mode, a request gets the same bits alone as in a crowded engine with other settings."""
 
+import functools
+
 import pytest
 import torch
 
 from support.harness.real_engine import LocalEngine
 from support.harness.real_pair import RealPair
+from support.harness.scripted_drafts import ALWAYS_NGRAM, mostly_right, script_drafts
 from support.models import quantized_models as formats
+from support.models.draft_heads import with_mtp_head
 from support.models.tiny_adapters import lora_paths
 from support.models.tiny_models import random_prompts, reference_logits
 from twostroke.common.errors import SetupError
@@ -52,11 +56,13 @@ def answers(engine, adapters=(None,) * 4):
     ]
 
 
+@functools.cache
+def answers_alone(folder, **settings):
+    return answers(start(folder, **ALONE | settings))
+
+
 def assert_same_bits(folder, crowded=(), **settings):
-    expected, engine = (
-        answers(start(folder, **ALONE | settings)),
-        start(folder, **CROWDED | dict(crowded) | settings),
-    )
+    expected, engine = answers_alone(folder, **settings), start(folder, **CROWDED | dict(crowded) | settings)
     assert answers(engine) == expected
     return expected, engine
 
@@ -136,8 +142,27 @@ def test_lora_adapters(tiny_model, tiny_adapters, device):
     assert alone.loaded.fingerprint != start(tiny_model("llama"), device=device).loaded.fingerprint
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_drafts_that_are_partly_accepted(tiny_model, monkeypatch, family, device):
+    expected = answers_alone(tiny_model(family), device=device)
+    engine = start(tiny_model(family), device=device, **CROWDED | ALWAYS_NGRAM)
+    texts = [prompt + [token for token, _, _ in own] for prompt, own in zip(PROMPTS, expected, strict=True)]
+    script_drafts(monkeypatch, engine.loaded.runner, mostly_right(texts))
+    assert answers(engine) == expected
+    assert 5 < engine.stats.spec_accepted_tokens_total < engine.stats.spec_drafted_tokens_total
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_mtp_head(tiny_model, tmp_path, device):
+    settings = with_mtp_head(target := tiny_model("deepseek_v3"), "deepseek_v3", tmp_path).settings | CROWDED
+    engine = start(settings.pop("model_path"), device=device, disable_adaptive_speculation=True, **settings)
+    assert answers(engine) == answers_alone(target, device=device)
+    assert engine.stats.spec_drafted_tokens_total
+
+
 def test_equal_logprobs_are_listed_by_token_id(tiny_model):
-    greedy = answers(start(tiny_model("llama")))[0]
+    greedy = answers_alone(tiny_model("llama"), device="cpu")[0]
     rankings = [
         list(zip((-value for value in each.top), each.top_tokens, strict=True)) for _, each, _ in greedy
     ]
