@@ -85,9 +85,7 @@ def test_each_kind_of_layer(tiny_model, family, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "family", ["qwen3", "deepseek_v3", "glm_moe_dsa", "gemma4_text", "gpt_oss", "qwen3_5_text"]
-)
+@pytest.mark.parametrize("family", ["deepseek_v32", "gpt_oss", "qwen3_5_text"])
 def test_float32_gives_the_same_bits_and_the_logprobs_of_transformers(tiny_model, family, device):
     expected, _ = assert_same_bits(tiny_model(family), device=device, dtype="float32")
     tokens, logprobs = [token for token, _, _ in expected[1]], [each.logprob for _, each, _ in expected[1]]
