@@ -17,15 +17,20 @@ from .shape import layer_shape
 _MAX_HEAD_SIZE = 512
 
 
+def check_head_size(spec: MhaHeadShape) -> None:
+    """Refuses a head size that no GPU kernel takes."""
+    if spec.head_size % 16 or spec.head_size > _MAX_HEAD_SIZE:
+        raise SetupError(
+            f"on a GPU head_dim must be a multiple of 16 up to {_MAX_HEAD_SIZE}, "
+            f"not {spec.head_size}; use --device cpu"
+        )
+
+
 class TritonMhaBackend(MhaBackend):
     """The `MhaBackend` of any GPU. Unless `is_tuned`, its blocks are small enough for any shared memory."""
 
     def __init__(self, num_sms: int, is_tuned: bool, spec: MhaHeadShape) -> None:
-        if spec.head_size % 16 or spec.head_size > _MAX_HEAD_SIZE:
-            raise SetupError(
-                f"on a GPU head_dim must be a multiple of 16 up to {_MAX_HEAD_SIZE}, "
-                f"not {spec.head_size}; use --device cpu"
-            )
+        check_head_size(spec)
         self._spec, self._target_splits = spec, max(1, 4 * num_sms // spec.num_kv_heads)
         group, size = spec.num_heads // spec.num_kv_heads, power_of_two(spec.head_size)
         min_rows = power_of_two(group)  # a tile holds at least one token

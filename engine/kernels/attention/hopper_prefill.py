@@ -6,7 +6,7 @@ rows are consecutive tokens times the query heads that share the KV head. Scores
 One warpgroup, the producer, copies queries, keys and values into three ring buffers in shared memory, and
 converts an FP8 cache to float16 on the way. Two consumer warpgroups compute 64 rows each. As in
 FlashAttention 3, a consumer computes one block's softmax while the tensor cores multiply the previous block's
-values. A `ring` is a tuple of the stages' buffers, their `full` barriers and their `empty` barriers.
+values. `hopper_tiles.py` has the ring buffers.
 """
 
 from collections.abc import Callable
@@ -18,66 +18,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ..gluon_names import async_load, function
-from .hopper_pages import RUN, block_pointers, page_numbers
+from ..gluon_names import function
+from .hopper_pages import RUN
+from .hopper_tiles import COALESCED, ROWS, acquire, new_ring, publish_tile, release, store_rows
 from .metadata import LOG2_E
 from .prefill import cap_scores
 
-_ROWS, _CONSUMERS = gl.constexpr(64), gl.constexpr(2)
-_COALESCED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_CONSUMERS = gl.constexpr(2)
 _kernel: Callable[..., Any] = gluon.jit(do_not_specialize=["jobs"])
-
-
-@function
-def _new_ring(
-    TYPE: gl.constexpr,
-    STAGES: gl.constexpr,
-    ROWS: gl.constexpr,
-    SIZE: gl.constexpr,
-    WRITERS: gl.constexpr,
-    READERS: gl.constexpr,
-) -> "tl.tuple":
-    """Allocates a ring buffer. `WRITERS` arrivals mark a stage as full, and `READERS` mark it as empty."""
-    buffers = gl.allocate_shared_memory(TYPE, [STAGES, ROWS, SIZE], gl.NVMMASharedLayout(128, 16, 2))
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=WRITERS)
-        mbarrier.init(empty.index(stage), count=READERS)
-    return buffers, full, empty
-
-
-@function
-def _publish(ring: "tl.tuple", number: gl.tensor, block: gl.tensor, mask: gl.tensor) -> None:
-    """Makes `block` the ring's item `number`. It is either pointers to copy from, or values to convert."""
-    buffers, full, empty = ring
-    stage = number % buffers.shape[0]
-    mbarrier.wait(empty.index(stage), number // buffers.shape[0] & 1 ^ 1)
-    buffer = buffers.index(stage)
-    if block.dtype.is_ptr():
-        async_load(buffer.reshape(block.shape), block, mask)
-        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
-    else:
-        buffer.store(gl.reshape(block.to(buffer.dtype), buffer.shape))
-        hopper.fence_async_shared()
-        mbarrier.arrive(full.index(stage))
-
-
-@function
-def _acquire(ring: "tl.tuple", number: gl.tensor) -> gl.shared_memory_descriptor:
-    """Waits for the ring's item `number`, and returns its buffer."""
-    buffers, full, _ = ring
-    stage = number % buffers.shape[0]
-    mbarrier.wait(full.index(stage), number // buffers.shape[0] & 1)
-    hopper.fence_async_shared()  # WGMMA reads what `cp.async` wrote
-    return buffers.index(stage)
-
-
-@function
-def _release(ring: "tl.tuple", number: gl.tensor) -> None:
-    """Tells the producer that this consumer has read the ring's item `number`."""
-    buffers, _, empty = ring
-    mbarrier.arrive(empty.index(number % buffers.shape[0]))
 
 
 @function
@@ -114,40 +62,15 @@ def _produce(
     SHAPE: gl.constexpr,
 ) -> None:
     """The producer's loop. It runs ahead into the next job while the consumers finish the current one."""
-    query_ring, key_ring, value_ring = rings
-    KEYS: gl.constexpr = key_ring[0].shape[1]
-    FP8: gl.constexpr = kv_ptr.dtype.element_ty.is_fp8()
-    # Neighbouring lanes cover 64 features, which is one row of the buffers' swizzle.
-    VECTOR: gl.constexpr = 16 if FP8 else 8
-    layout: gl.constexpr = gl.BlockedLayout(
-        [1, 1, VECTOR], [1, VECTOR // 2, 64 // VECTOR], [4, 1, 1], [2, 1, 0]
-    )
-    num_blocks, num_queries = 0, 0
+    KEYS: gl.constexpr = rings[1][0].shape[1]
+    published = 0, 0
     for wave in range(gl.cdiv(work[1], gl.num_programs(0))):
         kv_head, first, row, start, count, origin, end, blocks = _job(
             work, last_visible_ptr, wave, KEYS, SHAPE
         )
-        head_ptr, pages_ptr = kv_ptr + kv_head * SHAPE.head_stride, table_ptr + row * table_stride
-        oldest = 0 if SHAPE.window is None else start + 1 - SHAPE.window
-        pages = page_numbers(pages_ptr, origin, end, KEYS // RUN, SHAPE, layout)
-        tl.extra.cuda.gdc_wait()
-        for part in range(gl.where(blocks > 0, _CONSUMERS, 0)):
-            rows = part * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, _COALESCED))[:, None]
-            features = gl.arange(0, SHAPE.padded_size, gl.SliceLayout(0, _COALESCED))[None, :]
-            offsets = rows // SHAPE.group * SHAPE.token_stride + rows % SHAPE.group * SHAPE.query_stride
-            queries = qkv_ptr + first * SHAPE.token_stride + kv_head * SHAPE.group * SHAPE.query_stride
-            queries += offsets + features
-            exists = (rows < count * SHAPE.group) & (features < SHAPE.head_size)
-            _publish(query_ring, num_queries, gl.load(queries, exists, other=0.0) if FP8 else queries, exists)
-            num_queries += 1
-        for block in range(blocks):
-            keys, values, mask = block_pointers(head_ptr, pages, origin + block * KEYS, oldest, end, SHAPE)
-            if FP8:
-                keys, values = gl.load(keys, mask, other=0.0), gl.load(values, mask, other=0.0)
-            pages = page_numbers(pages_ptr, origin + (block + 1) * KEYS, end, KEYS // RUN, SHAPE, layout)
-            _publish(key_ring, num_blocks, keys, mask)
-            _publish(value_ring, num_blocks, values, mask)
-            num_blocks += 1
+        pointers = qkv_ptr, kv_ptr, table_ptr + row * table_stride
+        tile = kv_head, first, start, count, origin, end, blocks
+        published = publish_tile(rings, published, pointers, tile, SHAPE, _CONSUMERS)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -186,23 +109,6 @@ def _scale_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @function
-def _store(
-    result: gl.tensor, targets: gl.tensor, exists: gl.tensor, FIRST: gl.constexpr, SHAPE: gl.constexpr
-) -> None:
-    """Stores the features from `FIRST` on. It takes 64 at a time, so that it needs little shared memory."""
-    WIDTH: gl.constexpr = result.shape[1]
-    if WIDTH > 64:
-        low, high = gl.split(gl.permute(gl.reshape(result, [_ROWS, 2, WIDTH // 2]), (0, 2, 1)))
-        _store(low, targets, exists, FIRST, SHAPE)
-        _store(high, targets, exists, FIRST + WIDTH // 2, SHAPE)
-    else:
-        features = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, _COALESCED))[None, :]
-        gl.store(
-            targets + features, gl.convert_layout(result, _COALESCED), exists & (features < SHAPE.head_size)
-        )
-
-
-@function
 def _consume(
     rings: "tl.tuple",
     work: "tl.tuple",
@@ -227,14 +133,14 @@ def _consume(
     out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
     operand: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, score_layout)
-    zeros = gl.zeros([_ROWS, KEYS], gl.float32, score_layout)
+    zeros = gl.zeros([ROWS, KEYS], gl.float32, score_layout)
     num_blocks, own_queries, passes = 0, part, 0
     if PINGPONG:
         mbarrier.arrive(turns.index(0), pred=part == 0)
     for wave in range(gl.cdiv(work[1], gl.num_programs(0))):
         kv_head, first, _, start, count, origin, _, blocks = _job(work, last_visible_ptr, wave, KEYS, SHAPE)
         if blocks > 0:
-            members = part * _ROWS + gl.arange(0, _ROWS, by_row)
+            members = part * ROWS + gl.arange(0, ROWS, by_row)
             scale = SHAPE.scale if kv_scales_ptr is None else SHAPE.scale * gl.load(kv_scales_ptr + kv_head)
             value_scale = 1.0 if kv_scales_ptr is None else gl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head)
             if sinks_ptr is not None:
@@ -244,52 +150,52 @@ def _consume(
             if last_visible_ptr is not None:
                 last_visible = gl.load(last_visible_ptr + first + gl.minimum(positions - start, count - 1))
             tile = start, count, positions, last_visible, scale
-            row_sum = gl.zeros([_ROWS], gl.float32, by_row)
+            row_sum = gl.zeros([ROWS], gl.float32, by_row)
             row_max = row_sum - 1e30  # finite, since a window may hide a whole block from a row
-            queries, keys = _acquire(query_ring, own_queries), _acquire(key_ring, num_blocks)
+            queries, keys = acquire(query_ring, own_queries), acquire(key_ring, num_blocks)
             product = hopper.warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, (product,))
-            _release(key_ring, num_blocks)
+            release(key_ring, num_blocks)
             weights, alpha, row_max, row_sum = _softmax(scores, row_max, row_sum, origin, tile, SHAPE)
             probs = gl.convert_layout(weights.to(queries.dtype), operand, True)
-            acc = gl.zeros([_ROWS, SIZE], gl.float32, out_layout)
+            acc = gl.zeros([ROWS, SIZE], gl.float32, out_layout)
             for block in range(1, blocks):
-                transposed = _acquire(key_ring, num_blocks + 1).permute((1, 0))
+                transposed = acquire(key_ring, num_blocks + 1).permute((1, 0))
                 if PINGPONG:
                     mbarrier.wait(turns.index(part), passes & 1)
                     passes += 1
                 next_scores = hopper.warpgroup_mma(queries, transposed, zeros, use_acc=False, is_async=True)
                 acc = _scale_rows(acc, alpha)
-                next_acc = hopper.warpgroup_mma(probs, _acquire(value_ring, num_blocks), acc, is_async=True)
+                next_acc = hopper.warpgroup_mma(probs, acquire(value_ring, num_blocks), acc, is_async=True)
                 if PINGPONG:
                     mbarrier.arrive(turns.index(1 - part))
                 scores = hopper.warpgroup_mma_wait(1, (next_scores,))
-                _release(key_ring, num_blocks + 1)
+                release(key_ring, num_blocks + 1)
                 first_key = origin + block * KEYS
                 weights, alpha, row_max, row_sum = _softmax(scores, row_max, row_sum, first_key, tile, SHAPE)
                 # The compilers would move the wait for `next_acc` before the softmax. The opaque copy and the
-                # loop inside `_acquire`, which returns at once, keep the two in this order.
+                # loop inside `acquire`, which returns at once, keep the two in this order.
                 row_sum = gl.inline_asm_elementwise(
                     "mov.f32 $0, $1;", "=f,f", [row_sum], gl.float32, False, 1
                 )
-                _acquire(value_ring, num_blocks)
+                acquire(value_ring, num_blocks)
                 acc, probs = hopper.warpgroup_mma_wait(0, (next_acc, probs))
-                _release(value_ring, num_blocks)
+                release(value_ring, num_blocks)
                 probs = gl.convert_layout(weights.to(queries.dtype), operand, True)
                 num_blocks += 1
             acc = _scale_rows(acc, alpha)
-            last_acc = hopper.warpgroup_mma(probs, _acquire(value_ring, num_blocks), acc, is_async=True)
-            _release(query_ring, own_queries)
+            last_acc = hopper.warpgroup_mma(probs, acquire(value_ring, num_blocks), acc, is_async=True)
+            release(query_ring, own_queries)
             if sinks_ptr is not None:  # if this overflows, the result is 0, as it should be
                 row_sum += gl.exp2(sinks - row_max)
             acc, probs = hopper.warpgroup_mma_wait(0, (last_acc, probs))
-            _release(value_ring, num_blocks)
+            release(value_ring, num_blocks)
             num_blocks, own_queries = num_blocks + 1, own_queries + _CONSUMERS
-            rows = part * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, _COALESCED))[:, None]
+            rows = part * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
             targets = out_ptr + (first * HEADS + kv_head * SHAPE.group) * SHAPE.head_size
             targets += (rows // SHAPE.group * HEADS + rows % SHAPE.group) * SHAPE.head_size
             result = _scale_rows(acc, value_scale / row_sum).to(out_ptr.dtype.element_ty)
-            _store(result, targets, rows < count * SHAPE.group, 0, SHAPE)
+            store_rows(result, targets, rows < count * SHAPE.group, 0, SHAPE)
 
 
 @_kernel
@@ -321,9 +227,9 @@ def _hopper_prefill_attention(
     REGISTERS: gl.constexpr = 208 if FP8 else 224  # of each consumer
     tl.extra.cuda.gdc_launch_dependents()
     rings = (
-        _new_ring(TYPE, QUERY_STAGES * _CONSUMERS, _ROWS, SHAPE.padded_size, WRITERS, 1),
-        _new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
-        _new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
+        new_ring(TYPE, QUERY_STAGES * _CONSUMERS, ROWS, SHAPE.padded_size, WRITERS, 1),
+        new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
+        new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
     )
     turns = gl.allocate_shared_memory(gl.int64, [_CONSUMERS, 1], mbarrier.MBarrierLayout())
     for part in gl.static_range(_CONSUMERS):

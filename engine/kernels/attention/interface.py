@@ -21,6 +21,9 @@ from torch import Tensor
 Ints = NDArray[np.int32]
 TableShape = tuple[int, ...]
 
+# The scratch memory in which a GPU's decode attention keeps the results of KV splits, in deterministic mode.
+PARTIAL_SOFTMAX_BYTES = 128 * 2**20
+
 
 @dataclass(frozen=True)
 class Sequences:

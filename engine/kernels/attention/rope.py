@@ -135,13 +135,23 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None, shape: LayerShape
+    qkv: Tensor,
+    kv: Tensor,
+    batch: ForwardBatch,
+    rope: Rope,
+    kv_scales: Tensor | None,
+    shape: LayerShape,
+    is_invariant: bool = False,
 ) -> None:
-    """Implements `MhaBackend.rope_and_store`."""
+    """Implements `MhaBackend.rope_and_store`.
+
+    With `is_invariant`, all steps run one variant of the kernel, and the compiler fuses no multiply-add.
+    """
     pages = as_storage_type(kv)
     tables = batch.positions, batch.cos_sin_rows, batch.rows, batch.page_table, batch.page_table.stride(0)
     _rope_and_store[(qkv.shape[0], -(-(shape.group + 2) * shape.kv_heads // _HEADS_PER_PROGRAM))](
         *(qkv, pages, kv_scales, *tables, *rope, shape, rope.cos_sin.shape[1]),
-        *(batch.sequences.max_decode_len > 1, _HEADS_PER_PROGRAM),
+        *(is_invariant or batch.sequences.max_decode_len > 1, _HEADS_PER_PROGRAM),
+        enable_fp_fusion=not is_invariant,
         **pdl_options(qkv.device),
     )

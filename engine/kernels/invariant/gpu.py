@@ -4,6 +4,7 @@ The norms, the activations and the quantisation of activations are inherited. Ea
 one token, or one block of a token's features, and is compiled without knowing the number of tokens.
 """
 
+from functools import partial
 from weakref import WeakSet
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .. import lora
 from ..activation_quant import InputQuantiser
+from ..attention.interface import MhaBackend, MhaHeadShape
 from ..gemm.dispatch import HAS_GLUON_GEMM, hopper_supports
 from ..interface import (
     AdapterWork,
@@ -22,6 +24,9 @@ from ..interface import (
     PackedMatrix,
     ScaledMatrix,
 )
+from ..invariant_attention.backend import InvariantMhaBackend
+from ..invariant_attention.mla_backend import InvariantMlaBackend, InvariantSparseMlaBackend
+from ..mla.interface import MlaBackend, MlaHeadShape, SparseMlaBackend
 from ..triton_backend import TritonKernels
 from .gpu_linear import (
     InvariantGeneralLinear,
@@ -85,3 +90,12 @@ class InvariantTritonKernels(TritonKernels):
             return None
         self._unsplit_linears.add(linear)
         return linear
+
+    def _create_mha(self, spec: MhaHeadShape) -> MhaBackend:
+        return InvariantMhaBackend(self, self._tuned, spec)
+
+    def mla(self, shape: MlaHeadShape) -> MlaBackend:
+        return self.attention.get(shape, partial(InvariantMlaBackend, self, self._tuned))
+
+    def sparse_mla(self, shape: MlaHeadShape) -> SparseMlaBackend:
+        return self.attention.get(shape, partial(InvariantSparseMlaBackend, self, self._tuned))

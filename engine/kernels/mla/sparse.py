@@ -237,10 +237,12 @@ class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
         cache = as_storage_type(cache)
         entry_size = self._shape.entry_size(queries.itemsize // cache.itemsize)
         table, config = (batch.page_table, batch.page_table.stride(0)), self._scoring
+        fuses = not self._kernels.is_batch_invariant  # a fused multiply-add could follow a token's place
         _index_rope_and_store[(num_tokens,)](
             *(queries, key, cache, batch.positions, batch.cos_sin_rows, batch.rows, *table, *rope),
             *(rope.cos_sin.shape[1], heads, head_size),
             *(queries.stride(0), key.stride(0), page_size, cache.stride(0)),
+            enable_fp_fusion=fuses,
             **pdl_options(device),
         )
         scores = self._empty_scores(batch, page_size)
@@ -253,6 +255,7 @@ class TritonSparseMlaBackend(TritonMlaBackend, SparseMlaBackend):
                 *(queries[own], weights[own], cache, scores, scores.stride(0), *places, count, self._top_k),
                 *(heads, head_size, queries.stride(0), weights.stride(0), page_size, cache.stride(0)),
                 *(config.block_rows // heads, config.block_keys),
+                enable_fp_fusion=fuses,
                 **config.launch_options(device),
             )
             _select_top_k[(count,)](

@@ -127,10 +127,12 @@ def store_and_absorb(
     tables: list[Tensor],
     tiling: Tiling,
     num_sms: int,
+    is_invariant: bool = False,
 ) -> Tensor:
     """Stores all of the step's tokens, and returns absorbed queries, in the rows of the `latent_tokens`.
 
-    With an FP8 cache, a bfloat16 model gets them in float16, to which one instruction converts FP8.
+    With an FP8 cache, a bfloat16 model gets them in float16, to which one instruction converts FP8. With
+    `is_invariant` the compiler fuses no multiply-add, so every variant of the kernel rounds alike.
     """
     (tokens, _, schedule), heads, rank = tables, shape.num_heads, shape.kv_lora_rank
     dtype = torch.float16 if cache.itemsize == 1 and queries.itemsize == 2 else queries.dtype
@@ -145,6 +147,7 @@ def store_and_absorb(
         *(tiling.block_m, tiling.block_n, max(16, power_of_two(shape.nope_size))),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        enable_fp_fusion=not is_invariant,
         **pdl_options(cache.device),
     )
     return absorbed

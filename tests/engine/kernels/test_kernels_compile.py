@@ -21,6 +21,8 @@ NOT_ON_AMPERE = {"_gemv", "_router_gemv", "_gate_up_gemv", "_down_gemv", "_mla_l
 # On Hopper, the script reaches the Gluon kernels that replace these.
 NOT_ON_HOPPER = {
     "_delta_net_recur",
+    "_invariant_attention",
+    "_invariant_mla",
     "_mla_expanded_attention",
     "_mla_latent_attention",
     "_packed_gemm",

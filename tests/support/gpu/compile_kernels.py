@@ -54,6 +54,7 @@ def main():
         Routing,
         ScaledMatrix,
     )
+    from twostroke.engine.kernels.invariant.gpu import InvariantTritonKernels
     from twostroke.engine.kernels.invariant.gpu_log_softmax import log_softmax
     from twostroke.engine.kernels.mla.interface import (
         IndexerRope,
@@ -205,6 +206,14 @@ def main():
     inputs, weights = floats(4, 16_480).split([10_240, 6144, 48, 48], 1), torch.zeros(4, 16)
     state, batch = torch.zeros(4, 16, 1024), verification(backend)
     backend.attend(DeltaNetInputs(*inputs), DeltaNetWeights(*weights, 1e-6), state, batch)
+
+    kernels = InvariantTritonKernels(GPU, torch.bfloat16)
+    mha = kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
+    mla = kernels.mla(MlaHeadShape(16, 512, 64, 128, 128, 0.1))
+    batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
+    mha.attend(floats(51, 48, 128), floats(4, 8, 2, 16, 128), batch, None, None)
+    rope, kv_up = MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True), MlaWeights(floats(4096, 512))
+    mla.attend(floats(51, 3072), floats(51, 576), floats(4, 9, 16, 576)[:, 1], batch, rope, kv_up)
 
 
 main()
