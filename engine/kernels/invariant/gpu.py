@@ -48,10 +48,10 @@ class InvariantTritonKernels(TritonKernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._unsplit_linears: WeakSet[InvariantHopperLinear] = WeakSet()
+        self._gluon_linears: WeakSet[InvariantHopperLinear] = WeakSet()
 
     def warmup_lengths(self, max_tokens: int) -> list[int]:
-        sizes = (*warmup_rows(self._unsplit_linears, max_tokens + 1), *_GENERAL_ROWS)
+        sizes = (*warmup_rows(self._gluon_linears, max_tokens + 1), *_GENERAL_ROWS)
         lengths = {rows - 1 for rows in sizes if 2 < rows <= max_tokens}  # a step has a decode token too
         return sorted(lengths.union(super().warmup_lengths(max_tokens)))
 
@@ -88,7 +88,7 @@ class InvariantTritonKernels(TritonKernels):
         linear = InvariantHopperLinear(self, weights, inputs, dtype)
         if not (self._tuned and HAS_GLUON_GEMM and linear.tiling(1)):
             return None
-        self._unsplit_linears.add(linear)
+        self._gluon_linears.add(linear)
         return linear
 
     def _create_mha(self, spec: MhaHeadShape) -> MhaBackend:
