@@ -2,6 +2,7 @@
 
 Each case of `request_cost_cases.py` is sent at a tenth of its size and then at full size, to a cluster with a
 tiny model on the CPU. The exit status is 1 if any case misses a target. docs/benchmarks.md has the method.
+The cases of `request_cost_image_cases.py` follow, with a model that takes images.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from .request_cost_cases import CASES, CONTEXT_LENGTH, VOCAB_SIZE, Case, Traffic, post
+from .request_cost_image_cases import IMAGE_CASES, IMAGE_TOKENS, image_model_files
 from .servers import SPLIT, TWOSTROKE, serving
 
 MB = 10**6
@@ -47,12 +49,13 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, takes_images: bool) -> None:
     """Writes a one-layer model for `--load-format dummy`, with a byte-level BPE tokenizer.
 
     As in real vocabularies, the longest token is a run of 256 spaces.
     """
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|start|>", "<|end|>"]
+    special_tokens = ["<|start|>", "<|end|>", *(IMAGE_TOKENS if takes_images else ())]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *special_tokens]
     letters = string.ascii_lowercase
     merges = [("Ġ" * 2**power,) * 2 for power in range(8)]
     merges += itertools.product("Ġ" + letters, letters)
@@ -62,7 +65,7 @@ def write_model(folder: Path) -> None:
     tokenizer = Tokenizer(models.BPE(vocab, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer.add_special_tokens(special_tokens)
     tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -86,7 +89,9 @@ def write_model(folder: Path) -> None:
         "dtype": "float32",
         "transformers_version": "5.17.0",
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    files = image_model_files(config, vocab) if takes_images else {"config.json": json.dumps(config)}
+    for name, text in files.items():
+        (folder / name).write_text(text)
 
 
 class Cluster(contextlib.ExitStack):
@@ -267,10 +272,6 @@ def table_row(case: Case, tenth: Measurement, full: Measurement, missed: list[st
 
 def run(cases: list[Case], model: Path, is_mini_lb: bool, cap_bytes: int) -> int:
     """Prints a row for each case, and returns how many cases missed a target."""
-    print(
-        "| Case | Status | MB sent + received | Largest growth, MB | CPU s | CPU ratio | Pause, s | Result |"
-    )
-    print("|---" * 8 + "|", flush=True)
     failures, waiting = 0, cases[::-1]
     while waiting:
         with Cluster(model, is_mini_lb) as cluster:
@@ -299,16 +300,23 @@ def main() -> None:
         "--memory-cap-mb", type=int, default=2500, help="kill the cluster if a process grows by more"
     )
     args = parser.parse_args()
+    known = [*CASES, *IMAGE_CASES]
     for pattern in args.cases:
-        if not fnmatch.filter((case.name for case in CASES), pattern):
+        if not fnmatch.filter((case.name for case in known), pattern):
             parser.error(f"no case is named {pattern!r}; --list prints the names")
-    cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, each) for each in args.cases)]
+    cases = [case for case in known if any(fnmatch.fnmatch(case.name, each) for each in args.cases)]
     if args.list:
         print("\n".join(case.name for case in cases))
         return
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
-        failures = run(cases, Path(folder), args.mini_lb, args.memory_cap_mb * MB)
+    print(
+        "| Case | Status | MB sent + received | Largest growth, MB | CPU s | CPU ratio | Pause, s | Result |"
+    )
+    print("|---" * 8 + "|", flush=True)
+    failures = 0
+    for takes_images, group in itertools.groupby(cases, IMAGE_CASES.__contains__):
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(Path(folder), takes_images)
+            failures += run(list(group), Path(folder), args.mini_lb, args.memory_cap_mb * MB)
     print(f"\n{len(cases) - failures} of {len(cases)} cases met every target.")
     sys.exit(1 if failures else 0)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 CONTEXT_LENGTH = 32_768
@@ -75,6 +75,13 @@ class Case:
     path: str = ""
     make_body: Callable[[Size], Body] | None = None
 
+    @classmethod
+    def of_json(cls, name: str, path: str, make_body: Callable[[Size], Body], **more: Any) -> Self:
+        def make_sender(size: Size) -> Sender:
+            return partial(post, path=path, body=_json(make_body(size)))
+
+        return cls(name, make_sender, path=path, make_body=make_body, **more)
+
     def prepare(self, scale: float) -> Sender:
         """Builds the request beforehand, so that building it is not measured."""
         return self.make_sender(lambda full: max(1, int(full * scale)))
@@ -97,11 +104,7 @@ def _json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
-def _case(name: str, path: str, make_body: Callable[[Size], Body], **more: Any) -> Case:
-    def make_sender(size: Size) -> Sender:
-        return partial(post, path=path, body=_json(make_body(size)))
-
-    return Case(name, make_sender, path=path, make_body=make_body, **more)
+_case = Case.of_json
 
 
 def _refusable(name: str, path: str, make_body: Callable[[Size], Body]) -> Case:

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from ..process.signals import allow_many_connections
 from .client import run_bench
-from .goodput import Run, ServerResult, SweepResult
+from .goodput import Run, ServerResult, SweepResult, describe_workload
 from .outputs import check_outputs, write_json
 from .results import SLO_ATTAINMENT_TARGET, BenchResult
 from .settings import BenchSettings
@@ -47,7 +47,7 @@ def run_command(settings: BenchSettings) -> None:
 
 def print_table(result: BenchResult) -> None:
     load = f"{result.rate:g} requests/s" if result.rate else f"concurrency {result.concurrency}"
-    print(f"{result.model} at {result.url}: {load}, {result.input_len} tokens in, {result.output_len} out")
+    print(f"{result.model} at {result.url}: {load}, {describe_workload(result)}")
     times = Table("ms", "mean", "p50", "p90", "p99", "max", box=box.SIMPLE_HEAD)
     for column in times.columns[1:]:
         column.justify = "right"
@@ -122,7 +122,7 @@ def print_sweep(result: SweepResult) -> None:
             )
         goodput.add_row(server.name, *map(str, server.goodput))
     console = Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
-    print(f"{result.input_len} tokens in, {result.output_len} out")
+    print(describe_workload(result))
     console.print(runs)
     print(
         f"Goodput, in requests/s: the highest rate at which {SLO_ATTAINMENT_TARGET:.0%} of requests "

@@ -74,6 +74,7 @@ class SweepResult(Struct, kw_only=True):
     version: int = VERSION
     input_len: str
     output_len: str
+    images: str | None = None  # as in `BenchResult`
     seed: int
     duration_s: float
     first_token_limit_ms: float
@@ -110,3 +111,8 @@ def _goodput(runs: Sequence[Run], limit: int) -> Goodput:
         missed.rate if missed else None,
         missed is not None and missed.verdicts[limit].is_inconclusive,
     )
+
+
+def describe_workload(result: BenchResult | SweepResult) -> str:
+    images = f", images: {result.images}" if result.images else ""
+    return f"{result.input_len} tokens in, {result.output_len} out{images}"

@@ -7,7 +7,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from .goodput import SweepResult
+from .goodput import SweepResult, describe_workload
 from .results import SLO_ATTAINMENT_TARGET, RequestResult, percentile
 
 LIMIT_COLOUR = "#b2182b"
@@ -23,7 +23,7 @@ def use_decimal_ticks(axis: Axis, steps: tuple[float, ...] = (1,)) -> None:
 
 def write_plot(path: str, result: SweepResult) -> None:
     figure = Figure(figsize=(14, 4.8), layout="constrained")
-    figure.suptitle(f"{result.input_len} tokens in, {result.output_len} out")
+    figure.suptitle(describe_workload(result))
     ttft, itl, goodput = figure.subplots(1, 3)
     ttft.set_title(f"p{100 * SLO_ATTAINMENT_TARGET:g} TTFT")
     _draw_latency(ttft, result, lambda each: each.first_token_ms or 0, [result.first_token_limit_ms])

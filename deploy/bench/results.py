@@ -66,7 +66,7 @@ class RequestResult(Struct, frozen=True):
         return self.first_token_ms <= ttft_limit_ms and (self.gap_p99_ms or 0) <= itl_limit_ms
 
 
-class BenchResult(Struct, frozen=True):
+class BenchResult(Struct, frozen=True, kw_only=True):
     """The result of one run.
 
     `good_share` is the SLO attainment: the share of all requests that met both SLOs. The other figures omit
@@ -79,6 +79,7 @@ class BenchResult(Struct, frozen=True):
     concurrency: int | None
     input_len: str
     output_len: str
+    images: str | None = None  # those of each request, as in "2 of 1024x768"
     seed: int
     duration_s: float
     completed: int
@@ -122,6 +123,7 @@ def summarise(settings: BenchSettings, model: str, traces: Sequence[Trace]) -> B
         concurrency=None if settings.rate else settings.concurrency or 1,
         input_len=str(settings.input_len),
         output_len=str(settings.output_len),
+        images=settings.images,
         seed=settings.seed,
         duration_s=duration_s,
         completed=len(completed),

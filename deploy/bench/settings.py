@@ -9,6 +9,7 @@ from ...common.errors import SetupError
 
 MAX_TOKENS = 2**24
 MAX_RUN_REQUESTS = 10**6  # A sweep holds all the prompts of one run in memory.
+MAX_IMAGE_SIDE = 8192
 MIN_RATE = 0.001
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -32,6 +33,27 @@ class Lengths:
 
     def __str__(self) -> str:
         return str(self.shortest) if self.shortest == self.longest else f"{self.shortest}-{self.longest}"
+
+
+@dataclass(frozen=True)
+class ImageSize:
+    """The size of the images that the benchmark sends, in pixels."""
+
+    width: int
+    height: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads `WIDTHxHEIGHT`, or one number for a square."""
+        sides = text.lower().split("x")
+        if len(sides) <= 2 and all(
+            side.isascii() and side.isdigit() and 1 <= int(side) <= MAX_IMAGE_SIDE for side in sides
+        ):
+            return cls(int(sides[0]), int(sides[-1]))
+        raise ValueError(f"{text!r} is not a size such as 1280x720, with sides from 1 to {MAX_IMAGE_SIDE}")
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +128,15 @@ class BenchSettings(ClientSettings):
     )
     input_len: Lengths = Group.WORKLOAD.setting("The prompt length in tokens, or a range", Lengths(128, 128))
     output_len: Lengths = Group.WORKLOAD.setting("The output length in tokens, or a range", Lengths(64, 64))
+    num_images: int = Group.WORKLOAD.setting(
+        "Send this many different JPEG images before each prompt's text; needs --endpoint chat",
+        0,
+        low=0,
+        high=1024,
+    )
+    image_size: ImageSize = Group.WORKLOAD.setting(
+        "Each image's width and height in pixels", ImageSize(1024, 1024)
+    )
     disable_ignore_eos: bool = Group.WORKLOAD.setting(
         "Omit `ignore_eos`, for servers that reject it; outputs may then end early", False
     )
@@ -129,6 +160,10 @@ class BenchSettings(ClientSettings):
             raise SetupError("give --rate or --concurrency, not both")
         if self.endpoint == "chat" and self.prompt_format == "ids":
             raise SetupError("--endpoint chat takes no token ids; use --prompt-format text")
+        if self.num_images and self.endpoint != "chat":
+            raise SetupError("--num-images needs --endpoint chat")
+        if self.image_size != BenchSettings.image_size and not self.num_images:
+            raise SetupError("--image-size needs --num-images")
         if self.sweep_options.sweep:
             self._check_for_sweep()
 
@@ -153,6 +188,11 @@ class BenchSettings(ClientSettings):
     @property
     def api_url(self) -> str:
         return self.url.rstrip("/").removesuffix("/v1") + "/v1"
+
+    @property
+    def images(self) -> str | None:
+        """The images of each request in words, such as "2 of 1024x768", or None without any."""
+        return f"{self.num_images} of {self.image_size}" if self.num_images else None
 
     @property
     def sends_text(self) -> bool:

@@ -83,6 +83,7 @@ def empty_result(settings: BenchSettings) -> SweepResult:
     return SweepResult(
         input_len=str(settings.input_len),
         output_len=str(settings.output_len),
+        images=settings.images,
         seed=settings.seed,
         duration_s=settings.sweep_options.duration_s,
         first_token_limit_ms=settings.first_token_limit_ms,

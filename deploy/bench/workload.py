@@ -3,6 +3,8 @@
 `twostroke plan` draws its simulated arrivals here too, so that its predictions are comparable.
 """
 
+import base64
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...common.errors import SetupError
-from .settings import MAX_TOKENS, BenchSettings, Lengths
+from .settings import MAX_TOKENS, BenchSettings, ImageSize, Lengths
 
 Length = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 # These words are short and common, so most tokenizers encode each as one token.
@@ -24,6 +26,7 @@ time if will way about many then them write would like so these her long make th
 day could go come did number sound no most people my over know water than call first who may down side been
 now find any new work part take get place made live where after back little only round man year came show"""
 WORDS = tuple(_PROSE.split())
+_NOISE_PIXELS = 8  # the distance between an image's random colours
 
 
 class Arrival(Struct, frozen=True):
@@ -83,13 +86,26 @@ def plan_requests(
             # The length is drawn again, because all prompts of a short length may be taken.
             length = token_rng.randint(lengths.shortest, lengths.longest)
         seen.add(prompt)
-        body = _request_body(settings, model, prompt, arrival.output_length)
+        images = [_draw_image(settings.image_size, token_rng) for _ in range(settings.num_images)]
+        body = _request_body(settings, model, prompt, images, arrival.output_length)
         requests.append(PlannedRequest(msgspec.json.encode(body), arrival.timestamp / 1000))
     return requests[settings.num_requests :], requests[: settings.num_requests]
 
 
+def _draw_image(size: ImageSize, random: Random) -> str:
+    """Returns the data URL of a JPEG file of smooth noise, which takes about as many bytes as a photo."""
+    from PIL import Image
+
+    coarse = (1 + size.width // _NOISE_PIXELS, 1 + size.height // _NOISE_PIXELS)
+    image = Image.frombytes("RGB", coarse, random.randbytes(3 * coarse[0] * coarse[1]))
+    image.resize((size.width, size.height), Image.Resampling.BILINEAR).save(
+        file := io.BytesIO(), "JPEG", quality=85
+    )
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
 def _request_body(
-    settings: BenchSettings, model: str, prompt: tuple[Any, ...], max_tokens: int
+    settings: BenchSettings, model: str, prompt: tuple[Any, ...], images: list[str], max_tokens: int
 ) -> dict[str, Any]:
     body: dict[str, Any] = {
         "model": model,
@@ -101,7 +117,12 @@ def _request_body(
     if not settings.disable_ignore_eos:
         body["ignore_eos"] = True
     if settings.endpoint == "chat":
-        body["messages"] = [{"role": "user", "content": " ".join(prompt)}]
+        text = " ".join(prompt)
+        parts = [
+            *({"type": "image_url", "image_url": {"url": url}} for url in images),
+            {"type": "text", "text": text},
+        ]
+        body["messages"] = [{"role": "user", "content": parts if images else text}]
     else:
         body["prompt"] = " ".join(prompt) if settings.sends_text else prompt
     return body

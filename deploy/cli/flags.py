@@ -140,7 +140,8 @@ def argparse_options(declared: Field[Any]) -> dict[str, Any]:
     if kind is str:
         parse = _parse_host if declared.name.endswith("host") else _parse_text
         return {"type": _with_error_text(parse), "metavar": "TEXT"}
-    return {"type": _with_error_text(kind.parse), "metavar": "HOST:PORT" if kind is Address else "N[-N]"}
+    metavar = "HOST:PORT" if kind is Address else "WxH" if declared.name == "image_size" else "N[-N]"
+    return {"type": _with_error_text(kind.parse), "metavar": metavar}
 
 
 def _with_error_text(parse: Callable[[str], object]) -> Callable[[str], object]:

@@ -3,6 +3,7 @@
 import pytest
 
 from twostroke.benchmarks.request_cost_cases import CASES, FIXED_SIZE_FIELDS
+from twostroke.benchmarks.request_cost_image_cases import IMAGE_CASES
 from twostroke.router.workers.registration import MAX_JOIN_BYTES
 
 # The router reads at most `MAX_JOIN_BYTES` of these routes' bodies, whatever their fields are.
@@ -39,7 +40,7 @@ def body_schemas(shared_front):
 
 
 def test_every_field_of_every_route_has_a_case_or_a_fixed_size(body_schemas):
-    bodies = [case.make_body(lambda full: 1) for case in CASES if case.make_body]
+    bodies = [case.make_body(lambda full: 1) for case in (*CASES, *IMAGE_CASES) if case.make_body]
     sent = set().union(*map(fields_in_body, bodies))
     declared = {path: fields_in_schema(schema) for path, schema in body_schemas.items()}
     assert {"top_logprobs", "arguments"} <= declared["/v1/chat/completions"]

@@ -1,6 +1,7 @@
 """`twostroke bench` against a mock server with a known schedule."""
 
 import asyncio
+import base64
 import json
 import socket
 import statistics
@@ -13,9 +14,10 @@ from aiohttp import web
 from support.servers import processes
 from support.servers.mock_openai import MockOpenAi
 from twostroke.common.errors import SetupError
+from twostroke.common.images.decoding import read_size
 from twostroke.deploy.bench.client import run_bench
 from twostroke.deploy.bench.results import Trace, summarise
-from twostroke.deploy.bench.settings import BenchSettings, Lengths
+from twostroke.deploy.bench.settings import BenchSettings, ImageSize, Lengths
 from twostroke.deploy.bench.workload import plan_requests
 
 
@@ -251,3 +253,19 @@ def test_an_unreachable_server_gives_a_one_line_error():
     (line,) = run.stderr.splitlines()
     assert run.returncode == 1
     assert line.startswith("twostroke bench: error: cannot reach")
+
+
+def test_each_request_has_its_own_images_before_its_text():
+    settings = BenchSettings(
+        endpoint="chat", num_requests=3, num_images=2, image_size=ImageSize.parse("40x24")
+    )
+    warmup, measured = plan_requests(settings, "m")
+    contents = [json.loads(each.body)["messages"][0]["content"] for each in warmup + measured]
+    assert all([part["type"] for part in each] == ["image_url", "image_url", "text"] for each in contents)
+    files = {
+        base64.b64decode(part["image_url"]["url"].split(",")[1]) for each in contents for part in each[:2]
+    }
+    assert [read_size(file) for file in files] == [(40, 24)] * 8
+    assert plan_requests(settings, "m") == (warmup, measured)
+    with pytest.raises(SetupError, match="--endpoint chat"):
+        BenchSettings(num_images=1)
