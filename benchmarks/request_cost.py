@@ -33,6 +33,7 @@ from .servers import SPLIT, TWOSTROKE, serving
 MB = 10**6
 BASE_MEMORY_BYTES = 200 * MB
 MEMORY_PER_TRAFFIC_BYTE = 3
+MEMORY_PER_PIXEL = 12  # an image is held up to three times, at four bytes a pixel
 MAX_PAUSE_S = 0.25
 LINEARITY_SLACK = 2  # ten times the size may take twenty times the CPU time
 MIN_CPU_S = 0.1  # the kernel counts CPU time in ticks of 10 ms, so a smaller figure is mostly noise
@@ -158,6 +159,7 @@ class Cluster(contextlib.ExitStack):
 
 @dataclass
 class Measurement:
+    decoded_pixels: int = 0
     traffic: Traffic | None = None
     cpu_s: float = 0.0
     pause_s: float = 0.0
@@ -171,7 +173,11 @@ class Measurement:
 
     @property
     def allowed_bytes(self) -> int:
-        return BASE_MEMORY_BYTES + MEMORY_PER_TRAFFIC_BYTE * self.traffic_bytes
+        return (
+            BASE_MEMORY_BYTES
+            + MEMORY_PER_TRAFFIC_BYTE * self.traffic_bytes
+            + MEMORY_PER_PIXEL * self.decoded_pixels
+        )
 
 
 def watch_memory(cluster: Cluster, result: Measurement, cap_bytes: int, done: threading.Event) -> None:
@@ -211,7 +217,7 @@ def watch_stream(url: str, result: Measurement, begun: threading.Event, done: th
 
 
 def measure(cluster: Cluster, case: Case, scale: float, cap_bytes: int) -> Measurement:
-    send, result = case.prepare(scale), Measurement()
+    send, result = case.prepare(scale), Measurement(case.decoded_pixels)
     begun, done = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as threads:
         watchers = [

@@ -72,6 +72,7 @@ class Case:
     make_sender: Callable[[Size], Sender]
     statuses: frozenset[int] = SERVED
     is_attention_bound: bool = False  # the model's own work grows with the square of one sequence's length
+    decoded_pixels: int = 0  # the most pixels that the engine decodes at one time
     path: str = ""
     make_body: Callable[[Size], Body] | None = None
 

@@ -19,6 +19,8 @@ from .request_cost_cases import CHAT, GENERATE, MESSAGES, RESPONSES, SERVED_OR_R
 IMAGE_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
 _MAX_IMAGES = 256
 _MAX_PIXELS = 2**26
+_PHOTO_PIXELS = 12 * 10**6
+_DECODING_THREADS = 4
 _MAX_FILE_BYTES = 30 * 2**20
 _LARGE = 66 * 10**6  # bytes that fit in a body with images
 
@@ -41,15 +43,10 @@ def _photo() -> bytes:
 @functools.cache
 def _shared_photo() -> bytes:
     """Returns a sideways JPEG file of 12 megapixels that compresses as a photo does, to about 4 MB."""
-    side, exif = math.isqrt(12 * 10**6), Image.Exif()
+    side, exif = math.isqrt(_PHOTO_PIXELS), Image.Exif()
     exif[0x0112] = 6
     noise = Image.frombytes("RGB", (side // 4, side // 4), random.randbytes(3 * (side // 4) ** 2))
     return _file(noise.resize((side, side)), "JPEG", quality=80, exif=exif)
-
-
-def _blank(pixels: int, mode: str) -> bytes:
-    """Returns a small file that decodes to a large image."""
-    return _file(Image.new(mode, (math.isqrt(pixels),) * 2, random.getrandbits(24)))
 
 
 def _url(file: bytes) -> str:
@@ -60,6 +57,16 @@ def _chat(*urls: str, **fields: Any) -> Body:
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
     question = {"type": "text", "text": "\N{CAMERA}"}  # one such character widens a whole Python string
     return {"messages": [{"role": "user", "content": [*parts, question]}], "max_tokens": 1} | fields
+
+
+def _photos(size: Size) -> Body:
+    return _chat(*(_url(_photo()) for _ in range(size(10))))
+
+
+def _blanks(count: int, mode: str, size: Size) -> Body:
+    """Returns a chat with small files that decode to large images."""
+    side = math.isqrt(size(_MAX_PIXELS))
+    return _chat(*(_url(_file(Image.new(mode, (side, side), random.getrandbits(24)))) for _ in range(count)))
 
 
 def _messages(size: Size) -> Body:
@@ -102,18 +109,19 @@ def image_model_files(text_config: Body, vocab: dict[str, int]) -> dict[str, str
 
 IMAGE_CASES: Collection[Case] = [
     Case.of_json("image-count", CHAT, lambda size: _chat(*(_url(_dot()) for _ in range(size(_MAX_IMAGES))))),
-    Case.of_json("image-photos", CHAT, lambda size: _chat(*(_url(_photo()) for _ in range(size(10))))),
-    Case.of_json("image-photos-messages", MESSAGES, _messages),
-    Case.of_json("image-photos-responses", RESPONSES, _responses),
-    Case.of_json("image-batch", GENERATE, _batch),
-    Case.of_json("image-samples", CHAT, lambda size: _chat(_url(_photo()), n=size(128), max_tokens=2)),
     Case.of_json("image-file", CHAT, lambda size: _chat(_url(_dot().ljust(size(_MAX_FILE_BYTES), b"\0")))),
-    Case.of_json("image-pixels", CHAT, lambda size: _chat(_url(_blank(size(_MAX_PIXELS), "RGB")))),
-    Case.of_json("image-transparent", CHAT, lambda size: _chat(_url(_blank(size(_MAX_PIXELS), "RGBA")))),
-    Case.of_json(
-        "image-total-pixels",
-        CHAT,
-        lambda size: _chat(*(_url(_blank(size(_MAX_PIXELS), "RGB")) for _ in range(8))),
+    *(
+        Case.of_json(name, path, make_body, decoded_pixels=min(count, _DECODING_THREADS) * pixels)
+        for name, path, count, pixels, make_body in (
+            ("image-photos", CHAT, 10, _PHOTO_PIXELS, _photos),
+            ("image-photos-messages", MESSAGES, 10, _PHOTO_PIXELS, _messages),
+            ("image-photos-responses", RESPONSES, 10, _PHOTO_PIXELS, _responses),
+            ("image-batch", GENERATE, 1, _PHOTO_PIXELS, _batch),
+            ("image-samples", CHAT, 1, _PHOTO_PIXELS, lambda size: _chat(_url(_photo()), n=size(128))),
+            ("image-pixels", CHAT, 1, _MAX_PIXELS, functools.partial(_blanks, 1, "RGB")),
+            ("image-transparent", CHAT, 1, _MAX_PIXELS, functools.partial(_blanks, 1, "RGBA")),
+            ("image-total-pixels", CHAT, 8, _MAX_PIXELS, functools.partial(_blanks, 8, "RGB")),
+        )
     ),
     _refusable("image-too-many", lambda size: _chat(*["a"] * size(80_000))),
     _refusable(
@@ -126,8 +134,8 @@ IMAGE_CASES: Collection[Case] = [
     _refusable(
         "image-header", lambda size: _chat(_url(b"\xff\xd8\xff" + b"\xfe\x00\x02\xff" * size(7 * 10**6)))
     ),
-    _refusable("image-escapes", lambda size: _chat("data:;base64," + "%41" * size(_LARGE // 3))),
-    _refusable("image-line-breaks", lambda size: _chat("data:;base64," + "\n" * size(_LARGE // 2))),
+    _refusable("image-escapes", lambda size: _chat("data:;base64," + "%2B" * size(_LARGE // 3))),
+    _refusable("image-line-breaks", lambda size: _chat("data:;base64," + "AAAA\n" * size(_LARGE // 6))),
     _refusable("image-wide-text", lambda size: _chat("a" * size(_LARGE) + "\N{CAMERA}")),
     _refusable(
         "image-options",

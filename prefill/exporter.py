@@ -218,7 +218,8 @@ class Exporter:
             return f"the adapters differ: the digest is {ours} on prefill and {theirs} on decode"
         ours, theirs = export.prompt_hash, export.reserve.prompt_hash
         if ours != theirs:
-            return f"the prompts differ, or their salts: the hash is {ours} on prefill and {theirs} on decode"
+            cause = "the prompts differ, or their salts or images"
+            return f"{cause}: the hash is {ours} on prefill and {theirs} on decode"
         specs = self._scheduler.config.kv_specs
         if not is_valid_reservation(export.reserve, export.request.prompt_length, specs):
             return "the reservation does not end with the prompt, or lists pages outside a sliding window"

@@ -75,13 +75,7 @@ def decode_image(data: bytes) -> Image.Image:
         image.load()
         if image.mode.startswith("I"):
             image = _grey_in_8_bits(image)
-        alpha = None
-        if image.has_transparency_data:
-            image = image if image.mode in ("RGBA", "LA") else image.convert("RGBA")
-            alpha = image.getchannel("A")
-        image = _in_srgb(image, profile)
-        if alpha and alpha.getextrema() != (255, 255):
-            image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+        image = _in_srgb(_over_white(image) if image.has_transparency_data else image, profile)
         image = image if transpose is None else image.transpose(transpose)
         image.info = {}  # an image processor must not apply the orientation or the transparency again
         return image
@@ -147,6 +141,14 @@ def _grey_in_8_bits(image: Image.Image) -> Image.Image:
     if (transparent := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(values != transparent))
     return grey
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    is_grey = image.mode in ("1", "L", "LA")
+    image = image if image.mode in ("RGBA", "LA") else image.convert("LA" if is_grey else "RGBA")
+    background = Image.new("L" if is_grey else "RGB", image.size, "white")
+    background.paste(image, mask=image)
+    return background
 
 
 def _in_srgb(image: Image.Image, icc_profile: bytes | None) -> Image.Image:

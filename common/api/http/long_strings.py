@@ -5,11 +5,13 @@ bytes. A body with photos is mostly base64, which needs none of that. So each lo
 itself, and a number that no client can guess holds its place while the rest is parsed.
 """
 
+import contextlib
 import secrets
 
 import msgspec
 
 _STRIDE = 2**14  # a string of twice this length is always found
+_SLICE_BYTES = 2**20  # the decoder holds the GIL
 _BACKSLASH = ord("\\")
 
 _decode_string = msgspec.json.Decoder(str).decode
@@ -41,8 +43,22 @@ def _value_between(body: bytes, start: int, end: int) -> str | None:
     is_opening = body[start - 1] != _BACKSLASH and (first.isalpha() or first in b"/\\")
     if not is_opening or body[end + 1 : end + 64].lstrip()[:1] not in (b",", b"]", b"}"):
         return None
-    try:
-        text = _decode_string(memoryview(body)[start : end + 1])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
-    return text if text.isascii() else None
+    pieces, position = [], start + 1
+    while position < end:
+        piece, size = _decode_slice(
+            body[position : min(position + _SLICE_BYTES, end)], position + _SLICE_BYTES >= end
+        )
+        # Base64 has few escapes. A text that is mostly escapes would be slow to encode again.
+        if not (piece and piece.isascii()) or 2 * size > 3 * len(piece) + 16:
+            return None
+        pieces.append(piece)
+        position += size
+    return "".join(pieces)
+
+
+def _decode_slice(text: bytes, is_last: bool) -> tuple[str, int]:
+    """Decodes part of a JSON string, up to its last whole escape. Returns the text and the bytes used."""
+    for size in range(len(text), len(text) - (1 if is_last else len(r"\u0000")), -1):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            return _decode_string(b'"%b"' % text[:size]), size
+    return "", 0

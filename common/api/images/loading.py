@@ -10,7 +10,7 @@ import binascii
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from ...config.server import ServerSettings
 from ...images.decoding import ImageError, read_size
@@ -26,7 +26,8 @@ MAX_REQUEST_PIXELS = 2**29  # this is 44 photos of 12 megapixels
 _SCHEME = re.compile(r"\s{0,64}([a-zA-Z][a-zA-Z0-9+.-]{0,31}):")
 _MAX_DATA_URL_HEADER_CHARS = 1024
 _JPEG_IN_BASE64 = "/9j/"  # this begins like a path
-_SLICE_CHARS = 2**20  # the base64 decoder holds the GIL
+_SLICE_CHARS = 2**18  # the base64 decoder holds the GIL
+_URL_ESCAPES = {form % code: bytes([code]) for code in b"+/=\r\n" for form in (b"%%%02X", b"%%%02x")}
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
@@ -146,7 +147,8 @@ def _decode_base64(text: str, start: int) -> bytes:
             if (escape := text.find("%", end - 2, end)) >= 0:  # a slice must not end inside an escape
                 end = escape
             piece, start = text[start:end].encode("ascii"), end
-            piece = unquote_to_bytes(piece) if b"%" in piece else piece
+            for escaped, symbol in _URL_ESCAPES.items() if b"%" in piece else ():
+                piece = piece.replace(escaped, symbol)
             piece = rest + piece.translate(_URL_SAFE_TO_STANDARD, b" \t\r\n")
             if start >= len(text):
                 piece = piece.rstrip(b"=")

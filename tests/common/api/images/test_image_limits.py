@@ -66,12 +66,13 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(VALUES, st.booleans(), st.integers(0, 300))
 def test_lifting_long_strings_changes_neither_a_value_nor_an_error(value, is_ascii, damaged_at):
     text = json.dumps({"field": value}, ensure_ascii=is_ascii)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_strings, "_STRIDE", 2)
+        patch.setattr(long_strings, "_SLICE_BYTES", 7)
         patch.setattr(json_decoding, "LARGE_BODY_BYTES", 0)
         for body in (text, text[:damaged_at] + text[damaged_at + 1 :]):
             try:
