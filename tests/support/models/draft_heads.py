@@ -267,22 +267,26 @@ class Eagle3Reference:
         return self._linear("midlayer.self_attn.o_proj", attended.transpose(1, 2).flatten(2))
 
 
-def train_eagle3_head(target, folder, steps=150):
-    """Trains a head to predict the greedy tokens of a target with 3 layers, on that target's own samples."""
-    torch.manual_seed(0)
-    model, head = reference_model(target), Eagle3Reference(target, draft_vocab_size=300, spread=0.05)
-    prompts = torch.randint(256, (192, 12))
-    limits = {"min_new_tokens": 20, "max_new_tokens": 20}
-    tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **limits)
+def write_trained_pair(folder, steps=200):
+    """Saves a tiny target, and trains an EAGLE-3 head to predict its greedy tokens. Returns that head.
+
+    The target's embedding is large, so that its next token depends mostly on the last one. A head can learn
+    that in a few seconds, and the target's answers do not fall into short loops.
+    """
+    plain = write_model(folder / "plain", "mistral", spread=0.1, num_hidden_layers=3)
+    tensors, name = tensors_of(plain), "model.embed_tokens.weight"
+    target = write_checkpoint(plain, folder / "target", tensors | {name: 10 * tensors[name]})
+    head, generator = Eagle3Reference(target, draft_vocab_size=300, spread=0.05), torch.Generator()
+    tokens = torch.randint(VOCAB_SIZE, (256, 48), generator=generator.manual_seed(0))
     logits, *states = target_outputs(target, tokens)
-    states, labels = head.target_states(*states), logits.argmax(-1)
-    head.target_ids = labels.flatten().bincount(minlength=VOCAB_SIZE).topk(300).indices.sort().values
-    labels[~torch.isin(labels, head.target_ids)] = -100  # which `cross_entropy` skips
+    states, expected = head.target_states(*states), logits[..., head.target_ids].mul(4).softmax(-1)
     optimizer = torch.optim.Adam([tensor.requires_grad_() for tensor in head.tensors.values()], 0.01)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
     with torch.enable_grad():
-        for rows in torch.randint(len(tokens), (steps, 12)):
+        for rows in torch.randint(len(tokens), (steps, 8), generator=generator):
             _, drafted = head.forward(head.project(states[rows, :-1]), tokens[rows, 1:])
             optimizer.zero_grad()
-            functional.cross_entropy(drafted.flatten(0, 1), labels[rows, 1:].flatten()).backward()
+            (-expected[rows, 1:] * drafted[..., head.target_ids].log_softmax(-1)).sum(-1).mean().backward()
             optimizer.step()
-    return head.write_specforge(folder)
+            schedule.step()
+    return head.write_specforge(folder / "head")
