@@ -3,6 +3,7 @@
 The targets have few layers, experts and tokens, so that two copies load quickly.
 """
 
+import gc
 import json
 
 import pytest
@@ -39,20 +40,36 @@ class ReferenceKernels(TorchKernels):
         return TorchLinear(self, weight, bias)
 
 
-@pytest.mark.parametrize(("weight_format", "tolerance"), [("bf16", 0.05), ("fp8", 0.2)])
-@pytest.mark.parametrize("shape", TARGETS)
-def test_a_head_matches_the_reference_kernels(tmp_path, shape, weight_format, tolerance):
-    (tmp_path / "config.json").write_text(json.dumps(TARGETS[shape]))
-    model, tokens = Model(shape, weight_format), random_prompts(203)[0]
-    settings = model.engine_settings | model.write_draft_head(tmp_path / "head")
-    config = configure("cuda", model_path=str(tmp_path), **settings)
-    ours, expected = (
-        HeadOnRank(config, **context).draft_logits(tokens, (1, 100, 199, 200))
-        for context in ({}, {"kernels": ReferenceKernels()})
-    )
+def median_errors(logits, expected):
+    """Returns the median relative error of the prompt's rows, and that of the last three draft passes.
+
+    Rounding sends a few tokens to other experts, so the largest errors have no bound.
+    """
     known = expected[0].isfinite()
-    assert (ours.isfinite() == known).all()
-    errors = (ours - expected)[:, known].norm(dim=1) / expected[:, known].norm(dim=1)
-    print(f"{shape} {weight_format}: median error {errors.median():.4f}, last {errors[-3:].tolist()}")
-    # Rounding sends a few tokens to other experts, so the largest errors are not bounded.
-    assert errors.median() < tolerance and errors[-3:].median() < 2 * tolerance
+    assert (logits.isfinite() == known).all()
+    errors = (logits - expected)[:, known].norm(dim=1) / expected[:, known].norm(dim=1)
+    return float(errors.median()), float(errors[-3:].median())
+
+
+@pytest.mark.parametrize("shape", TARGETS)
+def test_a_head_matches_the_reference_kernels_in_bf16_and_fp8(tmp_path, shape):
+    """Two FP8 runs round different values, so each is compared with bf16 and not with the other."""
+    (tmp_path / "config.json").write_text(json.dumps(TARGETS[shape]))
+
+    def logits(weight_format, **context):
+        gc.collect()
+        model = Model(shape, weight_format)
+        settings = model.engine_settings | model.write_draft_head(tmp_path / "head")
+        rank = HeadOnRank(configure("cuda", model_path=str(tmp_path), **settings), **context)
+        return rank.draft_logits(random_prompts(203)[0], (1, 100, 199, 200))
+
+    expected = logits("bf16", kernels=ReferenceKernels())
+    prompt_error, chain_error = median_errors(logits("bf16"), expected)
+    assert prompt_error < 0.05 and chain_error < 0.1
+    ours, reference = (
+        median_errors(logits("fp8", **each), expected) for each in ({}, {"kernels": ReferenceKernels()})
+    )
+    print(
+        f"{shape}: errors of {prompt_error:.3f} in bf16 and {ours[0]:.3f} in FP8, whose reference has {reference[0]:.3f}"
+    )
+    assert ours[0] < 1.2 * reference[0] and ours[1] < 1.5 * reference[1]
