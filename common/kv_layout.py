@@ -169,12 +169,13 @@ class KvLayout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def divides_among(self, ranks: int) -> bool:
         """Whether every group's heads can be divided, or replicated, evenly over so many ranks."""
-        return all(shape.heads % ranks == 0 or ranks % shape.heads == 0 for shape in self.shapes)
+        return all(shape.heads % ranks == 0 or ranks % shape.heads == 0 for shape in self.all_shapes)
 
     def describe_heads(self) -> str:
         """Lists the distinct numbers of heads for an error, such as "2 KV heads and 16 state heads"."""
         counts = (f"{shape.heads} {'state' if shape.state_pages else 'KV'} heads" for shape in self.shapes)
-        return " and ".join(dict.fromkeys(counts))
+        of_head = [f"its draft head's {self.draft_head.heads} KV heads"] if self.draft_head else []
+        return " and ".join([*dict.fromkeys(counts), *of_head])
 
     def per_rank(self, ranks: int) -> "KvLayout":
         """Returns the layout on one of so many tensor-parallel ranks."""

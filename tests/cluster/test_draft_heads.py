@@ -14,7 +14,7 @@ from support.harness.real_pair import RealPair
 from support.models.draft_heads import MTP_FAMILIES, with_mtp_head, write_trained_pair
 from support.models.tiny_models import is_greedy_answer, random_prompts, reference_tokens
 from support.servers.clusters import CPU, SPLIT, Cluster, generate, greedy, info_of, wait_until_empty
-from support.servers.processes import open_request, start, stream_events, wait_until
+from support.servers.processes import open_request, start, status_of, stream_events, wait_until
 from twostroke.common.net.address import Address
 from twostroke.common.protocol.engine import Export, Import, Sampling, Submit
 
@@ -124,7 +124,7 @@ def test_acceptance_is_the_same_with_unequal_tp_and_from_storage(trained, expect
                 lambda: prefill.status().stats.hicache_storage_written_pages_total >= 6, what="the pages"
             )
             wait_until_empty(receiver)
-            assert receiver.post("/flush_cache", {})[0] == 200
+            assert status_of(f"{receiver.url}/flush_cache?timeout=60") == 200
             assert acceptance_of(stats, alone) == expected
             assert stats().prompt_tokens_computed_total == computed + sum(map(len, PROMPTS)) - 6 * 16
 
@@ -144,7 +144,7 @@ def test_seeded_answers_are_the_same_through_a_cluster_and_a_failover(tiny_model
     """At this temperature the seed decides most tokens, so even a random head's drafts are often accepted."""
     head, prompt = with_mtp_head(tiny_model(family), family, tmp_path), PROMPTS[1]
     sampling = {"temperature": 6.0, "sampling_seed": 7}
-    (answer,) = LocalEngine(head.target).generate([prompt], Sampling(150, 6.0, seed=7))
+    (answer,) = LocalEngine(head.target).generate([prompt], Sampling(100, 6.0, seed=7))
     with Cluster(head.path, *flags_of(head)[2:], prefill=("--tp-size", 2), router=SPLIT) as cluster:
         assert generate(cluster.router, prompt, 30, **sampling) == answer[:30]
         assert cluster.decode.metric("twostroke_spec_accepted_tokens_total") > 5

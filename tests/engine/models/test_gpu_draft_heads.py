@@ -69,7 +69,5 @@ def test_a_head_matches_the_reference_kernels_in_bf16_and_fp8(tmp_path, shape):
     ours, reference = (
         median_errors(logits("fp8", **each), expected) for each in ({}, {"kernels": ReferenceKernels()})
     )
-    print(
-        f"{shape}: errors of {prompt_error:.3f} in bf16 and {ours[0]:.3f} in FP8, whose reference has {reference[0]:.3f}"
-    )
+    print(f"{shape}: bf16 {prompt_error:.3f}, FP8 {ours[0]:.3f}, reference FP8 {reference[0]:.3f}")
     assert ours[0] < 1.2 * reference[0] and ours[1] < 1.5 * reference[1]
