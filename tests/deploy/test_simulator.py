@@ -18,9 +18,11 @@ from support.simulation.oracle import Violation
 from support.simulation.run import simulate
 from support.simulation.world import RunStats
 from twostroke.decode.importer import Importer
+from twostroke.deploy.simulator.model import PAGE_SIZE
 from twostroke.deploy.worker.build_handoff import Handoff
 from twostroke.engine import event_loop, intake
 from twostroke.engine.handoff_accounting import HandoffAccounting
+from twostroke.engine.kv_cache.allocator import KvAllocator
 from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
 from twostroke.engine.sampling.grammar import _Constraint
 from twostroke.engine.scheduler.batch import ScheduledBatch
@@ -34,16 +36,18 @@ from twostroke.transfer import receiver_states, sender_states
 RUNS = 200
 RUNS_WITH_STATE = 25
 RUNS_WITH_IMAGES = 25
+RUNS_WITH_DRAFT_HEAD = 25
 ROOT = Path(__file__).parents[2]
 
 
-def run_seed(seed, has_state=False, has_images=False):
+def run_seed(seed, has_state=False, has_images=False, has_draft_head=False):
     try:
-        return simulate(seed, None, has_state, has_images)
+        return simulate(seed, None, has_state, has_images, has_draft_head)
     except Exception as error:
         error.add_note(
             f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace{' --state' * has_state}"
             + " --images" * has_images
+            + " --draft-head" * has_draft_head
         )
         raise
 
@@ -81,6 +85,15 @@ def test_runs_with_a_recurrent_state_pass_every_check():
     for effect in ("retractions", "local prefills", "attempts that met NaN", "hand-offs failed"):
         assert total.effects[effect], effect
     assert total.effects["draft tokens accepted"] > RUNS_WITH_STATE
+
+
+def test_runs_with_a_draft_head_pass_every_check():
+    total = RunStats()
+    for seed in range(RUNS_WITH_DRAFT_HEAD):
+        total.add(run_seed(seed, has_state=seed % 3 == 1, has_images=seed % 5 == 2, has_draft_head=True))
+    assert total.requests["answered after a move"]
+    for effect in ("retractions", "local prefills", "attempts that met NaN", "hand-offs failed"):
+        assert total.effects[effect], effect
 
 
 def test_runs_with_images_pass_every_check():
@@ -337,6 +350,25 @@ def test_a_planted_bug_in_the_recurrent_state_is_caught(monkeypatch, plant):
     with pytest.raises(Violation, match=r"wrong (token|pages|logprobs|embedding)"):
         for seed in range(RUNS_WITH_STATE):
             simulate(seed, has_state=True)
+
+
+def a_pages_name_lacks_the_next_token(patch):
+    patch.setattr("twostroke.engine.kv_cache.prefix_lookup.with_next_token", lambda name, token: name)
+
+
+def samples_share_a_full_last_page(patch):
+    def fork(real, allocator, prompt, sample, is_first):
+        real(allocator, prompt, sample, is_first=is_first or prompt.prompt_length % PAGE_SIZE == 0)
+
+    wrap(patch, KvAllocator, "fork", fork)
+
+
+@pytest.mark.parametrize("plant", [a_pages_name_lacks_the_next_token, samples_share_a_full_last_page])
+def test_a_planted_bug_in_the_draft_heads_kv_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match="the draft head's KV is wrong"):
+        for seed in range(RUNS_WITH_DRAFT_HEAD):
+            simulate(seed, has_draft_head=True)
 
 
 def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):

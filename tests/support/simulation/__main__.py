@@ -26,27 +26,29 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes to run them in")
     parser.add_argument("--state", action="store_true", help="give the model recurrent layers")
     parser.add_argument("--images", action="store_true", help="give the prompts images")
+    parser.add_argument("--draft-head", action="store_true", help="give every worker a draft head")
     parser.add_argument("--trace", action="store_true", help="print every event of one run")
     options = parser.parse_args(arguments)
     if min(options.runs, options.jobs) < 1 or options.first_seed < 0:
         parser.error("--runs and --jobs must be at least 1, and --first-seed at least 0")
     if options.trace and (options.runs, options.jobs) != (1, 1):
         parser.error("--trace shows one run in one process, so give --runs 1 and no --jobs")
+    features = options.state, options.images, options.draft_head
     if options.trace:
         try:
-            simulate(options.first_seed, print, options.state, options.images)
+            simulate(options.first_seed, print, *features)
         except Exception:
             traceback.print_exc(file=sys.stdout)
             return 1
         return 0
     total, failed, started = RunStats(), 0, time.monotonic()
     seeds = range(options.first_seed, options.first_seed + options.runs)
-    for stats, failures in _run_in_processes(seeds, options.jobs, options.state, options.images):
+    for stats, failures in _run_in_processes(seeds, options.jobs, features):
         total.add(stats)
         for seed, failure in failures:
             if (failed := failed + 1) <= _MAX_FAILURES_SHOWN:
                 replay = f"{COMMAND} --runs 1 --first-seed {seed} --trace" + " --state" * options.state
-                replay += " --images" * options.images
+                replay += " --images" * options.images + " --draft-head" * options.draft_head
                 print(f"seed {seed} failed: {failure}\n  {replay}", flush=True)
     _print_coverage(total)
     print(f"{failed} of {options.runs} runs failed, in {time.monotonic() - started:.1f} s")
@@ -54,10 +56,10 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run_in_processes(
-    seeds: range, jobs: int, has_state: bool, has_images: bool
+    seeds: range, jobs: int, features: tuple[bool, ...]
 ) -> Iterator[tuple[RunStats, list[tuple[int, str]]]]:
     parts = [seeds[start : start + _SEEDS_PER_TASK] for start in range(0, len(seeds), _SEEDS_PER_TASK)]
-    run_seeds = partial(_run_seeds, has_state=has_state, has_images=has_images)
+    run_seeds = partial(_run_seeds, features=features)
     if jobs == 1:
         yield from map(run_seeds, parts)
     else:
@@ -65,13 +67,13 @@ def _run_in_processes(
             yield from pool.map(run_seeds, parts)
 
 
-def _run_seeds(seeds: range, has_state: bool, has_images: bool) -> tuple[RunStats, list[tuple[int, str]]]:
+def _run_seeds(seeds: range, features: tuple[bool, ...]) -> tuple[RunStats, list[tuple[int, str]]]:
     """Returns the statistics of the runs that passed, and the seed and the error of each that failed."""
     total, failures = RunStats(), []
     for seed in seeds:
         gc.disable()  # A run makes little garbage until it ends, so one collection afterwards is faster.
         try:
-            total.add(simulate(seed, None, has_state, has_images))
+            total.add(simulate(seed, None, *features))
         except Exception as error:
             failures.append((seed, f"{type(error).__name__}: {error}"))
         finally:

@@ -41,7 +41,7 @@ class StandInDraftModel:
                 self._contexts[span.row] = context
         return tokens[2:]
 
-    def observe(self, span: TokenSpan, context: list[int]) -> None:
+    def observe(self, index: int, span: TokenSpan, context: list[int]) -> None:
         check_context(self._contexts.pop(span.row, None), span, context)
 
 
@@ -63,7 +63,7 @@ class StandInLookup:
         self._contexts[span.row] = context
         return self.propose(context, span.sampling, length)
 
-    def observe(self, span: TokenSpan, context: list[int]) -> None:
+    def observe(self, index: int, span: TokenSpan, context: list[int]) -> None:
         check_context(self._contexts.pop(span.row, None), span, context)
         self._histories[span.row].update(enumerate(span.tokens, span.start))
 

@@ -49,11 +49,13 @@ class StandInExecutor:
         self._windows = [spec.window if isinstance(spec, SlidingWindowSpec) else 0 for spec in kv_specs.paged]
         self._state_groups = kv_specs.state_groups
         self._kept_contexts: dict[int, list[int]] = {}  # each row's, in place of its last hidden state
-        self.drafter = None  # one of `drafters.py`
+        self.drafter = None  # one of `drafters.py`, or a `StandInHead`
         self.images = None  # a `StandInImages`
         self._is_nan: Callable[[int, int], bool] = lambda row, length: False
         self._drafted: SchedulerOutput | None = None
         self.memory = [[_UNWRITTEN] * PAGE_SIZE for _ in range(pages)]
+        self.head_memory = deepcopy(self.memory) if kv_specs[0].layout.draft_head else []  # see draft_head.py
+        self.layout = kv_specs[0].layout
         self.plans: list[SchedulerOutput] = []
         self.paused = False
         self._queued: deque[SchedulerOutput] = deque()
@@ -90,6 +92,10 @@ class StandInExecutor:
     def page_at_slice(self, page: int, layer_slice: int) -> list[int]:
         """Returns the page as a transport would now read it in this layer slice."""
         return (self._memory_after_step if layer_slice < self._layer_slices_done else self.memory)[page]
+
+    def head_page(self, row: int, position: int) -> list[int]:
+        """Returns the draft head's part of the page in which a row has this position."""
+        return self.head_memory[self._tables[row, 0][position // PAGE_SIZE]]
 
     def result(self) -> RunnerOutput | None:
         if self.paused:
@@ -147,8 +153,11 @@ class StandInExecutor:
             table = self._tables[update.row, update.group]
             table += [0] * (update.first - len(table))
             table[update.first :] = update.pages
+        has_head = self.head_memory and memory is self.memory  # The head runs after the last layer slice.
         for source, target in plan.page_copies:
             memory[target][:] = memory[source]
+            if has_head:
+                self.head_memory[target][:] = self.head_memory[source]
         num_speculative = len(plan.speculation.slacks) if plan.speculation else 0
         for index in range(len(plan.spans)):
             span, row = self._resolve(plan, index, rows), rows[plan.spans[index].row]
@@ -160,7 +169,7 @@ class StandInExecutor:
                 if self.images:
                     self.images.check_position(span.row, context)
                 if self.drafter and memory is self.memory:
-                    self.drafter.observe(span, tokens_of(context))
+                    self.drafter.observe(index, span, tokens_of(context))
                 self._run_state(span, context, memory, row, index < num_speculative)
                 row.num_kept = int(plan.speculation is not None)
             if index < num_speculative:  # A draw at a wrong position has the wrong noise.
@@ -182,6 +191,8 @@ class StandInExecutor:
                 output.prompt_logprobs.setdefault(span.row, []).append(logprobs)
         for index in plan.embedded:
             output.embeddings[plan.spans[index].row] = list(map(float, contexts[index]))
+        if has_head:
+            output.draft_states = self.drafter.returned_states()
         for source, target in plan.checkpoint_copies:
             memory[target][:] = memory[source]
         return output

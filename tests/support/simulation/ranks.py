@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from msgspec.msgpack import decode
 
 from twostroke.common.distributed.ranks import Ranks
+from twostroke.common.kv_layout import DRAFT_HEAD
 from twostroke.common.net.reactor import Post
 from twostroke.common.protocol.engine import encode
 from twostroke.deploy.simulator.model import LAYOUT, PAGE_SIZE
@@ -30,12 +31,12 @@ class RankPools:
     """Presents an executor's pages as one byte-addressed KV pool for each rank.
 
     A page that was written to reads as `CORRUPT` until every rank has all its cells, each in the right place
-    and all with the same tokens.
+    and all with the same tokens. A draft head's cells, whose layer is `DRAFT_HEAD`, count apart from those.
     """
 
     def __init__(self, executor: StandInExecutor, size: int, stages: int = 1) -> None:
-        shapes = pool_shapes(LAYOUT, size, stages)
-        self.layout = LAYOUT
+        self.layout = executor.layout if executor.head_memory else LAYOUT
+        shapes = pool_shapes(self.layout, size, stages)
         self.size = size
         self.stages = stages
         self.page_bytes = [shape.layout.page_bytes for shape in shapes]  # by rank
@@ -43,14 +44,19 @@ class RankPools:
         self._places = [
             [(layer, head) for layer in shape.layout.held_layers for head in shape.heads] for shape in shapes
         ]
+        if executor.head_memory:
+            for places, shape in zip(
+                self._places, pool_shapes(self.layout, size, 1, DRAFT_HEAD), strict=True
+            ):
+                places += [(DRAFT_HEAD, head) for head in shape.heads]
         self._starts = [0, *accumulate(map(len, self._places))]
         self._landed: dict[int, list[list[int]]] = {}  # the cells of each page, rank after rank
 
     def read(self, rank: int, offset: int, size: int) -> list[Cell]:
-        places, page_at_slice, cells = self._places[rank], self._executor.page_at_slice, []
+        places, page_at, cells = self._places[rank], self._page_at, []
         for cell in range(offset // _CELL_BYTES, (offset + size) // _CELL_BYTES):
             page, index = divmod(cell, len(places))
-            cells.append((places[index], page_at_slice(page, places[index][0]).copy()))
+            cells.append((places[index], page_at(page, places[index][0]).copy()))
         return cells
 
     def write(self, rank: int, offset: int, cells: list[Cell]) -> None:
@@ -62,14 +68,27 @@ class RankPools:
             for index in range(max(0, -start), min(count, len(cells) - start)):
                 origin, tokens = cells[start + index]
                 landed[self._starts[rank] + index] = tokens if origin == places[index] else CORRUPT
-            self._executor.memory[page][:] = landed[0] if landed.count(landed[0]) == len(landed) else CORRUPT
+            if self._executor.head_memory:
+                by_layer = list(zip(chain(*self._places), landed, strict=True))
+                of_head = [tokens for (layer, _), tokens in by_layer if layer == DRAFT_HEAD]
+                self._executor.head_memory[page][:] = _if_all_equal(of_head)
+                landed = [tokens for (layer, _), tokens in by_layer if layer != DRAFT_HEAD]
+            self._executor.memory[page][:] = _if_all_equal(landed)
 
     def checksum(self, pages: Sequence[int], place: int, slices: Sequence[range], heads: range) -> int:
         total, weight = 0, sum(2 * head + 1 for head in heads)
         for at, page in enumerate(pages, place):
             for (layer,) in slices:
-                total += hash((at, layer, *self._executor.page_at_slice(page, layer))) * weight
+                total += hash((at, layer, *self._page_at(page, layer))) * weight
         return total % 2**64
+
+    def _page_at(self, page: int, layer: int) -> list[int]:
+        executor = self._executor
+        return executor.head_memory[page] if layer == DRAFT_HEAD else executor.page_at_slice(page, layer)
+
+
+def _if_all_equal(cells: list[list[int]]) -> list[int]:
+    return cells[0] if cells.count(cells[0]) == len(cells) else CORRUPT
 
 
 def create_rank_agents(
@@ -126,4 +145,5 @@ class _Checksums:
         self._post = post
 
     def compute(self, shape, pages, place, parts, heads, done) -> None:
-        self._post(partial(done, self._pools.checksum(pages, place, parts, heads)))
+        layers = [[DRAFT_HEAD]] if shape.group == DRAFT_HEAD else parts
+        self._post(partial(done, self._pools.checksum(pages, place, layers, heads)))

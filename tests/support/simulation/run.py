@@ -27,11 +27,16 @@ _POLL_S = 0.1
 
 
 def simulate(
-    seed: int, trace: Callable[[str], None] | None = None, has_state: bool = False, has_images: bool = False
+    seed: int,
+    trace: Callable[[str], None] | None = None,
+    has_state: bool = False,
+    has_images: bool = False,
+    has_draft_head: bool = False,
 ) -> RunStats:
     """Runs one seed. Raises a `Violation`, or whatever the code under test has raised."""
     with logs_silenced():
-        return _Run(FaultyWorld(seed, trace, has_state, has_images)).play(has_nan_request=seed % 4 == 0)
+        world = FaultyWorld(seed, trace, has_state, has_images, has_draft_head)
+        return _Run(world).play(has_nan_request=seed % 4 == 0)
 
 
 class _Run:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from twostroke.common.page_hashes import extend_page_hashes
+from twostroke.common.page_hashes import extend_page_hashes, with_next_token
 from twostroke.common.protocol.engine import Drain, FromEngine, Ping, Status, Submit, ToEngine, WorkerRole
 from twostroke.deploy.simulator.model import IDENTITY, PAGE_SIZE
 from twostroke.deploy.simulator.timeline import Pipe
@@ -16,6 +16,7 @@ from twostroke.transfer.protocol import Body
 from twostroke.transfer.rank_agent import TOPIC
 
 from .connectors import WatchedHandoff
+from .draft_head import StandInHead
 from .drafters import StandInDraftModel, StandInLookup, add_drafter
 from .executor import TimedExecutor
 from .grammar import StandInGrammars
@@ -52,6 +53,8 @@ class NanRequest:
         tokens, hashes = request.prompt + expected_tokens(request.prompt, request.sampling), []
         extend_page_hashes(hashes, tokens, PAGE_SIZE, len(tokens) // PAGE_SIZE, request.hash_seed)
         self.nan_page_hashes = hashes[position // PAGE_SIZE :]
+        with_head = list(map(with_next_token, hashes, tokens[PAGE_SIZE::PAGE_SIZE]))
+        self.nan_page_hashes += with_head[position // PAGE_SIZE :]
 
 
 class Fleet:
@@ -104,7 +107,9 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         self._fleet = fleet
         self._num_turns = 0
         executor = TimedExecutor(self, self._crash_if_poisoned, self._is_nan)
-        if spec.config.draft_tokens:
+        if spec.config.has_draft_head:
+            add_drafter(self.scheduler, [executor], StandInHead(executor), world.clock)
+        elif spec.config.draft_tokens:
             config = replace(spec.config, kv_specs=spec.config.kv_specs.paged)
             drafter = (
                 StandInDraftModel(config, spec.num_pages) if spec.config.max_running % 2 else StandInLookup()

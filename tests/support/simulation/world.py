@@ -12,6 +12,7 @@ from twostroke.deploy.simulator.timeline import Process, do_nothing
 from twostroke.deploy.simulator.world import World
 from twostroke.transfer.protocol import Body, Heartbeat, Hello
 
+from .draft_head import with_draft_head
 from .images import taking_images
 from .scenario import Scenario
 
@@ -68,11 +69,14 @@ class FaultyWorld(World):
         trace: Callable[[str], None] | None = None,
         has_state: bool = False,
         has_images: bool = False,
+        has_draft_head: bool = False,
     ) -> None:
         super().__init__(seed)
         self.scenario = Scenario.draw(self.random, has_state)
         if has_images:
             self.scenario = replace(self.scenario, workers=taking_images(self.scenario.workers, self.random))
+        if has_draft_head:
+            self.scenario = replace(self.scenario, workers=with_draft_head(self.scenario.workers))
         self.stats = RunStats(runs=Counter([self.scenario.severity]))
         self.num_open_requests = 0
         self.faults_end_at = 0.0  # when the effects of all faults so far will be over
