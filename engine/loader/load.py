@@ -129,8 +129,9 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     if loaded.limits.draft_tokens:
-        draft = loaded.draft
-        planner = draft and DraftModelPlanner(draft.limits, len(draft.kv), draft.source.config.vocab_size)
+        planner = None
+        if draft := loaded.draft:
+            planner = DraftModelPlanner(draft.limits, len(draft.kv), draft.source.config.vocab_size)
         scheduler.speculator = build_speculator(loaded.limits, scheduler.stats, planner)
     if loaded.limits.images and loaded.runner.images and (encoder := loaded.runner.images.encoder):
         encoder.preprocessor.wake = wake
@@ -181,7 +182,7 @@ def _load(
     vision = config.files.vision if runner.images else None
     limits = limits if vision else replace(limits, images=None)
     if limits.draft_tokens:
-        add_speculation(runner, model, config, limits, plan.step_tokens, kv, draft and draft.runner)
+        add_speculation(runner, model, config, limits, plan.step_tokens, kv, draft.runner if draft else None)
     quantization = config.quantization
     precision = f"{layout.dtype}, with weights in {quantization}" if quantization else layout.dtype
     sizes = f"a pool of {limits.tokens_in(pages)} tokens, a context of {limits.context_length}"

@@ -94,6 +94,7 @@ class ChainDrafter(Drafter):
         self._max_requests = min(self._max_requests, len(page_table) - 1)
         self._draws_per_span = row_state.max_drafts + 2  # one for each value of `RowState.num_kept`
         self._first_draws = torch.arange(self._max_requests, device=row_state.device) * self._draws_per_span
+        self._graphs: CudaGraphs | None = None
         self._unused_tokens = page_table.new_zeros(1)
         self._allocate_inputs()
 
@@ -130,7 +131,7 @@ class ChainDrafter(Drafter):
 
     def _allocate_inputs(self) -> None:
         """The buffer holds the pass's index, each span's row in the `RowState`, and each span's draws."""
-        self._graphs: CudaGraphs | None = None
+        self._graphs = None
         num_draws = self._max_requests * self._draws_per_span
         self._inputs = self._page_table.new_zeros(1 + self._max_requests + num_draws * DRAW_COLUMNS)
 

@@ -4,15 +4,17 @@ import random
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
 from support.harness.real_engine import served, tokens_of
 from support.models.draft_heads import Eagle3Reference, reference_draft_logits, with_mtp_head
 from support.models.tiny_models import random_prompts, write_model
 from twostroke.common.protocol.engine import Sampling, Submit
 from twostroke.engine.kernels.reference.backend import sample
-from twostroke.engine.request import sampling_of
+from twostroke.engine.request import Request, sampling_of
 from twostroke.engine.sampling.seeding import draw_table, pack_draw
 
+LETTERS = LLMatcher.grammar_from_regex("[a-z]{99}")
 SETTINGS = {"max_running_requests": 4, "chunked_prefill_size": 20, "disable_adaptive_speculation": True}
 
 
@@ -35,6 +37,20 @@ def record_and_replace_drafts(patch, runner, answers):
     return recorded
 
 
+def make_masks_late(patch, engine):
+    """Makes the grammar masks of a few positions late, and no others. Each is then sampled a second time."""
+    engine.executor.forward_done = lambda: False
+    real, seen = Request.processor_inputs, set()
+
+    def processor_inputs(request, draft):
+        position = request.serial, len(request.tokens)
+        is_late = len(request.tokens) in (3, 6, 7, 32) and position not in seen
+        seen.add(position)
+        return [] if is_late else real(request, draft)
+
+    patch.setattr(Request, "processor_inputs", processor_inputs)
+
+
 def reference_draft(head, tokens, sampling, draft):
     """Returns what the reference samples at each position of `draft`, given the draft's earlier tokens."""
     logits = reference_draft_logits(head, tokens + draft[:-1], len(tokens) - 1)[len(tokens) - 2 :]
@@ -44,7 +60,7 @@ def reference_draft(head, tokens, sampling, draft):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["EAGLE-3", "MTP beside recurrent layers"])
-def test_drafts_and_answers_through_chunks_forks_and_the_prefix_cache(
+def test_drafts_and_answers_through_chunks_forks_late_masks_and_the_prefix_cache(
     tiny_model, tmp_path, monkeypatch, kind, device
 ):
     if kind == "EAGLE-3":
@@ -54,8 +70,8 @@ def test_drafts_and_answers_through_chunks_forks_and_the_prefix_cache(
         head = with_mtp_head(target := tiny_model("qwen3_5_text"), "qwen3_5_text", tmp_path)
     whole_pages, short = random_prompts(32, 3)
     first = [
-        Submit("", whole_pages, Sampling(18, 1.0, top_k=20, seed=1, samples=2)),
-        Submit("", short, Sampling(10, seed=2, presence_penalty=0.5)),
+        Submit("", whole_pages, Sampling(18, 1.0, top_k=20, seed=1, samples=2, grammar=LETTERS)),
+        Submit("", short, Sampling(10, seed=2, presence_penalty=0.5, grammar=LETTERS)),
     ]
     with served(target) as plain:
         expected = plain.run(*first)
@@ -69,6 +85,7 @@ def test_drafts_and_answers_through_chunks_forks_and_the_prefix_cache(
     settings = head.settings | SETTINGS
     with served(settings.pop("model_path"), device=device, **settings) as client:
         recorded = record_and_replace_drafts(monkeypatch, client.runner, answers)
+        make_masks_late(monkeypatch, client.engine)
         found = client.run(*first) + client.run(second)
         assert client.status().stats.spec_accepted_tokens_total > 10
     for events, wanted in zip(found, expected, strict=True):
