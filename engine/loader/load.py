@@ -216,7 +216,7 @@ def _load(
         partitions,
         draft,
         digests_of(config.adapters),
-        vision and vision.spec,
+        vision.spec if vision else None,
     )
 
 

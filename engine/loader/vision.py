@@ -22,8 +22,8 @@ def image_limits(model: RankConfig) -> ImageLimits | None:
         cache_tokens=settings.encoder_cache_size_mb
         * 2**20
         // (vision.values_per_token * model.dtype.itemsize),
-        # One device runs the tower, while all ranks share a token's work.
-        token_flops=config.layers * layer_flops(config) // settings.ranks,
+        # All ranks share a token's work. One runs the tower, at about half of a prefill's FLOP/s.
+        token_flops=config.layers * layer_flops(config) // (2 * settings.ranks),
         has_mrope=bool(vision.mrope_axes),
         max_block_tokens=vision.max_bidirectional_tokens,
         text_only_adapters=frozenset(each.digest for each in model.adapters.values() if each.changes_tower),

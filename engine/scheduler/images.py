@@ -4,10 +4,10 @@ The scheduler calls `fit` for each prefill chunk of a request with images, and `
 image is preprocessed on a thread once its request has been admitted, so one that lies in a cached prefix
 costs nothing. It is encoded when a chunk reaches it. A chunk ends before an image that is not ready.
 
-The encoder has a budget in each step, counted in the prompt tokens that take as much arithmetic. A larger
-image is encoded in slices over several steps, one image at a time. The budget is `--chunked-prefill-size`.
-Where streams have an ITL target, it follows the measured step times instead, and such a step has either a
-slice or prefill chunks.
+The encoder has a budget in each step, counted in the prompt tokens that take as long. A larger image is
+encoded in slices over several steps, one image at a time. The encoder shares `--chunked-prefill-size` with
+the prefill chunks. Where streams have an ITL target, its budget follows the measured step times instead, and
+a step has either a slice or prefill chunks.
 """
 
 from bisect import bisect_right
@@ -106,13 +106,13 @@ class ImageScheduler:
             else:
                 self._preprocessor.discard(job.ticket)
 
-    def fit(self, batch: ScheduledBatch, request: Request, end: int, is_first: bool) -> int | None:
+    def fit(self, batch: ScheduledBatch, request: Request, end: int, spent: int) -> int | None:
         """Returns where the request's chunk must end instead of `end`, and schedules the encoder for it.
 
         A chunk that ends where it starts is left out. None means that the batch takes no further chunks.
-        `is_first` says that it has none yet.
+        `spent` is the number of prefill tokens that it has so far.
         """
-        start = request.num_scheduled_tokens
+        start, config = request.num_scheduled_tokens, self._scheduler.config
         images = request.images[bisect_right(request.images, start, key=attrgetter("end")) :]
         # The failure of another sample may have ended this request, earlier in the same batch.
         if request.finished or not self._start_preprocessing(request, images):
@@ -131,10 +131,14 @@ class ImageScheduler:
             if self._has_itl_target(batch):
                 if image.offset > start:
                     return image.offset
-                self._encode_within_itl_target(batch, job, is_first)
+                self._encode_within_itl_target(batch, job, is_first=not spent)
                 return None
-            if not self._encode(batch, job, self._scheduler.config.chunk_tokens):
+            # The tokens before the image go first, or their own images might be evicted unread.
+            budget = config.chunk_tokens - spent
+            if not self._encode(batch, job, budget - max(0, image.offset - start)):
                 return image.offset if image.offset > start else None
+            if config.chunked_prefill and (end := min(end, start + budget - batch.encoder_tokens)) == start:
+                return None
         if end == start:
             return None if batch.num_waiting_for_images >= _MAX_WAITING else start
         return self._keep_blocks_whole(request, start, end) if self._limits.max_block_tokens else end

@@ -149,8 +149,9 @@ class Scheduler:
                 page_end = self.allocator.pages_for(start + 1) * self.config.page_size
                 end = min(end, max(page_end, self.allocator.max_tokens(request, len(self.running))))
             if self.images and request.images:
-                if (fitting := self.images.fit(batch, request, end, is_first=not spent)) is None:
+                if (fitting := self.images.fit(batch, request, end, spent)) is None:
                     break
+                budget = min(budget, self.config.chunk_tokens - batch.encoder_tokens)
                 if (end := fitting) == start:
                     continue
             if spent and not 0 < end - start <= budget - spent:

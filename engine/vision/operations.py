@@ -29,7 +29,7 @@ def replace_operations(tower: nn.Module, kernels: Kernels) -> None:
     for module in tower.modules():
         module.engine_kernels = kernels
         if type(module) is nn.Linear:
-            module.forward = partial(_linear, module.weight, module.bias)
+            module.forward = partial(_linear, module.weight, module.bias)  # type: ignore[method-assign]
         elif type(module) in (nn.Conv2d, nn.Conv3d) and _is_patch_embedding(module):
             module.forward = partial(_embed_patches, module)
 

@@ -12,8 +12,8 @@ def encoder_attention(
 ) -> None:
     """Implements `Kernels.encoder_attention`."""
     for first, end in pairwise(bounds.tolist()):
-        by_head = (each[None, first:end].transpose(1, 2) for each in (query, key, value))
-        out[first:end] = functional.scaled_dot_product_attention(*by_head, scale=scale)[0].transpose(0, 1)
+        q, k, v = (each[None, first:end].transpose(1, 2) for each in (query, key, value))
+        out[first:end] = functional.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1)
 
 
 def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> None:
