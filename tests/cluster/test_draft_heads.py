@@ -5,13 +5,14 @@ acceptance is compared too. It is exactly equal, since requests run one at a tim
 """
 
 import itertools
+import math
 
 import pytest
 from msgspec.structs import replace
 
 from support.harness.real_engine import LocalEngine, TokenClient, tokens_of
 from support.harness.real_pair import RealPair
-from support.models.draft_heads import MTP_FAMILIES, with_mtp_head, write_trained_pair
+from support.models.draft_heads import MTP_FAMILIES, Eagle3Reference, with_mtp_head, write_trained_pair
 from support.models.tiny_models import is_greedy_answer, random_prompts, reference_tokens
 from support.servers.clusters import CPU, SPLIT, Cluster, generate, greedy, info_of, wait_until_empty
 from support.servers.processes import open_request, start, status_of, stream_events, wait_until
@@ -23,11 +24,14 @@ pytestmark = pytest.mark.slow
 PROMPTS = random_prompts(20, 32, 33, 47)  # One ends with a full page, and one a token later.
 NUM_TOKENS = 24
 ROOMS = itertools.count(1)
+CUDA = ("--device", "cuda", "--dtype", "float32", "--gpu-id-step", 0, "--max-running-requests", 4)
+CUDA += ("--disaggregation-transfer-backend", "cuda-ipc", "--chunked-prefill-size", 64)
+DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)]
 
 
-def flags_of(head):
+def flags_of(head, device=CPU):
     settings = (("--" + name.replace("_", "-"), value) for name, value in head.settings.items())
-    return *itertools.chain(*settings), *CPU, "--disable-adaptive-speculation", "--max-total-tokens", 4096
+    return *itertools.chain(*settings), *device, "--disable-adaptive-speculation", "--max-total-tokens", 4096
 
 
 def local_engine(head, **settings):
@@ -90,7 +94,8 @@ def test_acceptance_is_the_same_through_a_hand_off(trained, expected):
     assert decode.stats.prompt_tokens_computed_total == 0
 
 
-def test_acceptance_is_the_same_with_unequal_tp_and_from_storage(trained, expected, tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_acceptance_is_the_same_with_unequal_tp_and_from_storage(trained, expected, tmp_path, device):
     tiers = (
         "--enable-hierarchical-cache",
         "--hicache-storage-backend",
@@ -98,7 +103,7 @@ def test_acceptance_is_the_same_with_unequal_tp_and_from_storage(trained, expect
         "--hicache-storage-path",
         tmp_path,
     )
-    flags = *flags_of(trained), *tiers, "--hicache-storage-prefetch-policy", "wait_complete"
+    flags = *flags_of(trained, device), *tiers, "--hicache-storage-prefetch-policy", "wait_complete"
     flags += ("--disaggregation-enable-kv-checksum",)
     with start("prefill", *flags, "--tp-size", 2) as sender, start("decode", *flags) as receiver:
         infos = [info_of(worker.wait_ready()) for worker in (sender, receiver)]
@@ -127,6 +132,14 @@ def test_acceptance_is_the_same_with_unequal_tp_and_from_storage(trained, expect
             assert status_of(f"{receiver.url}/flush_cache?timeout=60") == 200
             assert acceptance_of(stats, alone) == expected
             assert stats().prompt_tokens_computed_total == computed + sum(map(len, PROMPTS)) - 6 * 16
+
+
+def test_a_head_that_computes_nan_changes_no_token(trained, expected, tmp_path):
+    broken = Eagle3Reference(trained.target)
+    broken.tensors["fc.weight"][0, 0] = math.nan
+    engine = local_engine(broken.write_specforge(tmp_path))
+    for _ in ("cold", "cached"):
+        assert engine.generate(PROMPTS, 6) == [answer[:6] for answer, *_ in expected]
 
 
 @pytest.mark.parametrize("family", MTP_FAMILIES)

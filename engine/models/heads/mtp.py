@@ -41,6 +41,10 @@ _QWEN_MODULES = MtpModules(
     "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"
 )
 _LAYER_COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+_MISSING_HEAD_ADVICE = (
+    "fine-tuned and quantised copies often leave the head out, so name a checkpoint that has it with "
+    "--speculative-draft-model-path"
+)
 
 
 class MtpHead(DraftHead):
@@ -82,20 +86,18 @@ def read_mtp_head(target: ModelSource, folder: Path, tensors: TensorSource | Non
             f"model_type={model_type!r} has no supported MTP head; DeepSeek V3, GLM and Qwen3.5 have. For an "
             "EAGLE-3 head, use --speculative-algorithm EAGLE3; EAGLE-1 and EAGLE-2 heads are not supported"
         )
-    if name := next((name for name in _LAYER_COUNT_FIELDS if fields.get(name) == 0), None):
-        raise SetupError(f"config.json has {name}=0, so this model was published without one")
     if fields.get("mtp_use_dedicated_embeddings"):
         raise SetupError("mtp_use_dedicated_embeddings is not supported; the head must share the embedding")
     # A head that is published by itself, such as DeepSeek-R1-NextN, is layer 0 of its checkpoint.
-    layouts = (
-        [_QWEN_MODULES] if model_type in _QWEN_TYPES else map(_deepseek_modules, (target.config.layers, 0))
-    )
-    layouts = list(layouts)
+    deepseek_layouts = [_deepseek_modules(target.config.layers), _deepseek_modules(0)]
+    layouts = [_QWEN_MODULES] if model_type in _QWEN_TYPES else deepseek_layouts
     stored = [each for each in layouts if tensors is None or tensors.has_matrix(each.projection)]
+    count_field = next((name for name in _LAYER_COUNT_FIELDS if fields.get(name) == 0), None)
+    if count_field and not (tensors and stored):
+        raise SetupError(f"config.json has {count_field}=0; {_MISSING_HEAD_ADVICE}")
     if not stored:
         raise SetupError(
-            f"the checkpoint has no tensor '{layouts[0].projection}.weight'; fine-tuned and quantised copies "
-            "often leave the head out, so name one that has it with --speculative-draft-model-path"
+            f"the checkpoint has no tensor '{layouts[0].projection}.weight'; {_MISSING_HEAD_ADVICE}"
         )
     source = replace(target, config=_config_of_layer(target.config))
     return HeadSource("MTP", source, partial(MtpHead, source, stored[0]), shares_rope=True)

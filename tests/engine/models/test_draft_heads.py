@@ -207,7 +207,8 @@ def test_a_missing_or_truncated_mtp_head_is_refused(mtp, tiny_model, tmp_path):
     message = refusal(model_path=write_checkpoint(head.path, tmp_path, tensors), **flags)
     assert message == f"cannot use the model's MTP head: the checkpoint has no tensor {name!r}"
     edit_config(tmp_path, num_nextn_predict_layers=0)
-    assert "num_nextn_predict_layers=0" in refusal(model_path=str(tmp_path), **flags)
+    assert "num_nextn_predict_layers=0" in refusal(model_path=str(tmp_path), load_format="dummy", **flags)
+    assert configure(model_path=str(tmp_path), speculative_draft_model_path=head.path, **flags).head
 
 
 @pytest.mark.parametrize(

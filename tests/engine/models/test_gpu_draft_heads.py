@@ -9,8 +9,10 @@ import json
 import pytest
 
 from support.harness.draft_head import HeadOnRank, configure
+from support.harness.real_engine import LocalEngine
 from support.models.tiny_models import random_prompts
 from twostroke.benchmarks.speed.models import CONFIGS, Model
+from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.kernels.interface import TorchLinear
 from twostroke.engine.kernels.reference.backend import TorchKernels
 
@@ -71,3 +73,15 @@ def test_a_head_matches_the_reference_kernels_in_bf16_and_fp8(tmp_path, shape):
     )
     print(f"{shape}: bf16 {prompt_error:.3f}, FP8 {ours[0]:.3f}, reference FP8 {reference[0]:.3f}")
     assert ours[0] < 1.2 * reference[0] and ours[1] < 1.5 * reference[1]
+
+
+def test_an_mla_head_drafts_in_cuda_graphs(tmp_path):
+    """At this temperature the seed decides most tokens, so even a random head's drafts are often accepted."""
+    (tmp_path / "config.json").write_text(json.dumps(TARGETS["GLM-4.7-Flash"]))
+    limits = {"max_running_requests": 4, "chunked_prefill_size": 128, "disable_adaptive_speculation": True}
+    engine = LocalEngine(
+        tmp_path, device="cuda", load_format="dummy", speculative_algorithm="NEXTN", **limits
+    )
+    answers = engine.generate(random_prompts(5, 64, 200), Sampling(60, 8.0, seed=1))
+    assert list(map(len, answers)) == [60] * 3
+    assert engine.stats.spec_accepted_tokens_total > engine.stats.spec_drafted_tokens_total / 2
