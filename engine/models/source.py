@@ -67,6 +67,15 @@ class ModelSource:
 
 def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     raw = read_json(folder / "config.json")
+    if (
+        raw.keys() & {"speculators_model_type", "draft_vocab_size"}
+        and raw.get("num_hidden_layers", 1) == 1
+        and "text_config" not in raw
+    ):
+        raise SetupError(
+            f"{folder} holds a draft head, and not a whole model; serve the model that it was trained for, "
+            "with --speculative-algorithm EAGLE3 and the head in --speculative-draft-model-path"
+        )
     # Only `model_type` selects the family. But a listed architecture can show that this is a classifier.
     names, model_type, read_source = raw.get("architectures"), str(raw.get("model_type")), _read_source
     architecture = causal_lm_name(str(names[0] if isinstance(names, list) else names)) if names else None

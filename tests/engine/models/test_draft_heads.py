@@ -195,6 +195,11 @@ def test_a_head_adds_its_weights_and_one_layer_of_kv_to_the_plan(mtp):
     assert len(with_head.kv_specs) == len(plain.kv_specs)
 
 
+def test_a_head_in_place_of_the_model_is_refused(target, tmp_path):
+    for write in (Eagle3Reference.write_specforge, Eagle3Reference.write_speculators):
+        assert "holds a draft head" in refusal(model_path=write(Eagle3Reference(target), tmp_path).path)
+
+
 def test_a_missing_or_truncated_mtp_head_is_refused(mtp, tiny_model, tmp_path):
     head, flags = mtp("glm4_moe"), {"speculative_algorithm": "NEXTN"}
     assert "has no tensor 'model.layers.2.eh_proj.weight'" in refusal(model_path=head.target, **flags)
