@@ -199,7 +199,7 @@ def _load(
         partitions = warm_up_gpu(runner, config, plan, ranks, graphs)
     model.dump = dump  # set only now, so that the warm-up steps are not saved
     digest = ranks.gather(digest, str)[0]
-    if head := config.head and config.head.describe():
+    if head := config.head.describe() if config.head else None:
         ranks.agree({"the draft head": head})
     fingerprint = Fingerprint(
         source.config.digest(), digest, config.kv_specs[0].layout, quantization, config.deterministic, head

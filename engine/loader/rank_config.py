@@ -177,7 +177,7 @@ def _configure(
     model = _build_for_sizing(source, ctx, files.checkpoint)
     adapters = _read_adapters(settings, source, ctx) if adapters is None else adapters
     size = model.total_bytes() + adapter_bytes(adapters.values(), model.linears(), dtype)
-    head = files.head and configure_head(files.head, settings, model, ctx, whole)
+    head = configure_head(files.head, settings, model, ctx, whole) if files.head else None
     size += head.weight_bytes if head else 0
     size += files.vision.num_weights * dtype.itemsize if files.vision and rank == 0 else 0
     return RankConfig(

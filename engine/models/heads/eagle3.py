@@ -125,7 +125,7 @@ class Eagle3Head(DraftHead):
             parameter.data.copy_(torch.arange(size) * vocab_size // size)
             return
         ids = torch.arange(size) + checkpoint.view(name, [size], torch.int64, torch.int32)
-        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
+        if ids.min() < 0 or ids.max() >= vocab_size or len(set(ids.tolist())) < size:
             raise SetupError(
                 f"{name!r} must map its {size} tokens to distinct ones of the model's {vocab_size}"
             )

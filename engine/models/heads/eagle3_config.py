@@ -74,8 +74,8 @@ def _read_layer(fields: dict[str, Any], folder: Path, target: ModelConfig) -> Mo
         raise SetupError(f"it has num_hidden_layers={layers!r}, and only heads with one layer are supported")
     for name in ("rope_scaling", "rope_parameters"):  # For text, M-RoPE is plain RoPE.
         if isinstance(rope := fields.get(name), dict) and "mrope_section" in rope:
-            fields[name] = {key: value for key, value in rope.items() if key == "rope_theta"}
-            fields[name]["rope_type"] = "default"
+            theta = {key: value for key, value in rope.items() if key == "rope_theta"}
+            fields[name] = theta | {"rope_type": "default"}
     source = read_layer_fields(fields, folder)
     if FULL in target.pattern or not target.arch.window:
         return source

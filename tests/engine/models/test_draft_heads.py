@@ -113,6 +113,7 @@ def test_an_mtp_head_in_a_quantised_checkpoint(mtp, tmp_path, quantizes_head):
         ({"layers": ()}, {"eagle_config": {"use_aux_hidden_state": False}}, 1),
         ({"fc_norm": True, "norm_output": True, "has_biases": True, "kv_heads": 1}, {}, 2),
         ({"draft_vocab_size": None}, {}, 2),
+        ({}, {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}, 1),
         ({"hidden_size": 48, "has_embedding": True}, {"target_hidden_size": 64}, 1),
     ],
 )
