@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import activation, lora, ngram, norm, sampling
+from .attention import widened_cache
 from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends, MhaBackend, MhaHeadShape
 from .delta_net.backend import TritonDeltaNetBackend
@@ -71,6 +72,8 @@ class TritonKernels:
         lengths = [rows - 1 for rows in warmup_rows(self._hopper_linears, max_tokens + 1)]
         if self._has_packed_linears:
             lengths += [rows - 1 for rows in packed_tiling.WARMUP_ROWS]
+        if any(isinstance(spec, MhaHeadShape) and spec.has_fp8_cache for spec in self.attention.in_use):
+            lengths.append(widened_cache.MIN_CHUNK_TOKENS)  # the longest prompt may outgrow that cache
         if self._has_moe:  # each tiling of an MoE kernel covers at least a doubling of the tokens
             lengths += [2**power - 1 for power in range(2, max_tokens.bit_length() + 1)]
         return [2, *sorted({n for n in lengths if n < max_tokens}), max_tokens]

@@ -15,7 +15,7 @@ from ...common.cgroups import host_memory
 from ...common.config.engine import DEFAULT_MEM_FRACTION
 from ...common.distributed.ranks import Ranks
 from ...common.errors import MODEL_DOES_NOT_FIT, SetupError
-from ..kernels.attention.interface import PARTIAL_SOFTMAX_BYTES
+from ..kernels.attention.interface import PARTIAL_SOFTMAX_BYTES, WIDENED_CACHE_BYTES
 from ..kernels.mla.interface import WORKSPACE_VALUES as MLA_WORKSPACE_VALUES
 from ..kernels.packed.scratch import SCRATCH_WEIGHTS
 from ..pdmux.green_contexts import SPLITS
@@ -145,6 +145,8 @@ def _scratch_bytes(model: RankConfig) -> int:
             (plan.step_tokens + plan.rows) * lora_split_bytes(model.adapters) // model.dtype.itemsize
         )
         activations += 2 * PARTIAL_SOFTMAX_BYTES // model.dtype.itemsize  # in graphs and outside them
+    elif model.layout.is_fp8 and not config.arch.mla and kind == "cuda":
+        activations += WIDENED_CACHE_BYTES // model.dtype.itemsize
     step_bytes = _FIXED_SCRATCH_BYTES[kind] + activations * model.dtype.itemsize
     rope_bytes = model.source.cos_sin_bytes(plan.limits.context_length)
     if model.head and not model.head.files.source.shares_rope:

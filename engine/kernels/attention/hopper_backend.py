@@ -21,6 +21,7 @@ from .hopper_prefill import _hopper_prefill_attention
 from .interface import ForwardBatch, Ints, MhaBackend, MhaHeadShape, Rope, Sequences, TableShape
 from .rope import rope_and_store
 from .shape import LayerShape, layer_shape
+from .widened_cache import widen_contexts
 
 _TILE_ROWS = 128  # a prefill tile's tokens times the query heads that share a KV head
 _BLOCK_KEYS = 64  # the keys that a decode program with four warps reads in one iteration
@@ -157,6 +158,10 @@ class HopperMhaBackend(MhaBackend):
                 config = self._verification(batch.sequences.max_decode_len)[0]
             self._decode(arguments, out, batch, rope, shape, config)
         if tiles.shape[0]:
+            if kv_scales is not None and (widened := widen_contexts(kv, batch, window)):
+                kv, page_table = widened
+                shape = layer_shape(self._spec, kv, window)
+                arguments = qkv, kv, kv_scales, sinks, out, page_table, page_table.stride(0)
             self._prefill(arguments, tiles, self._spec.last_visible(batch), shape)
         return out
 

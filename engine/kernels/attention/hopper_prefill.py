@@ -223,11 +223,12 @@ def _hopper_prefill_attention(
     FP8: gl.constexpr = kv_ptr.dtype.element_ty.is_fp8()
     TYPE: gl.constexpr = gl.float16 if FP8 else kv_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if FP8 else 128  # with asynchronous copies, each thread arrives for its own
+    QUERY_WRITERS: gl.constexpr = 128 if qkv_ptr.dtype == kv_ptr.dtype else 1
     # The three warpgroups share 504 registers a thread. A producer that converts FP8 needs more of them.
     REGISTERS: gl.constexpr = 208 if FP8 else 224  # of each consumer
     tl.extra.cuda.gdc_launch_dependents()
     rings = (
-        new_ring(TYPE, QUERY_STAGES * _CONSUMERS, ROWS, SHAPE.padded_size, WRITERS, 1),
+        new_ring(TYPE, QUERY_STAGES * _CONSUMERS, ROWS, SHAPE.padded_size, QUERY_WRITERS, 1),
         new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
         new_ring(TYPE, STAGES, KEYS, SHAPE.padded_size, WRITERS, _CONSUMERS),
     )

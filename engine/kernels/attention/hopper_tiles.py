@@ -82,7 +82,7 @@ def publish_tile(
     """Publishes each consumer's queries, and then the tile's blocks of keys and values from `origin` on.
 
     `published` counts the items of the query ring and the blocks so far, and the new counts are returned. An
-    FP8 cache and its queries are converted to float16 on the way.
+    FP8 cache is converted to float16 on the way, and so are queries whose dtype is not the cache's.
     """
     query_ring, key_ring, value_ring = rings
     num_queries, num_blocks = published
@@ -106,7 +106,10 @@ def publish_tile(
         queries = qkv_ptr + first * SHAPE.token_stride + kv_head * SHAPE.group * SHAPE.query_stride
         queries += offsets + features
         exists = (rows < count * SHAPE.group) & (features < SHAPE.head_size)
-        publish(query_ring, num_queries, gl.load(queries, exists, other=0.0) if FP8 else queries, exists)
+        if qkv_ptr.dtype != kv_ptr.dtype:
+            publish(query_ring, num_queries, gl.load(queries, exists, other=0.0), exists)
+        else:
+            publish(query_ring, num_queries, queries, exists)
         num_queries += 1
     for block in range(blocks):
         keys, values, mask = block_pointers(head_ptr, pages, origin + block * KEYS, oldest, end, SHAPE)

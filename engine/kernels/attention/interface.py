@@ -23,6 +23,7 @@ TableShape = tuple[int, ...]
 
 # The scratch memory in which a GPU's decode attention keeps the results of KV splits, in deterministic mode.
 PARTIAL_SOFTMAX_BYTES = 128 * 2**20
+WIDENED_CACHE_BYTES = 256 * 2**20  # the scratch memory into which long prefill chunks convert an FP8 cache
 
 
 @dataclass(frozen=True)

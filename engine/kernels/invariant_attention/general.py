@@ -11,8 +11,8 @@ from ..fp8_quant import load_widened
 from ..launch import kernel, pdl_launch_and_wait
 from ..mla.paged_cache import find_entries, rope_keys
 from .jobs import read_job
-from .rows import describe_rows, mask_scores, store_statistics, store_values
-from .softmax import block_softmax, first_softmax, fold, fold_factors, normaliser
+from .rows import describe_rows, mask_scores, store_result
+from .softmax import block_softmax, first_softmax, fold, fold_factors, load_scales
 
 
 @kernel
@@ -25,26 +25,6 @@ def _add_block(
     product = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
     row_max, old, new = fold_factors(row_max, block_max)
     return row_max, fold(row_sum, old, block_sum, new), fold(acc, old[:, None], product, new[:, None])
-
-
-@kernel
-def _store(
-    state: "tl.tuple",
-    out_ptr: tl.tensor,
-    partials: "tl.tuple",
-    first: tl.tensor,
-    slot: tl.tensor,
-    rows: "tl.tuple",
-    JOB: tl.constexpr,
-) -> None:
-    """Stores a softmax as the output of the tokens from `first` on, or in the slots from `slot` on."""
-    row_max, row_sum, acc = state
-    features = tl.arange(0, acc.shape[1])[None, :]
-    if slot < 0:
-        store_values(out_ptr, first, rows, features, acc * normaliser(row_sum)[:, None], JOB)
-    else:
-        store_values(partials[0], slot, rows, features, acc, JOB)
-        store_statistics(partials, slot, rows, row_max, row_sum, JOB)
 
 
 @kernel
@@ -68,8 +48,8 @@ def _invariant_attention(
     """Runs one job for one KV head. The tensors' shapes are those of `MhaBackend`."""
     SIZE: tl.constexpr = SHAPE.padded_size
     job, kv_head = tl.program_id(0) // JOB.groups, tl.program_id(0) % JOB.groups
-    tile, blocks, is_first, slot = read_job((jobs_ptr, positions_ptr), job, last_visible_ptr, JOB)
-    first, row, start, count, end = tile
+    tile, blocks, is_first, slots = read_job((jobs_ptr, positions_ptr), job, last_visible_ptr, JOB)
+    first, row, start, _, end = tile
     begin, stop, run = blocks
     pdl_launch_and_wait(PDL)
     if begin == stop:
@@ -77,12 +57,10 @@ def _invariant_attention(
     rows = describe_rows(tl.arange(0, ROWS), kv_head, tile, last_visible_ptr, JOB)
     features, keys = tl.arange(0, SIZE)[None, :], tl.arange(0, JOB.keys)
     sources = qkv_ptr + ((first + rows[0]) * SHAPE.token_stride + rows[1] * SHAPE.query_stride)[:, None]
-    queries, scale, unit = tl.load(sources + features, features < SHAPE.head_size, 0.0), SHAPE.scale, 1.0
-    if kv_scales_ptr is not None:
-        scale *= tl.load(kv_scales_ptr + kv_head)
-        unit = tl.div_rn(1.0, tl.load(kv_scales_ptr + JOB.groups + kv_head))
-        if queries.dtype == tl.bfloat16:  # one instruction converts FP8 to float16, but not to bfloat16
-            queries = queries.to(tl.float16)
+    queries = tl.load(sources + features, features < SHAPE.head_size, 0.0)
+    if kv_scales_ptr is not None and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # one instruction converts FP8 to float16, but not to bfloat16
+    scale, unit = load_scales(kv_scales_ptr, kv_head, SHAPE)
     head_ptr, pages_ptr = kv_ptr + kv_head * SHAPE.head_stride, table_ptr + row * table_stride
     oldest = 0 if JOB.window is None else start + 1 - JOB.window
     for leading in range(begin, stop, run):
@@ -101,7 +79,8 @@ def _invariant_attention(
             values = load_widened(vectors + SHAPE.page_size * SHAPE.head_size, queries.dtype)
             scores = mask_scores(scores, keys[None, :], block, tile, rows, JOB)
             state = _add_block(state, scores, values, scale, unit)
-        _store(state, out_ptr, partials, first, slot + (leading - begin) * count, rows, JOB)
+        own_slots = slots[0] + leading - begin, slots[1]
+        store_result(state, features, (out_ptr, partials), first, own_slots, rows, JOB)
 
 
 @kernel
@@ -128,8 +107,8 @@ def _invariant_mla(
     """
     RANK: tl.constexpr = JOB.head_size
     job, group = tl.program_id(0) // JOB.groups, tl.program_id(0) % JOB.groups
-    tile, blocks, is_first, slot = read_job((jobs_ptr, positions_ptr), job, None, JOB)
-    first, row, _, count, end = tile
+    tile, blocks, is_first, slots = read_job((jobs_ptr, positions_ptr), job, None, JOB)
+    first, row, _, _, end = tile
     begin, stop, run = blocks
     pdl_launch_and_wait(PDL)
     if begin == stop:
@@ -155,4 +134,5 @@ def _invariant_mla(
             scores = tl.dot(rotated, tl.trans(rope), scores, input_precision="ieee")
             scores = mask_scores(scores, keys[None, :], block, tile, rows, JOB)
             state = _add_block(state, scores, latents, SHAPE.scale, unit)
-        _store(state, out_ptr, partials, first, slot + (leading - begin) * count, rows, JOB)
+        own_slots = slots[0] + leading - begin, slots[1]
+        store_result(state, features, (out_ptr, partials), first, own_slots, rows, JOB)

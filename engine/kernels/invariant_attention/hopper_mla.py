@@ -13,9 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from ..attention.hopper_tiles import COALESCED, ROWS, acquire, new_ring, publish, release
 from ..gluon_names import function, function_for_any_rows
 from ..mla.paged_cache import find_entries, rope_keys
-from .hopper import count_waves, fold_values, next_job, store_pieces, zero_sums
-from .rows import describe_rows, mask_scores, store_statistics
-from .softmax import block_softmax, first_softmax, fold, fold_factors, normaliser
+from .hopper_prefill import count_waves, fold_values, index_scores, next_job, zero_sums
+from .rows import describe_rows, mask_scores, store_result
+from .softmax import block_softmax, first_softmax, fold, fold_factors
 
 _HALF, _ROPE = gl.constexpr(256), gl.constexpr(64)
 
@@ -84,6 +84,25 @@ def _scores(
 
 
 @function
+def _store_half(
+    softmax: "tl.tuple",
+    half: gl.tensor,
+    targets: "tl.tuple",
+    first: gl.tensor,
+    slots: "tl.tuple",
+    rows: "tl.tuple",
+    JOB: gl.constexpr,
+) -> None:
+    """Stores each piece of a consumer's result. Both consumers store the same maxima and sums."""
+    row_max, row_sum, accs = softmax
+    WIDTH: gl.constexpr = accs[0].shape[1]
+    features = gl.arange(0, WIDTH, gl.SliceLayout(0, accs[0].type.layout))[None, :]
+    own = targets[0] + half * _HALF, (targets[1][0] + half * _HALF, targets[1][1], targets[1][2])
+    for index in gl.static_range(len(accs)):
+        store_result((row_max, row_sum, accs[index]), features + index * WIDTH, own, first, slots, rows, JOB)
+
+
+@function
 def _consume(
     rings: "tl.tuple",
     work: "tl.tuple",
@@ -95,23 +114,19 @@ def _consume(
 ) -> None:
     """A consumer's loop. It computes one half of the features of each of the program's jobs."""
     absorbed_ring, rotated_ring, latent_ring, _ = rings
-    out_ptr, partials = targets
-    KEYS: gl.constexpr = JOB.keys
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    members = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    keys = gl.arange(0, KEYS, gl.SliceLayout(0, layout))[None, :]
-    zeros, zero_rows = gl.zeros([ROWS, KEYS], gl.float32, layout), gl.zeros_like(members, dtype=gl.float32)
+    members, keys, zeros = index_scores(JOB.keys)
     num_jobs, num_blocks, unit = 0, 0, gl.div_rn(1.0, kv_scale)
     for wave in range(count_waves(work, JOB)):
-        group, tile, blocks, is_first, slot = next_job(work, wave, None, JOB)
-        first, _row, _start, count, _end = tile
+        group, tile, blocks, is_first, slots = next_job(work, wave, None, JOB)
         begin, stop, run = blocks
         if begin < stop:
             rows = describe_rows(members, group, tile, None, JOB)
             for index in gl.static_range(2):
                 acquire(absorbed_ring, 2 * num_jobs + index)
             for leading in range(begin, stop, run):
-                row_max, row_sum = first_softmax(zero_rows, None, rows[1], is_first, unit)
+                row_max, row_sum = first_softmax(
+                    gl.zeros_like(members, dtype=gl.float32), None, rows[1], is_first, unit
+                )
                 accs = zero_sums(_HALF)
                 for block in range(leading, leading + run):
                     scores = _scores(rings, num_jobs, num_blocks, zeros, kv_scale)
@@ -129,13 +144,8 @@ def _consume(
                     )
                     release(latent_ring, 2 * num_blocks + half)
                     num_blocks += 1
-                if slot < 0:
-                    store_pieces(out_ptr + half * _HALF, first, rows, accs, normaliser(row_sum), JOB)
-                else:
-                    own_slot = slot + (leading - begin) * count
-                    store_pieces(partials[0] + half * _HALF, own_slot, rows, accs, None, JOB)
-                    if half == 0:
-                        store_statistics(partials, own_slot, rows, row_max, row_sum, JOB)
+                own_slots = slots[0] + leading - begin, slots[1]
+                _store_half((row_max, row_sum, accs), half, targets, tile[0], own_slots, rows, JOB)
             num_jobs += 1
 
 
@@ -154,7 +164,6 @@ def _invariant_mla_hopper(
     rows: int,
     SHAPE: gl.constexpr,
     JOB: gl.constexpr,
-    REGISTERS: gl.constexpr,
 ) -> None:
     """Runs the `rows` jobs for every group of heads. The tensors' shapes are those in `general.py`."""
     TYPE: gl.constexpr = queries_ptr.dtype.element_ty
@@ -176,5 +185,5 @@ def _invariant_mla_hopper(
             (_consume, (rings, work, targets, kv_scale, SHAPE, JOB, gl.to_tensor(1))),
         ],
         [4, 4],
-        [REGISTERS, REGISTERS],
+        [224, 224],
     )

@@ -7,9 +7,9 @@ result: see `softmax.py`.
 
 The tables are int32, and a row of zeros is padding. A row of `jobs` holds the tile's first token, its
 page-table row, its number of tokens, the split, the number of splits, the tile's first slot in the scratch
-memory, and the most partial softmaxes that it may store. A *slot* holds one partial softmax of one token.
-`merges` has such a row for each token of a tile with several splits, with the token's index in the tile in
-place of the split.
+memory, and the most partial softmaxes that it may store. A *slot* holds one partial softmax of one token,
+and each token has consecutive slots. `merges` has a job's row for each token of a tile with several splits,
+with the token's index in the tile in place of the split.
 
 The kernels take positions from the device, so the host needs only upper bounds.
 """
@@ -53,31 +53,31 @@ class Partials(NamedTuple):
 class JobPlanner:
     """Builds a back end's three tables: the decode jobs, their merges, and the prefill jobs.
 
-    `decode_tokens` and `prefill_tokens` are the most tokens in a tile, and `num_programs` run at once.
+    `prefill_tokens` and `decode_tokens` are the most tokens in a tile, and `num_programs` run at once.
     """
 
-    def __init__(self, shape: JobShape, decode_tokens: int, prefill_tokens: int, num_programs: int) -> None:
-        self._shape, self._decode_tokens, self._prefill_tokens = shape, decode_tokens, prefill_tokens
+    def __init__(self, shape: JobShape, prefill_tokens: int, num_programs: int) -> None:
+        self._shape, self._prefill_tokens = shape, prefill_tokens
         self._max_splits = max(1, num_programs // shape.groups)
         self._max_slots = PARTIAL_SOFTMAX_BYTES // (4 * shape.heads * (shape.head_size + 2))
 
-    def build_tables(self, sequences: Sequences) -> tuple[Ints, Ints, Ints]:
+    def build_tables(self, sequences: Sequences, decode_tokens: int) -> tuple[Ints, Ints, Ints]:
         is_decode, spans = sequences.is_decode, sequences.stacked()
         if is_decode.all():
-            return *self._split(_cut_tiles(spans, self._decode_tokens)), _NO_JOBS
+            return *self._split(_cut_tiles(spans, decode_tokens)), _NO_JOBS
         prefills = _cut_tiles(spans[~is_decode], self._prefill_tokens)
         prefill_jobs = _whole_jobs(prefills[np.argsort(-prefills[:, 2])])
         if not is_decode.any():
             return _NO_JOBS, _NO_JOBS, prefill_jobs
-        return *self._split(_cut_tiles(spans[is_decode], self._decode_tokens)), prefill_jobs
+        return *self._split(_cut_tiles(spans[is_decode], decode_tokens)), prefill_jobs
 
     def table_shapes(
-        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int
+        self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int, decode_tokens: int
     ) -> list[TableShape]:
         """Implements `AttentionBackend.graph_table_shapes`."""
         length = max(1, max_decode_len)
-        tiles = min(num_tokens, num_decodes * -(-length // self._decode_tokens))
-        merges = min(num_tokens, max(1, min(tiles, self._max_splits // 2) * min(length, self._decode_tokens)))
+        tiles = min(num_tokens, num_decodes * -(-length // decode_tokens))
+        merges = min(num_tokens, max(1, min(tiles, self._max_splits // 2) * min(length, decode_tokens)))
         decodes = (tiles - 1 + self._max_splits, merges) if tiles else (0, 0)
         prefills = min(num_tokens, num_tokens // self._prefill_tokens + num_prefills) if num_prefills else 0
         return [(rows, _COLUMNS.value) for rows in (*decodes, prefills)]
@@ -106,11 +106,8 @@ class JobPlanner:
         partials = np.where(splits > 1, blocks - first_blocks + 1, 0).astype(np.int64)
         if (wanted := int(partials @ counts)) > self._max_slots:
             partials = partials * self._max_slots // wanted
-        jobs[:, 4], jobs[:, 5], jobs[:, 6] = (
-            splits,
-            ((partials * counts).cumsum() - partials * counts),
-            partials,
-        )
+        slots = partials * counts
+        jobs[:, 4], jobs[:, 5], jobs[:, 6] = splits, slots.cumsum() - slots, partials
         return _numbered(jobs[order], splits[order]), _numbered(jobs, counts * (splits > 1))
 
 
@@ -171,7 +168,7 @@ def read_tile(
         low = tl.maximum(start + 1 - JOB.window, 0) // JOB.keys
     high = tl.where(count > 0, (end + JOB.keys - 1) // JOB.keys, low)
     middle = tl.maximum(low + (high - low + num_splits - 1) // num_splits, high + 1 - max_partials)
-    return (first, row, start, count, end), (split, num_splits, first_slot), (low, middle, high)
+    return (first, row, start, count, end), (split, num_splits, first_slot, max_partials), (low, middle, high)
 
 
 @kernel
@@ -180,15 +177,16 @@ def read_job(
 ) -> "tl.tuple":
     """Returns a job's tile, its blocks, and where its results go.
 
-    The blocks are the first, the end, and how many of them are folded into each result. `slot` is where the
-    first result's first token goes, and is -1 if the job computes the whole tile and so writes the output.
+    The blocks are the first, the end, and how many of them are folded into each result. The slots are that of
+    the first token's first result, and the distance to the next token's. The former is -1 if the job computes
+    the whole tile, and so writes the output.
     """
     tile, division, bounds = read_tile(tables, job, last_visible_ptr, JOB)
-    split, num_splits, first_slot = division
+    split, num_splits, first_slot, max_partials = division
     low, middle, high = bounds
     others, is_first = tl.maximum(num_splits - 1, 1), split == 0
     begin = tl.where(is_first, low, middle + (split - 1) * (high - middle) // others)
     stop = middle + split * (high - middle) // others
-    slot = first_slot + tl.where(is_first, 0, (begin - middle + 1) * tile[3])
+    slot = first_slot + tl.where(is_first, 0, begin - middle + 1)
     run = tl.where(is_first, tl.maximum(stop - begin, 1), 1)
-    return tile, (begin, stop, run), is_first, tl.where(middle == high, -1, slot)
+    return tile, (begin, stop, run), is_first, (tl.where(middle == high, -1, slot), max_partials)

@@ -78,22 +78,25 @@ class InvariantMlaBackend(TritonMlaBackend):
         groups, top_k = -(-shape.num_heads // self._rows), shape.indexer.top_k if shape.indexer else None
         group = -(-shape.num_heads // groups)
         self._job = JobShape(shape.num_heads, group, groups, shape.kv_lora_rank, keys, top_k=top_k)
-        tile_tokens = 1 if top_k else self._rows // group  # in sparse MLA each token has its own keys
-        self._planner = JobPlanner(self._job, tile_tokens, tile_tokens, per_sm * kernels.num_sms)
+        self._tile_tokens = 1 if top_k else self._rows // group  # in sparse MLA each token has its own keys
+        self._planner = JobPlanner(self._job, self._tile_tokens, per_sm * kernels.num_sms)
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
         """Returns the tables of `jobs.py`, the `latent_tokens` of `mla/metadata.py`, and their number."""
-        tables, tokens = self._planner.build_tables(sequences), np.arange(sequences.query_lens.sum())
+        tables = self._planner.build_tables(sequences, self._tile_tokens)
+        tokens = np.arange(sequences.query_lens.sum(), dtype=np.int32)
         if self._job.top_k:  # a token's selection is its row of the page table
             for table in tables:
                 table[:, 1] = table[:, 0]
-        every_token = tokens.astype(np.int32)[:, None].repeat(TOKEN_COLUMNS, 1)
+        every_token = tokens[:, None].repeat(TOKEN_COLUMNS, 1)
         return *tables, every_token, np.array([len(tokens)], np.int32)
 
     def graph_table_shapes(
         self, num_tokens: int, num_decodes: int, num_prefills: int, max_decode_len: int = 0
     ) -> list[TableShape]:
-        shapes = self._planner.table_shapes(num_tokens, num_decodes, num_prefills, max_decode_len)
+        shapes = self._planner.table_shapes(
+            num_tokens, num_decodes, num_prefills, max_decode_len, self._tile_tokens
+        )
         return [*shapes, (num_tokens, TOKEN_COLUMNS), (1,)]
 
     def attend(
@@ -135,7 +138,7 @@ class InvariantMlaBackend(TritonMlaBackend):
         programs = len(jobs) * self._job.groups
         if self._has_gluon_latent:
             _invariant_mla_hopper[(min(programs, self._kernels.num_sms),)](
-                *(*arguments, jobs, len(jobs), shape, self._job, 224), maxnreg=168, launch_pdl=True, **OPTIONS
+                *(*arguments, jobs, len(jobs), shape, self._job), maxnreg=168, launch_pdl=True, **OPTIONS
             )
             return
         with without_wgmma():

@@ -7,6 +7,7 @@ A program's rows are its tile's tokens times the query heads of its group. All t
 import triton.language as tl
 
 from ..launch import kernel
+from .softmax import normaliser
 
 
 @kernel
@@ -52,32 +53,55 @@ def mask_scores(
 
 
 @kernel
-def store_values(
+def _store_values(
     target_ptr: tl.tensor,
-    first: tl.tensor,
+    places: tl.tensor,
     rows: "tl.tuple",
     features: tl.tensor,
     values: tl.tensor,
     JOB: tl.constexpr,
 ) -> None:
-    """Stores some `features` of the rows in [tokens or slots, heads, head size], from index `first` on."""
-    offsets, heads, exists, _ = rows
-    targets = (target_ptr + ((first + offsets) * JOB.heads + heads) * JOB.head_size)[:, None]
-    # In an MMA's layout the second term is a constant of each register, so a row needs only one address.
+    """Stores `values` in [places, heads, head size]."""
+    targets = (target_ptr + (places * JOB.heads + rows[1]) * JOB.head_size)[:, None]
+    # In WGMMA's layout the second term is a constant of each register, so a row needs only one address.
     targets = targets + features % 8 + features // 8 * 8
-    tl.store(targets, values.to(target_ptr.dtype.element_ty), exists[:, None] & (features < JOB.head_size))
+    tl.store(targets, values.to(target_ptr.dtype.element_ty), rows[2][:, None] & (features < JOB.head_size))
 
 
 @kernel
-def store_statistics(
+def store_partial(
+    softmax: "tl.tuple",
+    features: tl.tensor,
     partials: "tl.tuple",
-    slot: tl.tensor,
+    slots: "tl.tuple",
     rows: "tl.tuple",
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
     JOB: tl.constexpr,
 ) -> None:
-    """Stores the maxima and the sums of the rows' partial softmaxes in the slots from `slot` on."""
+    """Stores some `features`, [1, features], of a softmax: its maxima, its sums and its weighted sums."""
+    row_max, row_sum, acc = softmax
     offsets, heads, exists, _ = rows
-    tl.store(partials[1] + (slot + offsets) * JOB.heads + heads, row_max, exists)
-    tl.store(partials[2] + (slot + offsets) * JOB.heads + heads, row_sum, exists)
+    places = slots[0] + offsets * slots[1]
+    _store_values(partials[0], places, rows, features, acc, JOB)
+    tl.store(partials[1] + places * JOB.heads + heads, row_max, exists)
+    tl.store(partials[2] + places * JOB.heads + heads, row_sum, exists)
+
+
+@kernel
+def store_result(
+    softmax: "tl.tuple",
+    features: tl.tensor,
+    targets: "tl.tuple",
+    first: tl.tensor,
+    slots: "tl.tuple",
+    rows: "tl.tuple",
+    JOB: tl.constexpr,
+) -> None:
+    """Stores a softmax as the output of the tokens from `first` on, or as a partial one if it has `slots`.
+
+    `targets` are the output and the `Partials`.
+    """
+    if slots[0] < 0:
+        result = softmax[2] * normaliser(softmax[1])[:, None]
+        _store_values(targets[0], first + rows[0], rows, features, result, JOB)
+    else:
+        store_partial(softmax, features, targets[1], slots, rows, JOB)

@@ -25,6 +25,18 @@ NO_SCORE = tl.constexpr(-1e30)  # the maximum of no keys; it is finite, so that 
 
 
 @kernel
+def load_scales(
+    kv_scales_ptr: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the `scale` and the `unit` of `block_softmax` for a KV head of MHA."""
+    scale, unit = SHAPE.scale, 1.0
+    if kv_scales_ptr is not None:
+        scale *= tl.load(kv_scales_ptr + kv_head)
+        unit = tl.div_rn(1.0, tl.load(kv_scales_ptr + SHAPE.kv_heads + kv_head))
+    return scale, unit
+
+
+@kernel
 def first_softmax(
     zeros: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor, has_sink: tl.tensor, unit: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

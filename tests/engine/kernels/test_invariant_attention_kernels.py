@@ -44,14 +44,14 @@ def test_the_general_mla_kernel(interpreter, indexer):
 
 def test_a_step_of_any_size_fits_the_tables_of_its_graph_and_the_scratch_memory():
     rng, shape = np.random.default_rng(0), jobs.JobShape(64, 8, 8, 128, 128)
-    planner, max_slots = jobs.JobPlanner(shape, 8, 16, 132), jobs.PARTIAL_SOFTMAX_BYTES // (4 * 64 * 130)
+    planner, max_slots = jobs.JobPlanner(shape, 16, 132), jobs.PARTIAL_SOFTMAX_BYTES // (4 * 64 * 130)
     for _ in range(200):
         spans, longest = int(rng.integers(1, 20)), int(rng.integers(1, 17))
         counts = rng.integers(1, longest + 1, spans, np.int32)
         starts = (2 ** rng.uniform(0, 20, spans)).astype(np.int32)
         firsts = counts.cumsum(dtype=np.int32) - counts
-        tables = planner.build_tables(Sequences(firsts, firsts, starts, counts, spans, longest))
-        shapes = planner.table_shapes(int(counts.sum()), spans, 0, longest)
+        tables = planner.build_tables(Sequences(firsts, firsts, starts, counts, spans, longest), 8)
+        shapes = planner.table_shapes(int(counts.sum()), spans, 0, longest, 8)
         assert all(len(table) <= rows for table, (rows, _) in zip(tables, shapes, strict=True))
         _, _, tokens, _, _, first_slots, partials, _ = tables[0].T
         assert (first_slots + partials * tokens).max() <= max_slots
@@ -75,7 +75,7 @@ def test_a_step_of_any_size_fits_the_tables_of_its_graph_and_the_scratch_memory(
 )
 def test_mha(spec, options):
     requests = MhaRequests(spec, LENGTHS, **{"dtype": torch.bfloat16} | options)
-    requests.check(STEPS, 6e-2 if spec.has_fp8_cache else 2e-2)
+    requests.check(STEPS, 2e-2)
 
 
 @pytest.mark.gpu

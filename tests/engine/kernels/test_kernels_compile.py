@@ -17,7 +17,14 @@ SCRIPT = Path(gpu.__file__).with_name("compile_kernels.py")
 # Line numbers take time to compile, and only a profiler reads them.
 ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
 # Ampere launches neither these kernels nor any that has "hopper" in its name.
-NOT_ON_AMPERE = {"_gemv", "_router_gemv", "_gate_up_gemv", "_down_gemv", "_mla_latent_attention_wide"}
+NOT_ON_AMPERE = {
+    "_widen_pages",
+    "_gemv",
+    "_router_gemv",
+    "_gate_up_gemv",
+    "_down_gemv",
+    "_mla_latent_attention_wide",
+}
 # On Hopper, the script reaches the Gluon kernels that replace these.
 NOT_ON_HOPPER = {
     "_delta_net_recur",

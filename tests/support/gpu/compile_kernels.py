@@ -41,6 +41,7 @@ fp8.storage_type = lambda _, on_gpu=fp8.storage_type: on_gpu(GPU)
 
 def main():
     from twostroke.engine.kernels.attention.interface import ForwardBatch, MhaHeadShape, Rope, Sequences
+    from twostroke.engine.kernels.attention.widened_cache import widen_contexts
     from twostroke.engine.kernels.delta_net.interface import DeltaNetInputs, DeltaNetShape, DeltaNetWeights
     from twostroke.engine.kernels.gemm.split_k import sum_splits
     from twostroke.engine.kernels.interface import (
@@ -114,6 +115,9 @@ def main():
     kv, scales = torch.zeros(4, 8, 9, 2, 16, 128, dtype=FP8)[:, :, 1], torch.ones(2, 8)
     mha.rope_and_store(qkv, kv, batch, Rope(torch.zeros(9, 128), None, None, 1e-6), scales)
     mha.attend(qkv, kv, batch, scales, None)
+    long_chunk = HostBatch.of(SchedulerOutput([TokenSpan(0, 0, [0] * 1024, None)]), kernels)
+    if CAPABILITY == 90:
+        widen_contexts(kv, long_chunk.to_device(ints(3, 64)), None)
 
     def projection(group, quantizes_inputs=True, input_scale=None, stored=FP8, n=128):
         values, scales = torch.zeros(n, 1024, dtype=stored), torch.ones(1024 // group, n)

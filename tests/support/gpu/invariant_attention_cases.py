@@ -11,6 +11,7 @@ from twostroke.engine.kernels.attention.interface import ForwardBatch, Rope, Seq
 from twostroke.engine.kernels.interface import FP8
 from twostroke.engine.kernels.invariant.gpu import InvariantTritonKernels
 from twostroke.engine.kernels.mla.interface import IndexerRope, MlaRope, MlaWeights
+from twostroke.engine.kernels.reference.attention import ReferenceMhaBackend
 from twostroke.engine.kernels.reference.backend import TorchKernels
 
 
@@ -119,6 +120,10 @@ class MhaRequests(Requests):
         size = self.spec.head_size
         kv = pool.view(self.stored).view(len(pool), -1, 2, self.page_size, size)
         qkv = inputs.view(len(inputs), -1, size)
+        if self.scales is not None and isinstance(backend, ReferenceMhaBackend):
+            # A rounding error can tip a key to the next FP8 number, so the reference reads our cache.
+            self.backend(self.kernels).rope_and_store(qkv, kv, batch, self.rope, self.scales)
+            return backend.attend(qkv.float(), kv, batch, self.scales, self.window, self.sinks)
         return backend.store_and_attend(qkv, kv, batch, self.rope, self.scales, self.window, self.sinks)
 
 
