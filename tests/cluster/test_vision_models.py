@@ -91,6 +91,7 @@ def test_cold_cached_retracted_and_resumed_answers_are_transformers(
         if family == "qwen3_vl":
             ask(cluster, model, [prompt_of(model, [n], picture(48, 32, n), [n]) for n in range(8)], 110)
             assert cluster.decode.metric("twostroke_num_retractions_total") > 0
+            assert cluster.router.metric("twostroke_retries_total") > 0  # Decode lacked a retracted image.
             wait_until_empty(cluster.prefill, cluster.decode)
         ask_and_kill_decode(cluster, model, other, long_answer)
 
