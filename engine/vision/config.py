@@ -79,8 +79,8 @@ class VisionConfig:
         mlp_size = getattr(self.hf.vision_config, "intermediate_size", 4 * self.width)
         # A model that takes its features from an inner layer may keep the outputs of all layers.
         kept_layers = self.depth if hasattr(self.hf, "vision_feature_layer") else 0
-        per_patch = 4 * self.patch_values + 3 * mlp_size + (8 + kept_layers) * self.width
-        return self.max_patches * per_patch + 2 * self.max_tokens * self.values_per_token
+        per_patch = 2 * self.patch_values + 2 * mlp_size + (8 + kept_layers) * self.width
+        return self.max_patches * per_patch + self.max_tokens * self.values_per_token
 
     def flops(self, num_patches: int, num_sequences: int) -> int:
         """Estimates the tower's arithmetic for patches that form sequences of equal length, such as tiles."""

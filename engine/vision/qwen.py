@@ -6,6 +6,7 @@ a table that transformers' image processor has computed, and cuts them into the 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class QwenTower(VisionTower):
         self._processor = processor = build_image_processor(config.spec)
         self._visual = self._model.visual
         for block in self._visual.blocks:
-            block.attn.forward = functools.partial(_attention_block, block.attn, ctx.kernels)
+            block.forward = _block_forward(block, ctx.kernels)
         levels = np.tile(np.arange(_LEVELS, dtype=np.uint8), (3, 1, 1))
         if processor.do_rescale:
             levels = processor.rescale(levels, processor.rescale_factor)
@@ -99,20 +100,29 @@ class QwenTower(VisionTower):
         return frames.reshape(-1, self.config.patch_values)
 
 
-def _attention_block(
-    module: Any,
-    kernels: Kernels,
-    hidden_states: Tensor,
-    cu_seqlens: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    max_seqlen: int,
-    **_: Any,
-) -> Tensor:
-    """Replaces the forward pass of the tower's attention, whose RoPE alone launches 14 kernels."""
-    heads, patches = module.num_heads, hidden_states.shape[0]
-    qkv = module.qkv(hidden_states).view(patches, 3 * heads, -1)
-    kernels.rotate_halves(qkv[:, : 2 * heads], *position_embeddings)
-    query, key, value = qkv.split(heads, 1)
-    attended = attend(kernels, query, key, value, cu_seqlens, max_seqlen, module.scaling)
-    out: Tensor = module.proj(attended.view(patches, -1))
-    return out
+def _block_forward(block: Any, kernels: Kernels) -> Callable[..., Tensor]:
+    """Returns a forward pass for one of the tower's blocks, which the host can launch ahead of the GPU.
+
+    transformers' own launches 14 kernels for RoPE alone. This one also calls each module's `forward` itself,
+    since a module's hooks and attribute lookups take as long as a launch.
+    """
+    attention, heads, scale = block.attn, block.attn.num_heads, block.attn.scaling
+    norm1, project_qkv, project_out = block.norm1.forward, attention.qkv.forward, attention.proj.forward
+    norm2, mlp = block.norm2.forward, block.mlp.forward
+
+    def forward(
+        hidden: Tensor,
+        cu_seqlens: Tensor,
+        max_seqlen: int,
+        position_embeddings: tuple[Tensor, Tensor],
+        **_: Any,
+    ) -> Tensor:
+        patches = hidden.shape[0]
+        qkv = project_qkv(norm1(hidden)).view(patches, 3 * heads, -1)
+        kernels.rotate_halves(qkv[:, : 2 * heads], *position_embeddings)
+        query, key, value = qkv.chunk(3, 1)
+        attended = attend(kernels, query, key, value, cu_seqlens, max_seqlen, scale)
+        hidden = project_out(attended.view(patches, -1)).add_(hidden)
+        return hidden.add_(mlp(norm2(hidden)))
+
+    return forward
