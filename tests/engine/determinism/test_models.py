@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from support.harness.real_engine import LocalEngine
+from support.harness.real_engine import LocalEngine, served
 from support.harness.real_pair import RealPair
 from support.harness.scripted_drafts import ALWAYS_NGRAM, mostly_right, script_drafts
 from support.models import quantized_models as formats
@@ -13,7 +13,7 @@ from support.models.draft_heads import with_mtp_head
 from support.models.tiny_adapters import lora_paths
 from support.models.tiny_models import random_prompts, reference_logits
 from twostroke.common.errors import SetupError
-from twostroke.common.protocol.engine import Sampling, Scoring
+from twostroke.common.protocol.engine import Sampling, Scoring, Submit
 from twostroke.engine.request import Request
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -25,6 +25,12 @@ SAMPLINGS = [
     Sampling(18, 1.0, seed=2, frequency_penalty=0.5, scoring=Scoring()),
     Sampling(6, 0.7, top_k=30, min_p=0.01, seed=3, scoring=Scoring(top=5, token_ids=(9,), prompt_from=1)),
 ]
+MODE = {
+    "enable_deterministic_inference": True,
+    "dtype": "bfloat16",
+    "context_length": 64,
+    "max_total_tokens": 512,
+}
 ALONE = {"max_running_requests": 1, "disable_radix_cache": True, "disable_cuda_graph": True}
 CROWDED = {
     "chunked_prefill_size": 19,
@@ -36,8 +42,11 @@ CROWDED = {
 
 
 def start(folder, **settings):
-    settings = {"dtype": "bfloat16", "context_length": 64, "max_total_tokens": 512} | settings
-    return LocalEngine(folder, enable_deterministic_inference=True, **settings)
+    return LocalEngine(folder, **MODE | settings)
+
+
+def scored_token(event):
+    return event.token, event.logprobs, event.prompt_logprobs
 
 
 def answers(engine, adapters=(None,) * 4):
@@ -50,10 +59,7 @@ def answers(engine, adapters=(None,) * 4):
         assert engine.advance(), "the engine is stuck"
     events, engine.scheduler.outbox = engine.scheduler.outbox, []
     assert not any(event.failure for _, event in events)
-    return [
-        [(each.token, each.logprobs, each.prompt_logprobs) for owner, each in events if owner is request]
-        for request in requests
-    ]
+    return [[scored_token(each) for owner, each in events if owner is request] for request in requests]
 
 
 @functools.cache
@@ -157,6 +163,14 @@ def test_an_mtp_head(tiny_model, tmp_path, device):
     engine = start(settings.pop("model_path"), device=device, disable_adaptive_speculation=True, **settings)
     assert answers(engine) == answers_alone(target, device=device)
     assert engine.stats.spec_drafted_tokens_total
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_pdmux(tiny_model, device):
+    submits = [Submit("", prompt, sampling) for prompt, sampling in zip(PROMPTS, SAMPLINGS, strict=True)]
+    with served(tiny_model("llama"), device=device, enable_pdmux=True, **MODE | CROWDED) as client:
+        found = [list(map(scored_token, events)) for events in client.run(*submits)]
+    assert found == answers_alone(tiny_model("llama"), device=device)
 
 
 def test_equal_logprobs_are_listed_by_token_id(tiny_model):
