@@ -27,9 +27,9 @@ def add_images(engine, *executors):
     return pending
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_all_requests_end_in_a_pool_that_barely_holds_one(seed):
-    """Sliding-window pages come chunk by chunk, and a whole bidirectional image may find too few."""
+    """Sliding-window pages come chunk by chunk, and a bidirectional image is larger than a chunk."""
     rng = Random(seed)
     limits = ImageLimits(IMAGE_TOKEN, 10, rng.choice([0, 30]), 1, True, max_block_tokens=10)
     config = {"images": limits, "kv_specs": stand_in_specs(1, 4, 2), "chunk_tokens": rng.choice([1, 3, 9])}
@@ -51,6 +51,25 @@ def test_all_requests_end_in_a_pool_that_barely_holds_one(seed):
     for submit in submits:
         check_events(events[submit.request_id], context_of(submit), submit.sampling)
         assert bool(events[submit.request_id][-1].failure) == has_broken_image(submit)
+
+
+def test_a_request_gives_up_its_pages_if_it_finds_too_few_for_a_bidirectional_image():
+    limits = ImageLimits(IMAGE_TOKEN, 10, 10, 1000, True, max_block_tokens=10)
+    engine = simulated_engine(24, images=limits, kv_specs=stand_in_specs(1, 1, 2), chunk_tokens=4)
+    scheduler, pending = engine.scheduler, add_images(engine, engine.executor)
+    image = PromptImage(0, 10, bytes(32), (2, 5), data=bytes(10))
+    submit = Submit("", [IMAGE_TOKEN] * 10 + [1] * 60, Sampling(2), images=(image,))
+    scheduler.add(build_request(deepcopy(submit), b"", frozenset()))
+    engine.advance()
+    taken = scheduler.pool.allocate(scheduler.pool.available - 2)
+    pending.pop()()
+    while engine.advance():
+        pass
+    assert scheduler.stats.num_retractions_total == 1 and scheduler.pool.held == len(taken)
+    scheduler.pool.release(taken)
+    while engine.advance():
+        pass
+    check_events([event for _, event in scheduler.outbox], context_of(submit), submit.sampling)
 
 
 @pytest.mark.parametrize(("is_paced", "longest_s"), [(True, 0.025), (False, 0.005 + 2000 * 1e-4)])
