@@ -160,14 +160,16 @@ class Attempts:
 
     def _send_submit(self, submit: Submit, placement: Placement, state: RequestState) -> None:
         decode_worker, prefill_worker, is_local = placement
+        # A local prefill is chosen only if the decode worker has the pages of every image.
+        needs_files = state.decode_needs_images or not (prefill_worker or is_local)
+        for_decode = submit if needs_files else without_files(submit)
         if prefill_worker is None:
-            self._send(decode_worker, replace(submit, paced=is_local))
+            self._send(decode_worker, replace(for_decode, paced=is_local))
             return
         assert prefill_worker.bootstrap_port
         room, bootstrap = self._random.getrandbits(63), prefill_worker.address(prefill_worker.bootstrap_port)
         # The decode worker is told first, because the prefill worker waits for its page reservation.
         handoff = Import(room, bootstrap, boot_id=prefill_worker.info.boot_id)
-        for_decode = submit if state.decode_needs_images else without_files(submit)
         self._send(decode_worker, replace(for_decode, handoff=handoff))
         self._send(prefill_worker, replace(submit, handoff=Export(room)))
 

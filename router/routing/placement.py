@@ -2,8 +2,9 @@
 
 A request normally goes to a pair of a prefill and a decode worker, which the policies in `policies.py`
 choose. It runs whole on one worker in three cases: the decode worker already caches nearly all of its prompt
-(`--local-prefill-tokens`), only one role is usable, or its hand-offs keep failing. An embedding always runs
-on one worker. The placer also tells the API which models can be served, and why one cannot.
+(`--local-prefill-tokens`) and all of its images, only one role is usable, or its hand-offs keep failing. An
+embedding always runs on one worker. The placer also tells the API which models can be served, and why one
+cannot.
 """
 
 import contextlib
@@ -233,8 +234,10 @@ class Placer:
         if not (version.prefills and decodes):
             return None
         decode = policies.decode.choose(decodes, match)
+        num_uncached, images = match.num_uncached_tokens(decode), state.request.images
         if (
-            match.num_uncached_tokens(decode) <= self._local_tokens
+            num_uncached <= self._local_tokens
+            and not (images and images[-1].end > match.length - num_uncached)  # it would run the encoder
             and decode.pending_prompt_tokens < LOCAL_PREFILL_QUEUE_FACTOR * self._local_tokens
             and not (decode.is_at_itl_limit or state.request.is_probe)
             and decode.model.has_same_text_handling(version.model)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...errors import SetupError
 from ...images.decoding import ImageError, Size
 from ...images.layouts import ImageLayout, Options, image_layout
 from ...protocol.images import PromptImage
@@ -41,10 +42,14 @@ class _Placed(NamedTuple):
 
 
 def layout_of(model: ServedModel) -> ImageLayout:
-    """Returns how the model lays out images. Raises a 400 if it takes none."""
+    """Returns how the model lays out images. Raises an `ApiError` if it takes none."""
     if model.images is None:
         raise ApiError(400, f"the model {model.name!r} takes no images")
-    return image_layout(model.images)
+    try:
+        return image_layout(model.images)
+    except SetupError as error:
+        advice = "install the workers' version of transformers on the router"
+        raise ApiError(503, f"the model's image processor cannot be built: {error}; {advice}") from None
 
 
 def tokenize_with_images(

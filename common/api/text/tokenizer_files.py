@@ -8,6 +8,7 @@ would either refuse the file, or convert it with Llama 3's regular expression an
 """
 
 import base64
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -40,7 +41,12 @@ def load_pretrained(path: str) -> Any:
     config = get_tokenizer_config(path)
     is_kimi = _KIMI_CLASS in str(config.get("auto_map"))
     if not is_kimi or find("tokenizer.json") or not (ranks_file := find("tiktoken.model")):
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        # An older vision-language checkpoint keeps the template that shows images in a file of its processor.
+        is_text_only = "processor_class" in config and "image" not in str(tokenizer.chat_template)
+        if is_text_only and not find("chat_template.jinja") and (found := find("chat_template.json")):
+            tokenizer.chat_template = json.loads(Path(found).read_bytes())["chat_template"]
+        return tokenizer
     with tempfile.TemporaryDirectory() as folder:
         _convert_kimi(ranks_file, config.get("added_tokens_decoder", {})).save(f"{folder}/tokenizer.json")
         for name in ("tokenizer_config.json", "chat_template.jinja"):

@@ -71,11 +71,27 @@ def test_decode_gets_the_files_only_once_it_has_asked_and_then_once_for_all_samp
     assert len(decode.engine.image_files) == 1
 
 
-@pytest.mark.parametrize("settings", [{"disable_retries": True}, {"local_prefill_tokens": 4096}])
-def test_decode_gets_the_files_at_once_if_it_prefills_or_cannot_ask(servers, settings):
+def test_without_retries_decode_gets_the_files_at_once(servers):
     prefill, decode = (servers.worker(role, **TAKES_IMAGES) for role in ("prefill", "decode"))
-    assert servers.router([prefill], [decode], **settings).wait_ready().post(CHAT, chat_with(RED))[0] == 200
+    router = servers.router([prefill], [decode], disable_retries=True).wait_ready()
+    assert router.post(CHAT, chat_with(RED))[0] == 200
     assert files_of(decode.engine.submits[0]) == [RED]
+
+
+def test_decode_prefills_a_short_prompt_itself_only_if_it_has_the_pages_of_every_image(servers):
+    prefill, decode = (servers.worker(role, **TAKES_IMAGES) for role in ("prefill", "decode"))
+    router = servers.router([prefill], [decode], local_prefill_tokens=4096).wait_ready()
+
+    def sent_to_decode(*parts):
+        assert router.post(CHAT, chat_with(*parts))[0] == 200
+        return decode.engine.submits[-1]
+
+    first = sent_to_decode(RED, "What is this? " * 3)
+    assert first.handoff
+    decode.engine.cache(first.prompt, first.images)
+    wait_until(lambda: not sent_to_decode(RED, "What is this? " * 4).handoff, what="a local prefill")
+    assert sent_to_decode(RED, "What is this? " * 4, BLUE).handoff
+    assert not decode.engine.image_files
 
 
 def test_a_worker_without_images_gets_only_text_even_after_a_failure(servers):

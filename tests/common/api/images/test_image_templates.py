@@ -1,8 +1,11 @@
 """Images keep their places in the publishers' own chat templates, even where a template would drop them."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
+from support.models.chat_tokenizer import write_chat_tokenizer
 from support.models.image_inputs import SPEC
 from support.models.real_templates import real_template, template_file
 from support.models.sentencepiece_tokenizers import pretrained_sentencepiece
@@ -11,7 +14,7 @@ from twostroke.common.api.conversation.messages import Conversation, Message, To
 from twostroke.common.api.conversation.turn import render_prompt
 from twostroke.common.api.errors import ApiError
 from twostroke.common.api.images.sources import MARKERS, RequestImages, marker
-from twostroke.common.api.text.tokenizer import Tokenizer
+from twostroke.common.api.text.tokenizer import Tokenizer, load_tokenizer
 from twostroke.common.config.api import ApiOptions
 
 PRETRAINED = pretrained_sentencepiece()
@@ -95,3 +98,15 @@ def test_a_template_that_loses_an_image_is_a_400():
     ]
     with pytest.raises(ApiError, match="cannot show every image"):
         render(source, "<image>", messages)
+
+
+def test_a_template_in_the_processors_file_replaces_one_that_shows_no_images(tmp_path):
+    write_chat_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    config = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    path.write_text(
+        json.dumps(config | {"processor_class": "LlavaProcessor", "chat_template": "{{ messages }}"})
+    )
+    source, _ = TEMPLATES["llava-next"]
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    assert load_tokenizer(str(tmp_path)).template_text == source
