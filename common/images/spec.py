@@ -27,9 +27,8 @@ _EQUIVALENT_PROCESSORS = {"SmolVLMProcessor": "Idefics3Processor"}
 
 def read_image_spec(model_path: str, token_id: int, tokenizer_path: str | None = None) -> ImageSpec:
     """Reads the spec of a model's folder or Hugging Face name. Raises `SetupError` if it has none."""
-    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-
+    image_processors = importlib.import_module("transformers.models.auto.image_processing_auto")
+    processors = importlib.import_module("transformers.models.auto.processing_auto")
     model_type = _read_json(model_path, "config.json").get("model_type", "")
     processor_config = _read_json(model_path, "processor_config.json")
     image_config = processor_config.get("image_processor") or _read_json(
@@ -39,11 +38,11 @@ def read_image_spec(model_path: str, token_id: int, tokenizer_path: str | None =
         raise SetupError(f"{model_path!r} has no preprocessor_config.json, which images need")
     image_processor = image_config.get("image_processor_type") or ""
     image_processor = image_processor.removesuffix("Fast").removesuffix("Pil") + "Pil"
-    names: Mapping[str, Any] = IMAGE_PROCESSOR_MAPPING_NAMES
+    names: Mapping[str, Any] = image_processors.IMAGE_PROCESSOR_MAPPING_NAMES
     if not any(image_processor in dict(each or {}).values() for each in names.values()):
         image_processor = dict(names.get(model_type) or {}).get("pil", "")
     processor = processor_config.get("processor_class") or image_config.get("processor_class")
-    processor = processor or PROCESSOR_MAPPING_NAMES.get(model_type)
+    processor = processor or processors.PROCESSOR_MAPPING_NAMES.get(model_type)
     if not (processor and image_processor):
         raise SetupError(f"transformers has no PIL image processor for the model type {model_type!r}")
     return ImageSpec(

@@ -18,6 +18,7 @@ from support.servers.certificates import write_certificate
 from support.servers.clusters import free_port
 from support.servers.fake_servers import AppServer, FakeServers
 from support.servers.processes import wait_until
+from twostroke.common.api.http.body_budget import MAX_BODY_BYTES
 from twostroke.common.net import http_connections
 from twostroke.common.net.address import ANY_PORT, listen
 from twostroke.common.net.http_framing import MAX_CHUNKS, MAX_HEADER_BYTES, MAX_HEADERS, RequestFraming
@@ -126,8 +127,8 @@ def test_chunk_extensions_and_trailers_count_as_headers(ports, name):
 
 @pytest.mark.parametrize("name", ROUTERS)
 def test_a_client_that_asks_to_close_still_reads_an_early_refusal(ports, name):
-    head = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % 2**25
-    assert_refused(ports[name], head + bytes(2**25), 413, 2**24)
+    head = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % (MAX_BODY_BYTES + 1)
+    assert_refused(ports[name], head + bytes(2**25), 413, MAX_BODY_BYTES)
 
 
 def test_the_number_of_chunks_is_limited(ports):
