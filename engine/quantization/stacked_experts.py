@@ -4,11 +4,14 @@
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...common.errors import SetupError
+from ..kernels.interface import FP8
 from ..layers.parameter import UNQUANTIZED_DTYPES, ExpertShard, TensorSource
 
 _MXFP4_GROUP = 32
@@ -21,7 +24,7 @@ class _Stack(NamedTuple):
     """A stored tensor that holds one tensor of one projection for all experts."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # empty if the weight format checks it
     dtypes: tuple[torch.dtype, ...]
     select: Callable[[Tensor], Tensor]  # maps one expert's part of the stack to the module's tensor
 
@@ -36,15 +39,15 @@ class StackedExperts(TensorSource):
     """Slices the stacked tensors of one MoE layer, which have one of two layouts.
 
     - Trainers save what transformers has in memory: `gate_up_proj` is [experts, 2 * intermediate, hidden]
-      with the gate rows first, and `down_proj` is [experts, hidden, intermediate]. Qwen3-VL is published
-      with each matrix transposed. As in transformers, only a stack's shape says so.
+      with the gate rows first, and `down_proj` is [experts, hidden, intermediate]. FP8 matrices have
+      their block scales in `*_scale_inv`. Qwen3-VL has them all transposed, which only their shapes show.
     - gpt-oss alternates gate and up outputs, and has biases. Its unquantised matrices are transposed. Its
       MXFP4 matrices are `*_blocks`, [experts, outputs, groups, 16 bytes], with `*_scales` beside them.
     """
 
     def __init__(self, source: TensorSource, shard: ExpertShard) -> None:
         self._source, self._prefix, self._stacks = source, f"{shard.prefix}.", _stacks_of(shard)
-        self._may_be_transposed = not shard.is_interleaved
+        self._is_gpt_oss = shard.is_interleaved
 
     def dtype_of(self, name: str) -> str | None:
         return self._source.dtype_of(self.stored_name(name))
@@ -56,10 +59,19 @@ class StackedExperts(TensorSource):
         if (stack := self._stack_of(name)) is None:
             return self._source.read(name)
         expert = int(name.removeprefix(self._prefix).partition(".")[0])
-        transposed = (stack.shape[0], *stack.shape[:0:-1])
-        if self._may_be_transposed and stack.shape != transposed == self._source.read(stack.name).shape:
-            return stack.select(self._source.view(stack.name, transposed, *stack.dtypes)[expert].T)
-        return stack.select(self._source.view(stack.name, stack.shape, *stack.dtypes)[expert])
+        shape = stack.shape and (_transposed(stack.shape) if self._is_transposed else stack.shape)
+        part = self._source.view(stack.name, shape or self._source.read(stack.name).shape, *stack.dtypes)[
+            expert
+        ]
+        return stack.select(part.t() if self._is_transposed else part)
+
+    @cached_property
+    def _is_transposed(self) -> bool:
+        """One of the two stacks may be square, and then the other decides."""
+        stacks = [stack for name, stack in self._stacks.items() if name.endswith(".weight")]
+        return not self._is_gpt_oss and any(
+            stack.shape != _transposed(stack.shape) == self._source.read(stack.name).shape for stack in stacks
+        )
 
     def _stack_of(self, name: str) -> _Stack | None:
         if self._source.dtype_of(name):
@@ -82,7 +94,29 @@ def _stacks_of(shard: ExpertShard) -> dict[str, _Stack]:
         f"{projection}.{tensor}": _describe_stack(shard, tensor, *layout)
         for projection, layout in projections.items()
         for tensor in (_GPT_OSS_SUFFIXES if shard.is_interleaved else ("weight",))
+    } | ({} if shard.is_interleaved else _block_scale_stacks(shard))
+
+
+def _block_scale_stacks(shard: ExpertShard) -> dict[str, _Stack]:
+    gate, up, down = (f"{projection}.weight_scale_inv" for projection in shard.names)
+    gate_up_name, down_name = (f"{shard.prefix}.{stack}_scale_inv" for stack in _STACKS)
+    floats = tuple(UNQUANTIZED_DTYPES.values())
+
+    def halves(scales: Tensor) -> tuple[Tensor, ...]:
+        block_rows, rest = divmod(2 * shard.intermediate.length, len(scales))
+        if rest or len(scales) % 2 or block_rows.bit_count() != 1:
+            raise SetupError(f"{gate_up_name!r} has blocks that would span the gate and the up projection")
+        return scales.chunk(2)
+
+    return {
+        gate: _Stack(gate_up_name, (), floats, lambda scales: halves(scales)[0]),
+        up: _Stack(gate_up_name, (), floats, lambda scales: halves(scales)[1]),
+        down: _Stack(down_name, (), floats, lambda scales: scales),
     }
+
+
+def _transposed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[0], *shape[:0:-1]
 
 
 def _describe_stack(
@@ -99,4 +133,4 @@ def _describe_stack(
         return _Stack(name, (experts, outputs), floats, lambda bias: bias[rows])
     if shard.is_interleaved:
         return _Stack(name, (experts, inputs, outputs), floats, lambda weight: weight.T[rows])
-    return _Stack(name, (experts, outputs, inputs), floats, lambda weight: weight[rows])
+    return _Stack(name, (experts, outputs, inputs), (*floats, FP8), lambda weight: weight[rows])

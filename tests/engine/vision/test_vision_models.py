@@ -96,6 +96,30 @@ def test_a_quantised_checkpoint_with_an_unquantised_tower(vision_model, tmp_path
     assert is_greedy_answer(dequantized, prompt, *LocalEngine(quantized).generate([prompt], 8))
 
 
+def test_stacked_fp8_experts_load_as_qwen3_vl_publishes_them(vision_model, tmp_path):
+    """The reference has the same FP8 matrices, with a module for each expert."""
+    model, stacked, separate = vision_model("qwen3_vl_moe"), {}, {}
+    for name, tensor in tensors_of(model).items():
+        if ".experts." not in name:
+            stacked[name] = separate[name] = tensor
+            continue
+        weights = (tensor if tensor.shape[1:] in ((48, 64), (64, 24)) else tensor.mT).to(torch.float8_e4m3fn)
+        scales = torch.rand(8, weights.shape[1] // 8, -(-weights.shape[2] // 32)) + 0.5
+        stacked |= {name: weights.mT, f"{name}_scale_inv": scales.mT}
+        prefix, _, stack = name.rpartition(".")
+        projections = ["gate", "up"] if stack == "gate_up_proj" else ["down"]
+        for suffix, values in (("weight", weights), ("weight_scale_inv", scales)):
+            for projection, part in zip(projections, values.chunk(len(projections), 1), strict=True):
+                separate |= {f"{prefix}.{n}.{projection}_proj.{suffix}": each for n, each in enumerate(part)}
+    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 32]}
+    first, second = (
+        LocalEngine(write_checkpoint(model, tmp_path / str(n), tensors, stated))
+        for n, tensors in enumerate((stacked, separate))
+    )
+    prompts = [prompt_of(model, [5, 6], WIDE, [7])]
+    assert first.generate(prompts, 12) == second.generate(prompts, 12)
+
+
 def test_a_model_whose_images_cannot_be_served_still_serves_text(vision_model, tmp_path, caplog):
     model = vision_model("qwen3_vl")
     no_tower = {name: tensor for name, tensor in tensors_of(model).items() if "visual" not in name}
