@@ -25,6 +25,8 @@ from .widened_cache import widen_contexts
 
 _TILE_ROWS = 128  # a prefill tile's tokens times the query heads that share a KV head
 _BLOCK_KEYS = 64  # the keys that a decode program with four warps reads in one iteration
+_MAX_QUERIES = 64  # of a decode program: its tokens times the query heads that share a KV head
+_MAX_MERGED_SPLITS = 8  # of a speculative span; with more, a second kernel merges them faster
 _NO_DECODES = metadata.NO_SPLITS, metadata.NO_SPLITS, np.zeros((0, 1), np.int32)
 
 
@@ -84,9 +86,8 @@ class HopperMhaBackend(MhaBackend):
             return *_NO_DECODES, tiles
         if sequences.max_decode_len > 1:
             config, target = self._verification(sequences.max_decode_len)
-            splits = metadata.build_kv_splits(
-                metadata.query_groups(decodes, config.tokens), _BLOCK_KEYS, target
-            )
+            groups = metadata.query_groups(decodes, config.tokens)
+            splits = metadata.build_kv_splits(groups, _BLOCK_KEYS, target)
             reductions = metadata.build_split_reductions(splits)
         else:
             is_small = 1 < len(decodes.rows) <= self._max_small_batch
@@ -108,12 +109,20 @@ class HopperMhaBackend(MhaBackend):
         return [(splits, columns), (reductions, columns), (splits, self._spec.num_kv_heads), tiles]
 
     def _verification(self, max_decode_len: int) -> tuple[_DecodeConfig, int]:
-        """Returns the launch parameters for spans of several tokens, and how many splits fill the GPU."""
+        """Returns the launch parameters for spans of several tokens, and how many splits fill the GPU.
+
+        A warp is fastest with up to 2,048 features of queries, as 16 heads of 128 have, so up to four warps
+        share each run of keys. An SM holds two programs of four warps, if their stages fit its shared memory.
+        """
         size = power_of_two(self._spec.head_size)
-        tokens = metadata.tokens_per_program(max_decode_len, self._group, 8192 // size)
-        sharing = max(1, power_of_two(tokens * self._group) * size // 2048)
-        config = _DecodeConfig(8, 3 if size <= 128 or sharing > 1 else 1, None, False, sharing, tokens)
-        return config, max(1, self._total_sms // self._spec.num_kv_heads)
+        # The kernel for one token would miss its span's earlier keys, so a program takes at least two.
+        max_queries = max(_MAX_QUERIES, 2 * self._group)
+        tokens = metadata.tokens_per_program(max_decode_len, self._group, max_queries)
+        sharing = min(4, max(1, power_of_two(tokens * self._group) * size // 2048))
+        warps = max(4, 2 * sharing)
+        per_sm = 2 if warps == 4 and size // sharing <= 128 else 1
+        config = _DecodeConfig(warps, 3, None, True, sharing, tokens)
+        return config, max(1, per_sm * self._total_sms // self._spec.num_kv_heads)
 
     def rope_and_store(
         self, qkv: Tensor, kv: Tensor, batch: ForwardBatch, rope: Rope, kv_scales: Tensor | None
@@ -153,9 +162,7 @@ class HopperMhaBackend(MhaBackend):
             # Only a decode graph, whose `sequences` are empty, gets launch parameters for its batch size. The
             # warm-up compiles those variants when it captures the graphs, and would miss them in eager steps.
             is_decode_graph = rope is not None and not len(batch.sequences.rows)
-            config = self._decode_config(qkv.shape[0], shape) if is_decode_graph else self._large_batch
-            if batch.sequences.max_decode_len > 1:
-                config = self._verification(batch.sequences.max_decode_len)[0]
+            config = self._decode_config(qkv.shape[0], batch.sequences.max_decode_len, shape, is_decode_graph)
             self._decode(arguments, out, batch, rope, shape, config)
         if tiles.shape[0]:
             if kv_scales is not None and (widened := widen_contexts(kv, batch, window)):
@@ -165,7 +172,15 @@ class HopperMhaBackend(MhaBackend):
             self._prefill(arguments, tiles, self._spec.last_visible(batch), shape)
         return out
 
-    def _decode_config(self, num_tokens: int, shape: LayerShape) -> _DecodeConfig:
+    def _decode_config(
+        self, num_tokens: int, max_decode_len: int, shape: LayerShape, is_decode_graph: bool
+    ) -> _DecodeConfig:
+        if max_decode_len > 1:
+            config, target = self._verification(max_decode_len)
+            has_many_splits = is_decode_graph and target * max_decode_len > _MAX_MERGED_SPLITS * num_tokens
+            return config._replace(merges_splits=shape.has_narrow_window or not has_many_splits)
+        if not is_decode_graph:
+            return self._large_batch
         if num_tokens == 1:  # the kernel does not split a narrow window, which leaves nothing to merge
             return self._one_token._replace(merges_splits=shape.has_narrow_window)
         if num_tokens <= self._max_small_batch:

@@ -64,7 +64,7 @@ class Sequences:
 
     def stacked(self) -> Ints:
         """Returns the four arrays as the columns of one, [spans, 4]."""
-        return np.stack(tuple(self), 1)
+        return np.array(tuple(self)).T
 
     def by_token(self) -> "Sequences":
         """Returns the same tokens, with each token of a speculative span as a span of its own."""

@@ -58,7 +58,8 @@ def separate_prefills(sequences: Sequences, tile_tokens: int) -> tuple[Sequences
         for offset in range(0, count, tile_tokens)
     ]
     tiles.sort(key=lambda tile: -tile[2])
-    return Sequences(*(column[is_decode] for column in sequences)), np.array(tiles, np.int32)
+    firsts, rows, starts, counts = (column[is_decode] for column in sequences)
+    return Sequences(firsts, rows, starts, counts), np.array(tiles, np.int32)
 
 
 def max_tiles(num_tokens: int, num_prefills: int, tile_tokens: int) -> TableShape:
@@ -88,7 +89,7 @@ def query_groups(spans: Sequences, max_tokens: int) -> Ints:
     """Cuts spans into query groups. The result has their four columns, and their offsets in their spans."""
     groups = np.zeros((5, len(spans.rows)), np.int32)
     groups[:4] = tuple(spans)
-    if spans.query_lens.max() > max_tokens:
+    if np.count_nonzero(spans.query_lens > max_tokens):
         counts = -(-spans.query_lens // max_tokens)
         groups = groups.repeat(counts, 1)
         offsets = (np.arange(groups.shape[1]) - (counts.cumsum() - counts).repeat(counts)) * max_tokens

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..gluon_names import async_load, barrier, function, function_for_any_rows
 from .paged_state import matrix_pointers
-from .step_tables import prepared_rows, read_span
+from .step_tables import has_entry, prepared_offsets, read_span, step_places
 
 
 @function
@@ -55,21 +55,11 @@ def _hopper_delta_net_recur(
     of_rows: gl.constexpr = gl.SliceLayout(1, by_row)
     of_keys: gl.constexpr = gl.SliceLayout(0, by_row)
     tl.extra.cuda.gdc_launch_dependents()
-    entry, first_output = spans_ptr + gl.program_id(1) * 5, gl.program_id(0) * ROWS
-    first, row, count = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-    if count == 0:
-        if gl.program_id(0) == 0:  # see `pdl_wait_if_first`
-            tl.extra.cuda.gdc_wait()
-        return
-    replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
+    first_output, index = gl.program_id(0) * ROWS, gl.program_id(1)
     head, value_head = first_output // STACKED, first_output // LAYOUT.value_size
     first_row, within = first_output % STACKED, gl.arange(0, ROWS, of_rows)
-    places = (first_row + within)[:, None], gl.arange(0, KEY, of_keys)[None, :]
-    state = matrix_pointers(
-        state_ptr + head * LAYOUT.head_stride, table_ptr + row * table_stride, *places, LAYOUT
-    )
-    matrix = gl.load(state, start > 0, other=0.0)
-
+    elements = (first_row + within)[:, None], gl.arange(0, KEY, of_keys)[None, :]
+    state_ptr += head * LAYOUT.head_stride
     unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     vectors = gl.allocate_shared_memory(gl.float32, [STAGES, VECTORS], unswizzled)
     scalars = gl.allocate_shared_memory(gl.float32, [STAGES, 4 * ROWS], unswizzled)
@@ -81,30 +71,43 @@ def _hopper_delta_net_recur(
         gl.where(wide < 2 * KEY, own + wide, decays + value_head * KEY + wide % KEY),
         gl.where(narrow < ROWS, own + 2 * KEY + first_row + narrow, gates),
     )
-    span, end = (replayed, first, rows + gl.program_id(1) * (kept_stride // WIDTH)), replayed + count
-    tl.extra.cuda.gdc_wait()
-    for ahead in gl.static_range(STAGES - 1):
-        early_ptr = prepared_ptr + prepared_rows(gl.to_tensor(ahead), *span) * WIDTH
-        _start_copies((vectors, scalars), offsets, gl.to_tensor(ahead), early_ptr, ahead < end)
-    for step in range(end):
-        async_copy.wait_group(STAGES - 2)
+    while has_entry(spans_ptr, index, rows):
+        entry = spans_ptr + index * 5
+        first, row = gl.load(entry), gl.load(entry + 1)
+        replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
+        places, end = step_places(entry, replayed, kept_stride, WIDTH), replayed + gl.load(entry + 2)
+        state = matrix_pointers(state_ptr, table_ptr + row * table_stride, *elements, LAYOUT)
+        matrix = gl.load(state, start > 0, other=0.0)
+        tl.extra.cuda.gdc_wait()
+        for ahead in gl.static_range(STAGES - 1):
+            early_ptr = prepared_ptr + prepared_offsets(gl.to_tensor(ahead), places, WIDTH)
+            _start_copies((vectors, scalars), offsets, gl.to_tensor(ahead), early_ptr, ahead < end)
+        for step in range(end):
+            async_copy.wait_group(STAGES - 2)
+            barrier()
+            later = step + (STAGES - 1)
+            later_ptr = prepared_ptr + prepared_offsets(later, places, WIDTH)
+            _start_copies((vectors, scalars), offsets, later % STAGES, later_ptr, later < end)
+            own_vectors, own_scalars = vectors.index(step % STAGES), scalars.index(step % STAGES)
+            k = own_vectors.slice(KEY, KEY).load(of_keys)[None, :]
+            v, strength = (
+                own_scalars.slice(0, ROWS).load(of_rows),
+                own_scalars.slice(ROWS, ROWS).load(of_rows),
+            )
+            if LAYOUT.is_kda:
+                matrix *= own_vectors.slice(2 * KEY, KEY).load(of_keys)[None, :]
+            else:
+                matrix *= own_scalars.slice(2 * ROWS, ROWS).load(of_rows)[:, None]
+            matrix += (strength * (v - gl.sum(matrix * k, 1)))[:, None] * k
+            if step == final - 1:
+                gl.store(state, matrix)
+            if step >= replayed:
+                outputs = gl.sum(matrix * own_vectors.slice(0, KEY).load(of_keys)[None, :], 1) * KEY**-0.5
+                token = (first + step - replayed).to(gl.int64)
+                targets = out_ptr + token * (LAYOUT.heads * STACKED) + first_output + within
+                gl.store(targets, outputs.to(out_ptr.dtype.element_ty))
+        async_copy.wait_group(0)
         barrier()
-        later = step + (STAGES - 1)
-        later_ptr = prepared_ptr + prepared_rows(later, *span) * WIDTH
-        _start_copies((vectors, scalars), offsets, later % STAGES, later_ptr, later < end)
-        own_vectors, own_scalars = vectors.index(step % STAGES), scalars.index(step % STAGES)
-        k = own_vectors.slice(KEY, KEY).load(of_keys)[None, :]
-        v, strength = own_scalars.slice(0, ROWS).load(of_rows), own_scalars.slice(ROWS, ROWS).load(of_rows)
-        if LAYOUT.is_kda:
-            matrix *= own_vectors.slice(2 * KEY, KEY).load(of_keys)[None, :]
-        else:
-            matrix *= own_scalars.slice(2 * ROWS, ROWS).load(of_rows)[:, None]
-        matrix += (strength * (v - gl.sum(matrix * k, 1)))[:, None] * k
-        if step == final - 1:
-            gl.store(state, matrix)
-        if step >= replayed:
-            outputs = gl.sum(matrix * own_vectors.slice(0, KEY).load(of_keys)[None, :], 1) * KEY**-0.5
-            token = (first + step - replayed).to(gl.int64)
-            targets = out_ptr + token * (LAYOUT.heads * STACKED) + first_output + within
-            gl.store(targets, outputs.to(out_ptr.dtype.element_ty))
-    async_copy.wait_group(0)
+        index += gl.num_programs(1)
+    if gl.program_id(0) == 0:  # see `pdl_wait_if_first`
+        tl.extra.cuda.gdc_wait()

@@ -1,13 +1,14 @@
 """Builds the tables of the kernels in `stepwise.py` on the host, and has the helpers that read them.
 
-A span's *steps* are its replayed tokens and then its own. Before the recurrence, each step gets a row
-of `prepared`, float32 [steps, `DeltaNetShape.kept_width`]: the queries, keys and values,
-then the write strengths, and then the decays. A token of this step has its own index as its row. The replayed
-tokens follow, with room for a row of `kept` for each speculative span.
+A span's *steps* are its replayed tokens and then its own. Before the recurrence, each step gets a row of
+`prepared`, float32 [steps, `DeltaNetShape.kept_width`]: the queries, keys and values, then the write
+strengths, and then the decays. A token of the batch has its own index as its row. The replayed tokens have
+negative rows, with room for a row of `kept` for each speculative span.
 
-The kernels read two tables with the same columns: a span's first token, page-table row and number of tokens,
-whether it is speculative, and an offset within it. `chunks` has a row for every `CHUNK` tokens of a span, and
-`spans` has only those at offset 0. Speculative spans lead both tables, and have one chunk each.
+The two tables have the same columns: a span's first token, page-table row and number of tokens, its number
+among the speculative spans counted from 1 or else 0, and an offset within it. `chunks` has a row for every
+`CHUNK` tokens of a span, and `spans` has only those at offset 0. The longest spans come first. In a CUDA
+graph most rows may be padding, so a program takes every n-th row and stops at the first row of zeros.
 """
 
 import numpy as np
@@ -24,12 +25,13 @@ _NO_SPANS = np.zeros((0, _COLUMNS), np.int32)
 
 def build_tables(sequences: Sequences, is_stepwise: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     """Returns `spans` and `chunks` for the selected spans, which must include the speculative ones."""
-    if not is_stepwise.any():
+    if not np.count_nonzero(is_stepwise):
         return _NO_SPANS, _NO_SPANS
     spans = np.zeros((len(is_stepwise), _COLUMNS), np.int32)
     spans[:, 0], spans[:, 1], spans[:, 2] = sequences.query_starts, sequences.rows, sequences.query_lens
-    spans[: sequences.num_speculative, 3] = 1
+    spans[: sequences.num_speculative, 3] = np.arange(sequences.num_speculative) + 1
     spans = spans[is_stepwise]
+    spans = spans[np.argsort(-spans[:, 2], kind="stable")]
     counts = -(-spans[:, 2] // CHUNK.value)
     chunks = spans.repeat(counts, 0)
     chunks[:, 4] = (np.arange(len(chunks)) - (counts.cumsum() - counts).repeat(counts)) * CHUNK.value
@@ -43,6 +45,12 @@ def graph_table_shapes(num_tokens: int, num_decodes: int, num_prefills: int) -> 
         (num_spans, _COLUMNS),
         (num_spans + (num_tokens // CHUNK.value if num_prefills else 0), _COLUMNS),
     ]
+
+
+@kernel
+def has_entry(table_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether a table of `rows` rows has anything but padding at `index`."""
+    return tl.load(table_ptr + index * 5 + 2, index < rows, other=0) > 0
 
 
 @kernel
@@ -61,7 +69,15 @@ def read_span(
 
 
 @kernel
-def prepared_rows(
-    steps: tl.tensor, replayed: tl.tensor, first: tl.tensor, first_replayed: tl.tensor
-) -> tl.tensor:
-    return (steps + tl.where(steps < replayed, first_replayed, first - replayed)).to(tl.int64)
+def step_places(
+    entry: tl.tensor, replayed: tl.tensor, kept_stride: tl.tensor, WIDTH: tl.constexpr
+) -> "tl.tuple":
+    """Returns what `prepared_offsets` needs to know about a span."""
+    return replayed, tl.load(entry) - replayed, -tl.load(entry + 3) * (kept_stride // WIDTH)
+
+
+@kernel
+def prepared_offsets(steps: tl.tensor, places: "tl.tuple", WIDTH: tl.constexpr) -> tl.tensor:
+    """Returns where these steps' rows begin in `prepared`."""
+    replayed, first_of_own, first_of_replayed = places
+    return (steps + tl.where(steps < replayed, first_of_replayed, first_of_own)).to(tl.int64) * WIDTH

@@ -35,14 +35,18 @@ from .paged_state import (
     silu,
     unit_length,
 )
-from .step_tables import CHUNK, prepared_rows, read_span
+from .step_tables import CHUNK, has_entry, prepared_offsets, read_span, step_places
 
 if triton_is_tested():
     from .hopper_stepwise import _hopper_delta_net_recur
 
 _AT_ONCE = tl.constexpr(4)  # the steps whose inputs the convolution loads together
+_SHORT_SPAN = tl.constexpr(16)  # the most tokens of a speculative span
+_MAX_PROGRAMS = 6144  # several waves; with more, launching programs for padding takes noticeable time
+_ROWS = 16  # of a matrix, in one program of `_delta_net_recur`
 _GATE_HEADS = 16  # the value heads of one program of `_delta_net_gate`
-ROWS, WARPS, STAGES, LANES, REGS = 32, 2, 8, 8, None
+# A program of the Gluon recurrence: its rows of a matrix, the threads of a row, its stages and its warps.
+_HOPPER_TILING = 16, 8, 8, 2
 
 
 @kernel
@@ -57,6 +61,36 @@ def _inputs_of(
     """Returns pointers to these steps' inputs, which are among the kept ones or the span's own."""
     own = new_ptr + (steps - replayed).to(tl.int64) * STRIDE
     return tl.where(steps < replayed, kept_ptr + steps * WIDTH, own)
+
+
+@kernel
+def _wait(count: tl.tensor, PDL: tl.constexpr) -> None:
+    """Waits for the input projection, and only then lets the recurrence start, if the span is short.
+
+    The recurrence is bound by arithmetic. If it started while other programs filled most SMs, its own would
+    crowd onto the few free ones, and take three times as long.
+    """
+    pdl_wait(PDL)
+    if count <= _SHORT_SPAN:
+        pdl_launch_dependents(PDL)
+
+
+@kernel
+def _store_ring(
+    inputs: "tl.tuple",
+    state_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    end: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """Stores the last `count` of the convolution's `inputs` in the state. They precede position `end`."""
+    tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
+    TAPS: tl.constexpr = LAYOUT.conv_width
+    for back in tl.static_range(1, TAPS):
+        ring = ring_pointers(state_ptr, pages_ptr, end - back, channels, LAYOUT)
+        tl.store(ring, inputs[TAPS - 1 - back], everywhere_if(back <= count))
 
 
 @kernel
@@ -82,50 +116,52 @@ def _convolve_steps(
     """
     TAPS: tl.constexpr = LAYOUT.conv_width
     WIDTH: tl.constexpr = LAYOUT.kept_width
-    first, first_replayed, begin, end, replayed, start, final, keeps = span
+    places, count, begin, end, replayed, start, final, is_speculative = span
     channels = first_channel + tl.arange(0, SIZE)[None, :]
     columns = head * LAYOUT.channels + channels
     weights: tl.tuple = ()
-    stored: tl.tuple = ()
+    earlier: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         weights += (tl.load(conv_ptr + tap * LAYOUT.heads * LAYOUT.channels + columns),)
+    if begin > 0:
+        _wait(count, PDL)
     for back in tl.static_range(TAPS - 1, 0, -1):
         ring = ring_pointers(state_ptr, pages_ptr, start - back, channels, LAYOUT)
-        stored += (tl.load(ring, everywhere_if((begin == 0) & (start >= back)), other=0.0),)
-    pdl_wait(PDL)
-    earlier: tl.tuple = ()
-    lasts: tl.tuple = ()
-    for tap in tl.static_range(TAPS - 1):
-        at, last = begin - (TAPS - 1) + tap, final - (TAPS - 1) + tap
-        x = tl.load(x_ptr + at.to(tl.int64) * STRIDE + columns, everywhere_if(begin > 0), other=0.0)
-        earlier += (tl.where(begin > 0, x.to(tl.float32), stored[tap]),)
-        sources = _inputs_of(last, replayed, x_ptr, kept_ptr, STRIDE, WIDTH) + columns
-        lasts += (tl.load(sources, everywhere_if((begin == 0) & (last >= 0)), other=0.0),)
-    for block in range(begin, end, _AT_ONCE):
+        stored = tl.load(ring, everywhere_if((begin == 0) & (start >= back)), other=0.0)
+        sources = x_ptr + (begin - back).to(tl.int64) * STRIDE + columns
+        x = tl.load(sources, everywhere_if(begin > 0), other=0.0)
+        earlier += (tl.where(begin > 0, x.to(tl.float32), stored),)
+    # The replayed steps have blocks of their own, which run before the PDL wait.
+    padded = tl.cdiv(replayed, _AT_ONCE) * _AT_ONCE
+    for block in range(begin, end - replayed + padded, _AT_ONCE):
+        is_new = block >= padded
+        first_step, stop = block + tl.where(is_new, replayed - padded, 0), tl.where(is_new, end, replayed)
+        if block == padded:
+            if is_speculative:
+                _store_ring(earlier, state_ptr, pages_ptr, start + final, final, channels, LAYOUT)
+            _wait(count, PDL)
         inputs: tl.tuple = ()
         for index in tl.static_range(_AT_ONCE):
-            sources = (
-                _inputs_of(begin * 0 + block + index, replayed, x_ptr, kept_ptr, STRIDE, WIDTH) + columns
-            )
-            inputs += (tl.load(sources, everywhere_if(block + index < end), other=0.0),)
-        tl.debug_barrier()  # threads may share an item, and none may write it before all have read it
+            sources = _inputs_of(first_step + index, replayed, x_ptr, kept_ptr, STRIDE, WIDTH) + columns
+            inputs += (tl.load(sources, everywhere_if(first_step + index < stop), other=0.0),)
         for index in tl.static_range(_AT_ONCE):
-            step, new = block + index, inputs[index].to(tl.float32)
-            total = new * weights[TAPS - 1]
+            step, window = first_step + index, earlier + (inputs[index].to(tl.float32),)  # noqa: RUF005
+            total, exists = window[TAPS - 1] * weights[TAPS - 1], everywhere_if(step < stop)
+            earlier = ()
             for tap in tl.static_range(TAPS - 1):
-                total = tl.fma(earlier[tap], weights[tap], total)
-            earlier = earlier[1:] + (new,)  # noqa: RUF005
+                total = tl.fma(window[tap], weights[tap], total)
+                earlier += (tl.where(exists, window[tap + 1], window[tap]),)
             result = unit_length(silu(total), 1) if IS_UNIT else silu(total)
-            targets = prepared_ptr + prepared_rows(step, replayed, first, first_replayed) * WIDTH + columns
-            tl.store(targets, result, everywhere_if(step < end))
-            is_kept = everywhere_if(
-                keeps & (step >= replayed) & (step < end)
-            )  # what it replaces has been read
+            targets = prepared_ptr + prepared_offsets(step, places, WIDTH) + columns
+            tl.store(targets, result, exists)
+            is_kept = exists & everywhere_if(is_speculative & is_new)
             tl.store(kept_ptr + (step - replayed) * WIDTH + columns, inputs[index], is_kept)
-    for tap in tl.static_range(TAPS - 1):
-        last = final - (TAPS - 1) + tap
-        ring = ring_pointers(state_ptr, pages_ptr, start + last, channels, LAYOUT)
-        tl.store(ring, lasts[tap], everywhere_if((begin == 0) & (last >= 0)))
+    if (begin == 0) & ~is_speculative:
+        lasts: tl.tuple = ()
+        for back in tl.static_range(TAPS - 1, 0, -1):
+            sources = x_ptr + (final - back).to(tl.int64) * STRIDE + columns
+            lasts += (tl.load(sources, everywhere_if(final >= back), other=0.0),)
+        _store_ring(lasts, state_ptr, pages_ptr, start + final, final, channels, LAYOUT)
 
 
 @kernel
@@ -146,7 +182,7 @@ def _gate_steps(
     """Computes a state head's `COUNT` decays for a chunk's steps, or without `rate` its write strengths."""
     WIDTH: tl.constexpr = LAYOUT.kept_width
     AT_ONCE: tl.constexpr = 8
-    first, first_replayed, begin, end, replayed, _, _, keeps = span
+    places, _, begin, end, replayed, _, _, is_speculative = span
     members = tl.arange(0, PADDED)[None, :]
     columns = head * COUNT + tl.minimum(members, COUNT - 1)
     kept_ptr += FIRST_COLUMN
@@ -159,10 +195,9 @@ def _gate_steps(
         else:
             rate = tl.load(rate_ptr + (head if LAYOUT.is_kda else columns))
             result = tl.exp(log_decay(x, rate, tl.load(dt_bias_ptr + columns)))
-        rows = prepared_rows(steps, replayed, first, first_replayed)
-        tl.store(prepared_ptr + rows * WIDTH + FIRST_COLUMN + columns, result, mask)
+        tl.store(prepared_ptr + prepared_offsets(steps, places, WIDTH) + FIRST_COLUMN + columns, result, mask)
         tl.debug_barrier()  # all threads have read the inputs that are overwritten next
-        is_kept = mask & everywhere_if(keeps) & (steps >= replayed)
+        is_kept = mask & everywhere_if(is_speculative) & (steps >= replayed)
         tl.store(kept_ptr + (steps - replayed) * WIDTH + columns, x, is_kept)
 
 
@@ -192,62 +227,48 @@ def _delta_net_prepare(
     PADDED_GROUP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Fills one chunk's rows of `prepared` for a part of a state head, and keeps a speculative span's inputs.
+    """Fills a part of a state head in `prepared`, and keeps speculative spans' inputs of that part.
 
-    The parts are the query, the key, each value, the write strengths and the decays. `rows` is the number of
-    the step's tokens, and `kept` is [rows of the page table, longest span, LAYOUT.kept_width].
+    The parts are the query, the key, each value, the write strengths and the decays. `rows` is the length of
+    `chunks`, and `kept` is [rows of the page table, longest span, LAYOUT.kept_width].
     """
     KEY: tl.constexpr = LAYOUT.key_size
+    VALUE: tl.constexpr = LAYOUT.value_size
     GROUP: tl.constexpr = LAYOUT.group
     CHANNELS: tl.constexpr = LAYOUT.heads * LAYOUT.channels
-    pdl_launch_dependents(PDL)
-    entry = chunks_ptr + tl.program_id(1) * 5
-    head, part = tl.program_id(0) // (4 + GROUP), tl.program_id(0) % (4 + GROUP)
-    first, row, count, offset = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 4)
-    if count == 0:
-        pdl_wait_if_first(PDL)
-        return
-    replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
-    end, keeps = (
-        replayed + tl.minimum(count, offset + CHUNK),
-        (tl.load(entry + 3) != 0) & (row != scratch_row),
-    )
-    span = (
-        first,
-        rows + tl.program_id(1) * (kept_stride // LAYOUT.kept_width),
-        offset,
-        end,
-        replayed,
-        start,
-        final,
-        keeps,
-    )
-    token, pages_ptr = first.to(tl.int64), table_ptr + row * table_stride
+    head, part, index = tl.program_id(0) // (4 + GROUP), tl.program_id(0) % (4 + GROUP), tl.program_id(1)
     state_ptr += head * LAYOUT.head_stride
-    kept_ptr += row.to(tl.int64) * kept_stride
-    if part < 2:
-        _convolve_steps(
-            span, qkv_ptr + token * QKV_STRIDE, kept_ptr, conv_ptr, prepared_ptr, state_ptr, pages_ptr, head,
-            part * KEY, KEY, True, QKV_STRIDE, LAYOUT, PDL,
-        )  # fmt: skip
-    elif part < 2 + GROUP:
-        _convolve_steps(
-            span, qkv_ptr + token * QKV_STRIDE, kept_ptr, conv_ptr, prepared_ptr, state_ptr, pages_ptr, head,
-            2 * KEY + (part - 2) * LAYOUT.value_size, LAYOUT.value_size, False, QKV_STRIDE, LAYOUT, PDL,
-        )  # fmt: skip
-    elif part == 2 + GROUP:
-        pdl_wait(PDL)
-        _gate_steps(
-            span, b_ptr + token * B_STRIDE, kept_ptr, prepared_ptr, None, None, head, GROUP, PADDED_GROUP,
-            CHANNELS, B_STRIDE, LAYOUT,
-        )  # fmt: skip
-    else:
-        pdl_wait(PDL)
-        _gate_steps(
-            span, a_ptr + token * A_STRIDE, kept_ptr, prepared_ptr, rate_ptr, dt_bias_ptr, head,
-            KEY if LAYOUT.is_kda else GROUP, KEY if LAYOUT.is_kda else PADDED_GROUP,
-            CHANNELS + LAYOUT.value_heads, A_STRIDE, LAYOUT,
-        )  # fmt: skip
+    while has_entry(chunks_ptr, index, rows):
+        entry = chunks_ptr + index * 5
+        token, row = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+        count, offset = tl.load(entry + 2), tl.load(entry + 4)
+        replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
+        places = step_places(entry, replayed, kept_stride, LAYOUT.kept_width)
+        end = replayed + tl.minimum(count, offset + CHUNK)
+        is_speculative = (tl.load(entry + 3) != 0) & (row != scratch_row)
+        span = places, count, offset, end, replayed, start, final, is_speculative
+        own_kept, pages_ptr = kept_ptr + row.to(tl.int64) * kept_stride, table_ptr + row * table_stride
+        pointers = qkv_ptr + token * QKV_STRIDE, own_kept, conv_ptr, prepared_ptr, state_ptr, pages_ptr
+        if part < 2:
+            _convolve_steps(span, *pointers, head, part * KEY, KEY, True, QKV_STRIDE, LAYOUT, PDL)
+        elif part < 2 + GROUP:
+            first_channel = 2 * KEY + (part - 2) * VALUE
+            _convolve_steps(span, *pointers, head, first_channel, VALUE, False, QKV_STRIDE, LAYOUT, PDL)
+        elif part == 2 + GROUP:
+            _wait(count, PDL)
+            _gate_steps(
+                span, b_ptr + token * B_STRIDE, own_kept, prepared_ptr, None, None, head, GROUP, PADDED_GROUP,
+                CHANNELS, B_STRIDE, LAYOUT,
+            )  # fmt: skip
+        else:
+            _wait(count, PDL)
+            _gate_steps(
+                span, a_ptr + token * A_STRIDE, own_kept, prepared_ptr, rate_ptr, dt_bias_ptr, head,
+                KEY if LAYOUT.is_kda else GROUP, KEY if LAYOUT.is_kda else PADDED_GROUP,
+                CHANNELS + LAYOUT.value_heads, A_STRIDE, LAYOUT,
+            )  # fmt: skip
+        index += tl.num_programs(1)
+    pdl_wait_if_first(PDL)
 
 
 @kernel_for_any_rows
@@ -267,7 +288,7 @@ def _delta_net_recur(
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Advances `ROWS` rows of one matrix through a span's steps, and writes `out` before its norm.
+    """Advances `ROWS` rows of one matrix through its spans' steps, and writes `out` before its norm.
 
     Only earlier steps have written the state, so it loads before the PDL wait.
     """
@@ -275,68 +296,70 @@ def _delta_net_recur(
     STACKED: tl.constexpr = LAYOUT.group * LAYOUT.value_size  # the rows of all a state head's matrices
     CHANNELS: tl.constexpr = LAYOUT.heads * LAYOUT.channels
     pdl_launch_dependents(PDL)
-    entry, first_output = spans_ptr + tl.program_id(1) * 5, tl.program_id(0) * ROWS
-    first, row, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if count == 0:
-        pdl_wait_if_first(PDL)
-        return
-    replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
+    first_output, index = tl.program_id(0) * ROWS, tl.program_id(1)
     head, value_head = first_output // STACKED, first_output // LAYOUT.value_size
     within, keys = tl.arange(0, ROWS), tl.arange(0, KEY)[None, :]
-    own, pages_ptr = first_output % STACKED + within, table_ptr + row * table_stride
-    state = matrix_pointers(state_ptr + head * LAYOUT.head_stride, pages_ptr, own[:, None], keys, LAYOUT)
-    matrix = tl.load(state, everywhere_if(start > 0), other=0.0)
+    own = first_output % STACKED + within
     decays = CHANNELS + LAYOUT.value_heads + (value_head * KEY + keys if LAYOUT.is_kda else value_head)
-    first_replayed = rows + tl.program_id(1) * (kept_stride // LAYOUT.kept_width)
-    pdl_wait(PDL)
-    for step in range(replayed + count):
-        source = prepared_rows(step, replayed, first, first_replayed)
-        step_ptr = prepared_ptr + source * LAYOUT.kept_width
-        head_ptr = step_ptr + head * LAYOUT.channels
-        q, k, v = tl.load(head_ptr + keys), tl.load(head_ptr + KEY + keys), tl.load(head_ptr + 2 * KEY + own)
-        strength = tl.load(step_ptr + CHANNELS + value_head)
-        matrix *= tl.load(step_ptr + decays)
-        matrix += (strength * (v - tl.sum(matrix * k, 1)))[:, None] * k
-        if step == final - 1:
-            tl.store(state, matrix)
-        if step >= replayed:
-            targets = out_ptr + source * (LAYOUT.heads * STACKED) + first_output + within
-            tl.store(targets, tl.sum(matrix * q, 1) * KEY**-0.5)
+    state_ptr += head * LAYOUT.head_stride
+    while has_entry(spans_ptr, index, rows):
+        entry = spans_ptr + index * 5
+        first, row, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+        replayed, start, final = read_span(entry, positions_ptr, accepted_ptr, scratch_row)
+        places = step_places(entry, replayed, kept_stride, LAYOUT.kept_width)
+        state = matrix_pointers(state_ptr, table_ptr + row * table_stride, own[:, None], keys, LAYOUT)
+        matrix = tl.load(state, everywhere_if(start > 0), other=0.0)
+        pdl_wait(PDL)
+        for step in range(replayed + count):
+            step_ptr = prepared_ptr + prepared_offsets(step, places, LAYOUT.kept_width)
+            head_ptr = step_ptr + head * LAYOUT.channels
+            q, k = tl.load(head_ptr + keys), tl.load(head_ptr + KEY + keys)
+            v, strength = tl.load(head_ptr + 2 * KEY + own), tl.load(step_ptr + CHANNELS + value_head)
+            matrix *= tl.load(step_ptr + decays)
+            matrix += (strength * (v - tl.sum(matrix * k, 1)))[:, None] * k
+            if step == final - 1:
+                tl.store(state, matrix)
+            if step >= replayed:
+                targets = out_ptr + (first + step - replayed) * (LAYOUT.heads * STACKED) + first_output
+                tl.store(targets + within, tl.sum(matrix * q, 1) * KEY**-0.5)
+        index += tl.num_programs(1)
+    pdl_wait_if_first(PDL)
 
 
-@kernel
+@kernel_for_any_rows
 def _delta_net_gate(
     out_ptr: tl.tensor,
     z_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
+    rows: int,
     EPS: tl.constexpr,
     Z_STRIDE: tl.constexpr,
     LAYOUT: tl.constexpr,
     HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Applies the gated norm to `out`. The grid is (`HEADS` value heads, chunk, share of its tokens)."""
+    """Applies the gated norm to `out`. The grid is (`HEADS` value heads, chunks, share of their tokens)."""
     pdl_launch_dependents(PDL)
-    entry = chunks_ptr + tl.program_id(1) * 5
-    first, count, offset = tl.load(entry).to(tl.int64), tl.load(entry + 2), tl.load(entry + 4)
-    heads, features = (
-        tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None],
-        tl.arange(0, LAYOUT.value_size)[None, :],
-    )
-    columns, mask, norm = (
-        heads * LAYOUT.value_size + features,
-        heads < LAYOUT.value_heads,
-        tl.load(norm_ptr + features),
-    )
-    pdl_wait(PDL)
-    for index in range(offset + tl.program_id(2), tl.minimum(count, offset + CHUNK), tl.num_programs(2)):
-        targets = out_ptr + (first + index) * (LAYOUT.value_heads * LAYOUT.value_size) + columns
-        x, z = (
-            tl.load(targets, mask, other=0.0),
-            tl.load(z_ptr + (first + index) * Z_STRIDE + columns, mask, other=0.0),
-        )
-        tl.store(targets, gated_norm(x.to(tl.float32), z, norm, EPS, LAYOUT), mask)
+    heads, index = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None], tl.program_id(1)
+    features, mask = tl.arange(0, LAYOUT.value_size)[None, :], heads < LAYOUT.value_heads
+    columns, norm = heads * LAYOUT.value_size + features, tl.load(norm_ptr + features)
+    while has_entry(chunks_ptr, index, rows):
+        entry = chunks_ptr + index * 5
+        first, count, offset = tl.load(entry).to(tl.int64), tl.load(entry + 2), tl.load(entry + 4)
+        pdl_wait(PDL)
+        for own in range(offset + tl.program_id(2), tl.minimum(count, offset + CHUNK), tl.num_programs(2)):
+            targets = out_ptr + (first + own) * (LAYOUT.value_heads * LAYOUT.value_size) + columns
+            x = tl.load(targets, mask, other=0.0).to(tl.float32)
+            z = tl.load(z_ptr + (first + own) * Z_STRIDE + columns, mask, other=0.0)
+            tl.store(targets, gated_norm(x, z, norm, EPS, LAYOUT), mask)
+        index += tl.num_programs(1)
+    pdl_wait_if_first(PDL)
+
+
+def _grid(width: int, table: Tensor) -> tuple[int, int]:
+    """Returns a grid with `width` programs for each row of `table`, or for as many rows as fill the GPU."""
+    return width, min(len(table), max(1, _MAX_PROGRAMS // width))
 
 
 def attend(
@@ -355,21 +378,26 @@ def attend(
     # Without speculative spans these two are never read. Stand-ins keep the compiled kernels the same.
     accepted = batch.positions if batch.num_accepted is None else batch.num_accepted
     kept, num_kept = (qkv, 0) if kept is None else (kept, kept.shape[1])
-    prepared = weights.rate.new_empty(len(out) + len(spans) * num_kept, layout.kept_width)
-    shared = prepared, batch.positions, accepted, *paging, len(out), num_kept * layout.kept_width, layout
-    _delta_net_prepare[(layout.heads * (4 + layout.group), len(chunks))](
-        *(qkv, b, a, weights.conv, weights.rate, weights.dt_bias, kept, chunks, *shared),
-        *(qkv.stride(0), b.stride(0), a.stride(0), power_of_two(layout.group)),
+    num_replayed = len(spans) * num_kept
+    prepared = weights.rate.new_empty(num_replayed + len(out), layout.kept_width)[num_replayed:]
+    tensors, sizes = (prepared, batch.positions, accepted, *paging), (num_kept * layout.kept_width, layout)
+    _delta_net_prepare[_grid(layout.heads * (4 + layout.group), chunks)](
+        *(qkv, b, a, weights.conv, weights.rate, weights.dt_bias, kept, chunks, *tensors, len(chunks)),
+        *(*sizes, qkv.stride(0), b.stride(0), a.stride(0), power_of_two(layout.group)),
         num_warps=1,
+        maxnreg=80,  # so that an SM holds 25 of these programs of one warp
         **pdl,
     )
+    arguments = out, spans, *tensors, len(spans), *sizes
     if has_gluon:
-        _hopper_delta_net_recur[(out.shape[1] // ROWS, len(spans))](
-            out, spans, *shared, ROWS, LANES, STAGES, num_warps=WARPS, maxnreg=REGS, launch_pdl=True
+        *tiling, warps = _HOPPER_TILING
+        _hopper_delta_net_recur[_grid(out.shape[1] // tiling[0], spans)](
+            *arguments, *tiling, num_warps=warps, launch_pdl=True
         )
     else:
-        _delta_net_recur[(out.shape[1] // 16, len(spans))](out, spans, *shared, 16, num_warps=2, **pdl)
-    shares = min(-(-len(out) // len(chunks)), 16)
-    _delta_net_gate[(-(-layout.value_heads // _GATE_HEADS), len(chunks), shares)](
-        out, z, weights.norm, chunks, weights.eps, z.stride(0), layout, _GATE_HEADS, **pdl
+        _delta_net_recur[_grid(out.shape[1] // _ROWS, spans)](*arguments, _ROWS, num_warps=2, **pdl)
+    shares = min(max(batch.sequences.max_decode_len, -(-len(out) // len(chunks))), _SHORT_SPAN.value)
+    width = -(-layout.value_heads // _GATE_HEADS)
+    _delta_net_gate[(width, _grid(width * shares, chunks)[1], shares)](
+        out, z, weights.norm, chunks, len(chunks), weights.eps, z.stride(0), layout, _GATE_HEADS, **pdl
     )

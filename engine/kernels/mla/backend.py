@@ -71,18 +71,19 @@ class TritonMlaBackend(MlaBackend):
 
     def build_metadata(self, sequences: Sequences) -> Sequence[Ints]:
         """Returns the three tables of the latent path, and the two of the expanded path."""
-        latent, spans = sequences.stacked(), []
-        for index in np.flatnonzero(~sequences.is_decode).tolist():
-            first, row, start, count = latent[index].tolist()
-            if leading := self._num_expanded_tokens(start, count):
-                spans.append((first, row, start, leading))
-                latent[index] = first + leading, row, start + leading, count - leading
-        if spans:
-            latent = latent[latent[:, 3] > 0]
+        (tokens, rows, positions, counts), spans = sequences, []
+        if np.count_nonzero(counts > 1):
+            latent = sequences.stacked()
+            for index in np.flatnonzero(~sequences.is_decode).tolist():
+                first, row, start, count = latent[index].tolist()
+                if leading := self._num_expanded_tokens(start, count):
+                    spans.append((first, row, start, leading))
+                    latent[index] = first + leading, row, start + leading, count - leading
+            rest = Sequences(*latent[latent[:, 3] > 0].T)
+            groups = query_groups(rest, self._tokens_per_program(sequences.max_decode_len))
+            tokens, rows, positions, counts, _ = groups
         latent_tables, expanded_tables = metadata.NO_LATENT_TOKENS, metadata.NO_EXPANDED_SPANS
-        if len(latent):
-            max_tokens = self._tokens_per_program(sequences.max_decode_len)
-            tokens, rows, positions, counts, _ = query_groups(Sequences(*latent.T), max_tokens)
+        if len(tokens):
             contexts = self._latent_contexts(tokens, rows, positions + counts)
             latent_tables = metadata.build_latent_tables(tokens, counts, *contexts, self._programs_per_group)
         if spans:

@@ -50,27 +50,20 @@ def build_latent_tables(
     cuts = np.minimum(np.arange(num_programs + 1) * total // min(num_programs, total), total)
     bounds = np.union1d(starts, cuts)
     owners = ends.searchsorted(bounds[:-1], "right")
-    splits = np.empty((len(owners), SPLIT_COLUMNS), np.int32)
-    splits[:, 0], splits[:, 1] = tokens[owners], rows[owners]
-    splits[:, 2] = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
-    splits[:, 3] = np.minimum((bounds[1:] - starts[owners]) * SPLIT_KEYS, lengths[owners])
-    has_keys = splits[:, 2] < splits[:, 3]
-    splits, bounds, owners = splits[has_keys], bounds[:-1][has_keys], owners[has_keys]
-    first_splits = bounds.searchsorted(starts)
+    begins = (bounds[:-1] - starts[owners]) * SPLIT_KEYS
+    has_keys = begins < lengths[owners]
+    sizes, bounds, owners = (bounds[1:] - bounds[:-1])[has_keys], bounds[:-1][has_keys], owners[has_keys]
+    begins, first_splits = begins[has_keys], bounds.searchsorted(starts)
     num_splits = bounds.searchsorted(ends) - first_splits
-    splits[:, 4], splits[:, 5], splits[:, 6] = counts[owners], np.arange(len(splits)), num_splits[owners]
-    first_rows = first_splits
-    if counts.max() > 1:  # each token's partial results lie together, after those of the token before it
+    keys = begins, np.minimum(begins + sizes * SPLIT_KEYS, lengths[owners])
+    queries = counts[owners], np.arange(len(owners)), num_splits[owners]
+    splits, first_rows = np.array((tokens[owners], rows[owners], *keys, *queries), np.int32).T, first_splits
+    if np.count_nonzero(counts > 1):  # a token's partial results lie together, after the previous token's
         first_tokens, num_splits = counts.cumsum() - counts, num_splits.repeat(counts)
         first_rows = num_splits.cumsum() - num_splits
         splits[:, 5] += (first_rows[first_tokens] - first_splits)[owners]
         tokens = (tokens - first_tokens).repeat(counts) + np.arange(len(num_splits), dtype=np.int32)
-    latent_tokens = np.empty((len(tokens), TOKEN_COLUMNS), np.int32)
-    latent_tokens[:, 0], latent_tokens[:, 1], latent_tokens[:, 2] = (
-        tokens,
-        first_rows,
-        first_rows + num_splits,
-    )
+    latent_tokens = np.array((tokens, first_rows, first_rows + num_splits), np.int32).T
     schedule = np.empty(num_programs + 2, np.int32)
     schedule[0], schedule[1:] = len(tokens), bounds.searchsorted(cuts)
     return latent_tokens, splits, schedule

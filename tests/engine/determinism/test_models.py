@@ -108,21 +108,25 @@ def test_a_retraction_and_a_cached_prefix(tiny_model, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_recurrent_state_from_a_checkpoint_and_from_a_hand_off(tiny_model, device):
+def test_a_recurrent_state_through_a_checkpoint_a_hand_off_and_speculation(tiny_model, monkeypatch, device):
     settings = {"device": device, "context_length": 320, "max_total_tokens": 4096}
     alone, prefill, decode = (
         start(tiny_model("qwen3_5_text"), **settings | own)
-        for own in (ALONE, {"chunked_prefill_size": 100}, {})
+        for own in (ALONE, {"chunked_prefill_size": 100}, ALWAYS_NGRAM)
     )
     prompt, scoring, pair = random_prompts(20)[0] * 13, Scoring(top=5), RealPair(prefill, decode)
-    alone.scheduler.add(Request("r", list(prompt), Sampling(6, scoring=scoring)))
+    alone.scheduler.add(Request("r", list(prompt), Sampling(16, scoring=scoring)))
     while not alone.scheduler.idle:
         assert alone.advance(), "the engine is stuck"
     expected = [(each.token, each.logprobs) for _, each in alone.scheduler.outbox]
+    script_drafts(
+        monkeypatch, decode.loaded.runner, mostly_right([prompt + [token for token, _ in expected]])
+    )
     for resumed in (0, 128):
         decode.scheduler.outbox.clear()
-        assert pair.generate(prompt, 6, scoring=scoring)[1] == resumed
+        assert pair.generate(prompt, 16, scoring=scoring)[1] == resumed
         assert [(each.token, each.logprobs) for _, each in decode.scheduler.outbox] == expected
+    assert 0 < decode.stats.spec_accepted_tokens_total < decode.stats.spec_drafted_tokens_total
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -144,6 +144,7 @@ def test_the_general_mla_kernels():
         Layer(MhaHeadShape(14, 2, 64, has_fp8_cache=True), page_size=1, has_sinks=True),
         Layer(MhaHeadShape(32, 2, 128), page_size=4, rotary_size=64, window=2),
         Layer(MhaHeadShape(20, 1, 32, softcap=2.0, has_fp8_cache=True), window=40, dtype=torch.float32),
+        Layer(MhaHeadShape(48, 1, 64)),
         Layer(MhaHeadShape(16, 16, 96), page_size=64, window=2047, dtype=torch.float16),
     ],
     ids=lambda layer: f"{layer.spec.num_heads} on {layer.spec.num_kv_heads} of {layer.spec.head_size}",

@@ -200,7 +200,7 @@ def main():
     # These two steps verify drafts, with the attention of Qwen3.5-27B and with its recurrent layers.
     def verification(backend):
         sequences = Sequences(*np.array([[0], [0], [900], [4]], np.int32), 1, 4)
-        tables = {backend: [torch.tensor(table) for table in backend.build_metadata(sequences)]}
+        tables = {backend: [torch.tensor(table).contiguous() for table in backend.build_metadata(sequences)]}
         return ForwardBatch(ints(4), ints(4), ints(4), tables, ints(3, 144), sequences)
 
     backend = kernels.attention.for_mha(MhaHeadShape(24, 4, 256, is_gated=True))

@@ -51,7 +51,7 @@ class SpeculativeStep(NamedTuple):
         positions, rows = zip(*places, *[(0, len(page_table) - 1)] * (padding or 0), strict=True)
 
         def upload(values):
-            return torch.tensor(values, dtype=torch.int32, device=page_table.device)
+            return torch.from_numpy(np.ascontiguousarray(values, np.int32)).to(page_table.device)
 
         metadata = {backend: [upload(table) for table in tables]}
         return ForwardBatch(
