@@ -1,5 +1,6 @@
 """An engine gives transformers' answers for each vision-language family."""
 
+import copy
 import re
 import shutil
 from functools import partialmethod
@@ -17,7 +18,9 @@ from support.models.vision_models import (
     picture,
     prompt_of,
     reference_logits,
+    reference_vision_model,
     submit_of,
+    write_vision_model,
 )
 from twostroke.benchmarks.images import write_model
 from twostroke.common.config.engine import EngineSettings
@@ -54,6 +57,31 @@ def test_answers_are_transformers(vision_model, family, device):
         (events,) = client.run(submit_of(branch))
         assert is_greedy_answer(model, branch, tokens_of(events))
         assert client.status().stats.images_encoded_total == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_tuned_kernels_err_at_most_twice_as_much_as_transformers_in_bf16(family, tmp_path):
+    """The heads are large enough for Hopper's attention, and the tower's have 72 features."""
+    tiny = VISION_FAMILIES[family]
+    text = tiny.text | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    if family == "qwen3_vl":
+        text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [24, 20, 20]}
+    larger = tiny._replace(text=text, vision=tiny.vision | {"hidden_size": 144})
+    model, (before, after) = write_vision_model(tmp_path, family, larger, spread=0.08), random_prompts(21, 30)
+    prompt = prompt_of(model, before, WIDE, [7], TALL, after)
+
+    def logprobs_of(reference):
+        logits = reference_logits(model, prompt, reference).float()
+        return logits.log_softmax(-1)[range(len(prompt.tokens) - 1), prompt.tokens[1:]]
+
+    with served(
+        model, device="cuda", dtype="bfloat16", chunked_prefill_size=96, max_running_requests=2
+    ) as client:
+        (events,) = client.run(submit_of(prompt, 1, scoring=Scoring(prompt_from=1)))
+    ours = torch.tensor([unpack_logprobs(each).logprob for each in events[0].prompt_logprobs])
+    exact, theirs = logprobs_of(None), logprobs_of(copy.deepcopy(reference_vision_model(model)).bfloat16())
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
 def test_the_transformers_back_end_attends_both_ways_within_an_image(vision_model):

@@ -160,7 +160,7 @@ TEMPLATE = (
 )
 
 
-def write_vision_model(folder, name, family=None):
+def write_vision_model(folder, name, family=None, spread=0.2):
     """Saves a checkpoint with its tokenizer and processor files, under the names that are published."""
     import torch
     import transformers
@@ -174,7 +174,7 @@ def write_vision_model(folder, name, family=None):
     with torch.no_grad():
         for weight_name, weight in model.named_parameters():
             is_norm = "norm" in weight_name and weight_name.endswith("weight")
-            weight.normal_(1.0 if is_norm else 0.0, 0.2, generator=generator)
+            weight.normal_(1.0 if is_norm else 0.0, spread, generator=generator)
             if weight_name.endswith("A_log"):
                 weight.copy_(torch.linspace(-6, 0, weight.numel()).view_as(weight))
         for buffer_name, buffer in model.named_buffers():
@@ -273,6 +273,7 @@ def reference_logits(path, prompt, model=None):
             options["patch_size"] = model.config.vision_config.patch_size * model.config.spatial_merge_size
         pictures = [Image.open(io.BytesIO(image.data)) for image in prompt.images]
         inputs |= processor(pictures, return_tensors="pt", **options)
+        inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
     known = inspect.signature(model.forward).parameters
     with torch.no_grad():
         return model(**{name: value for name, value in inputs.items() if name in known}).logits[0]
