@@ -24,10 +24,8 @@ _FLAG = "--enable-deterministic-inference"
 
 def warn_of_vllm_switch(settings: EngineSettings) -> None:
     """Tells a user who has set vLLM's switch for this mode that it does nothing here."""
-    if (
-        os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
-        and not settings.enable_deterministic_inference
-    ):
+    is_set = os.environ.get("VLLM_BATCH_INVARIANT", "") not in ("", "0")
+    if is_set and not settings.enable_deterministic_inference:
         log.warning("VLLM_BATCH_INVARIANT has no effect on Twostroke; use %s", _FLAG)
 
 

@@ -29,18 +29,20 @@ if HAS_GLUON_GEMM:
 # must have one size of block. None of them has a smaller one than this on Hopper.
 _SCALED_BLOCK_K = 128
 _MAX_SPLITS, _MIN_SPLIT_INPUTS = 4, 2048
+_NOMINAL_SMS = 132  # of an H100 or H200. The true number must not decide a bit, since MPS can lower it.
+_PACKED_PROGRAMS_PER_SM = 4  # at a small batch; see `packed/tiling.py`
 # A split ends with a pipeline stage, so its inputs must be a multiple of those of every tiling's stage.
 _WIDEST_STAGE = 256
 
 
-def residual_splits(n: int, k: int, max_programs: int) -> int:
+def residual_splits(n: int, k: int, programs_per_sm: int = 1) -> int:
     """Returns the K splits of a GEMM whose partial sums the next norm adds to the residual.
 
-    Such a matrix has few outputs, so at a small batch it would leave SMs idle. It gets as many splits as give
-    its tiles at most `max_programs` programs. A large batch pays for them with memory traffic, which stays
-    under a tenth of the GEMM's time if each split has `_MIN_SPLIT_INPUTS`.
+    Such a matrix has few outputs, so at a small batch it would leave SMs idle. It gets as many splits as let
+    all of its tiles run at once. A large batch pays for them with memory traffic, so each split must have at
+    least `_MIN_SPLIT_INPUTS`.
     """
-    most = min(max_programs // -(-n // BLOCK_N), k // _MIN_SPLIT_INPUTS, _MAX_SPLITS)
+    most = min(programs_per_sm * _NOMINAL_SMS // -(-n // BLOCK_N), k // _MIN_SPLIT_INPUTS, _MAX_SPLITS)
     return next((splits for splits in range(most, 1, -1) if k % (splits * _WIDEST_STAGE) == 0), 1)
 
 
@@ -54,7 +56,7 @@ class InvariantHopperLinear(LinearKernel):
         self._weights, self._inputs, self._dtype = weights, inputs, dtype
         (n, k), is_w8a16 = weights.values.shape, weights.scales is not None and not inputs.dtype
         self.matrix = Matrix(n, k, weights.values.itemsize, is_w8a16, inputs.dtype == torch.int8)
-        self.residual_splits = residual_splits(n, k, kernels.num_sms)  # here `num_sms` is the whole GPU's
+        self.residual_splits = residual_splits(n, k)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._multiply(self._inputs.plain(x.contiguous()))[0]
@@ -156,8 +158,7 @@ class InvariantPackedLinear(PackedLinear):
     """Runs a weight-only quantised GEMM in the fused kernel, for any number of tokens."""
 
     def forward_add_residual(self, x: Tensor, residual: Tensor) -> Tensor:
-        programs = packed_tiling.INVARIANT_GENERAL_TILING.programs_per_sm * self._total_sms
-        splits = residual_splits(self._gemm.n, self._gemm.k, programs)
+        splits = residual_splits(self._gemm.n, self._gemm.k, _PACKED_PROGRAMS_PER_SM)
         return self._partial_sums(x, self.tiling(len(x))._replace(splits=splits))
 
     def tiling(self, rows: int) -> packed_tiling.Tiling:
