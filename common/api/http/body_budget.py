@@ -7,12 +7,14 @@ a client that announces 64 MiB but sends nothing holds nothing. TCP flow control
 wait.
 
 Images have a budget of their own, because a few of them outweigh thousands of text prompts. Once a body has
-been parsed, the bytes of its images move there.
+been parsed, the bytes of its images move there. Until then, a body that is too large for text takes only
+as much of `MAX_UNPARSED_BYTES` as the largest text would, so that it does not shut out all others.
 """
 
 import asyncio
 import contextlib
 import io
+import math
 import mmap
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -22,7 +24,7 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_TEXT_BODY_BYTES = 16 * 2**20  # a body without its images
 LARGE_BODY_BYTES = 2**17
 BODY_TIMEOUT_S = 120.0
-MAX_UNPARSED_BYTES = 96 * 2**20  # covers bodies that are arriving, or waiting to be parsed and tokenised
+MAX_UNPARSED_BYTES = 32 * 2**20  # covers bodies that are arriving, or waiting to be parsed and tokenised
 MAX_HELD_BYTES = 256 * 2**20  # also covers the bodies of queued and running requests
 # While another body waits for the budget, a body that holds part of it must arrive at this rate.
 MIN_BYTES_PER_S = 2**16
@@ -41,16 +43,16 @@ class BodyBudget:
         self._unparsed_bytes = self._held_bytes = 0
         self._was_freed = asyncio.Event()
 
-    def has_capacity(self, num_bytes: int) -> bool:
+    def has_capacity(self, num_bytes: int, divisor: int = 1) -> bool:
         return (
-            self._unparsed_bytes + num_bytes <= MAX_UNPARSED_BYTES
+            self._unparsed_bytes + num_bytes // divisor <= MAX_UNPARSED_BYTES
             and self._held_bytes + num_bytes <= MAX_HELD_BYTES
         )
 
-    async def wait_for_capacity(self, num_bytes: int) -> None:
+    async def wait_for_capacity(self, num_bytes: int, divisor: int) -> None:
         self.num_waiting += 1
         try:
-            while not self.has_capacity(num_bytes):
+            while not self.has_capacity(num_bytes, divisor):
                 self._was_freed.clear()
                 await self._was_freed.wait()
         finally:
@@ -147,12 +149,13 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         if not self._holds_parse_lock:  # the lock's holder must not wait for the bodies that wait for it
             try:
                 async with asyncio.timeout(BODY_TIMEOUT_S):
-                    await self._budget.wait_for_capacity(num_bytes)
+                    await self._budget.wait_for_capacity(num_bytes, _divisor(num_bytes))
             except TimeoutError:
                 self._has_waited = True
                 raise self._timeout_error(is_early=False) from None
-        self._budget.add(unparsed_bytes=num_bytes, held_bytes=num_bytes)
-        self._unparsed_bytes += num_bytes
+        unparsed_bytes = num_bytes // _divisor(num_bytes)
+        self._budget.add(unparsed_bytes=unparsed_bytes, held_bytes=num_bytes)
+        self._unparsed_bytes += unparsed_bytes
         self._held_bytes += num_bytes
         if not self._holds_parse_lock:
             await self.acquire_parse_lock()
@@ -167,23 +170,26 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
         self._unparsed_bytes, self._held_bytes = 0, held_bytes
 
     async def _charge(self, arrived_bytes: int, final_bytes: int) -> None:
-        if not self._budget.has_capacity(bytes_due := final_bytes - self._unparsed_bytes):
+        bytes_due, divisor = final_bytes - self._held_bytes, _divisor(final_bytes)
+        if not self._budget.has_capacity(bytes_due, divisor):
             self._has_waited = self._is_waiting = self._has_waited_in_window = True
-            await self._budget.wait_for_capacity(bytes_due)
+            await self._budget.wait_for_capacity(bytes_due, divisor)
             self._is_waiting = False
-        new_bytes = arrived_bytes - self._unparsed_bytes
-        self._budget.add(unparsed_bytes=new_bytes, held_bytes=new_bytes)
-        self._unparsed_bytes = self._held_bytes = arrived_bytes
+        unparsed_bytes = math.ceil(arrived_bytes / divisor)
+        self._budget.add(
+            unparsed_bytes=unparsed_bytes - self._unparsed_bytes, held_bytes=arrived_bytes - self._held_bytes
+        )
+        self._unparsed_bytes, self._held_bytes = unparsed_bytes, arrived_bytes
 
     def _begin_rate_window(self, timeout: asyncio.Timeout) -> None:
         self._has_waited_in_window = self._is_waiting
         self._rate_check = asyncio.get_running_loop().call_later(
-            RATE_WINDOW_S, self._check_rate, timeout, self._unparsed_bytes
+            RATE_WINDOW_S, self._check_rate, timeout, self._held_bytes
         )
 
     def _check_rate(self, timeout: asyncio.Timeout, earlier_bytes: int) -> None:
         """Ends the read if the client was too slow in the last window while other bodies were waiting."""
-        is_slow = self._unparsed_bytes - earlier_bytes < MIN_BYTES_PER_S * RATE_WINDOW_S
+        is_slow = self._held_bytes - earlier_bytes < MIN_BYTES_PER_S * RATE_WINDOW_S
         if not (is_slow and self._budget.num_waiting) or self._has_waited_in_window:
             self._begin_rate_window(timeout)
         elif not timeout.expired():
@@ -201,6 +207,11 @@ class BodyLease(contextlib.AbstractContextManager["BodyLease"]):
                 f"other large requests have left no room for this body in {BODY_TIMEOUT_S:g} s; try again",
             )
         return ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s")
+
+
+def _divisor(body_bytes: int) -> int:
+    """Returns by how much a body's bytes are divided where they count against `MAX_UNPARSED_BYTES`."""
+    return math.ceil(body_bytes / MAX_TEXT_BODY_BYTES)
 
 
 def check_text_size(num_bytes: int) -> None:

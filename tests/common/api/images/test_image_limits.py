@@ -23,7 +23,7 @@ def file_of(num_bytes, colour="red"):
     return plain_image(colour=colour, kind="JPEG").ljust(num_bytes, b"\x01")
 
 
-def test_photos_may_exceed_the_limits_on_text_and_on_one_message(image_front):
+def test_photos_may_exceed_the_limit_on_text_the_budget_for_bodies_and_one_message(image_front):
     files = [file_of(MAX_MESSAGE_BYTES // 3 + MIB, colour) for colour in ("red", "green", "blue")]
     submit = image_front.submitted(chat_with("Three photos \N{CAMERA}", *files))
     assert [image.data == file for image, file in zip(submit.images, files, strict=True)] == [True] * 3
