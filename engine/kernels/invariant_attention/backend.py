@@ -28,7 +28,7 @@ if triton_is_tested():
     from .hopper_prefill import _invariant_prefill_hopper
 
 _HOPPER_PREFILL_ROWS = 128
-_PROGRAMS_PER_SM = 2  # as many decode programs fill the memory's bandwidth
+_PROGRAMS_PER_SM = 2  # this many decode programs keep enough loads in flight to use the full bandwidth
 
 
 class InvariantMhaBackend(MhaBackend):
@@ -43,7 +43,7 @@ class InvariantMhaBackend(MhaBackend):
             keys, self._rows = 128 if size <= 128 else 64, _HOPPER_PREFILL_ROWS
         else:  # a block's keys and values take at most 64 KB of shared memory, in float32 unless `is_tuned`
             keys = min(64, (16384 if is_tuned else 8192) // size)
-            self._rows = max(32 if size <= 256 else 16, power_of_two(group))
+            self._rows = max(32 if size <= 128 else 16, power_of_two(group))
         self._job = JobShape(spec.num_heads, group, spec.num_kv_heads, spec.head_size, keys)
         self._jobs_by_window: dict[int | None, JobShape] = {}
         self._planner = JobPlanner(self._job, self._rows // group, _PROGRAMS_PER_SM * kernels.num_sms)

@@ -114,7 +114,8 @@ class JobPlanner:
 def _indices(counts: Ints) -> Ints:
     """Returns the numbers below each of `counts` in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
     ends = counts.cumsum()
-    return (np.arange(ends[-1]) - (ends - counts).repeat(counts)).astype(np.int32)
+    indices: Ints = (np.arange(ends[-1]) - (ends - counts).repeat(counts)).astype(np.int32)
+    return indices
 
 
 def _cut_tiles(spans: Ints, max_tokens: int) -> Ints:

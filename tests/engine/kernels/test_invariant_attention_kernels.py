@@ -30,10 +30,10 @@ def interpreter(monkeypatch):
 
 
 def test_the_general_mha_kernel(interpreter):
-    # Such a large head gets blocks of 16 keys.
-    spec = MhaHeadShape(2, 1, 272, softcap=3.0, has_fp8_cache=True, is_bidirectional=True)
-    requests = MhaRequests(spec, [34, 4], torch.float32, 4, window=18, has_sinks=True, image=(12, 18))
-    requests.check([Step([(0, 31, 3), (1, 1, 3)], num_speculative=1, slack=2, padding=1)], 1e-4)
+    # Such a large head gets blocks of 32 keys.
+    spec = MhaHeadShape(2, 1, 144, softcap=3.0, has_fp8_cache=True, is_bidirectional=True)
+    requests = MhaRequests(spec, [34, 3], torch.float32, 4, window=18, has_sinks=True, image=(12, 18))
+    requests.check([Step([(0, 31, 3), (1, 1, 2)], num_speculative=1, slack=2, padding=1)], 1e-4)
 
 
 @pytest.mark.parametrize("indexer", [None, IndexerShape(16, 16, 18)], ids=["dense", "sparse"])
@@ -107,3 +107,14 @@ def test_mla(shape, options):
 def test_a_full_scratch_memory_changes_no_bit(monkeypatch):
     monkeypatch.setattr(jobs, "PARTIAL_SOFTMAX_BYTES", 2**17)
     MhaRequests(MhaHeadShape(32, 8, 128), LENGTHS, torch.bfloat16).check(STEPS, 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_mla", [False, True])
+def test_a_draft_token_that_turns_nan_changes_no_earlier_token(is_mla):
+    kind, shape = (MlaRequests, V2_LITE) if is_mla else (MhaRequests, MhaHeadShape(32, 8, 128))
+    requests, step = kind(shape, [300], torch.bfloat16), Step([(0, 290, 4)], num_speculative=1)
+    (clean,), _ = requests.run(step, requests.kernels)
+    requests.inputs[0, 292] = torch.nan
+    (poisoned,), _ = requests.run(step, requests.kernels)
+    assert torch.equal(poisoned[:2], clean[:2]) and poisoned[2:].isnan().all()

@@ -57,6 +57,7 @@ def main():
     )
     from twostroke.engine.kernels.invariant.gpu import InvariantTritonKernels
     from twostroke.engine.kernels.invariant.gpu_log_softmax import log_softmax
+    from twostroke.engine.kernels.invariant_attention import merge
     from twostroke.engine.kernels.mla.interface import (
         IndexerRope,
         IndexerShape,
@@ -211,13 +212,16 @@ def main():
     state, batch = torch.zeros(4, 16, 1024), verification(backend)
     backend.attend(DeltaNetInputs(*inputs), DeltaNetWeights(*weights, 1e-6), state, batch)
 
-    kernels = InvariantTritonKernels(GPU, torch.bfloat16)
-    mha = kernels.attention.for_mha(MhaHeadShape(32, 8, 128))
-    mla = kernels.mla(MlaHeadShape(16, 512, 64, 128, 128, 0.1))
+    # These are deterministic mode's smallest shapes, which compile fastest. Only Hopper needs a rank of 512.
+    kernels, rank = InvariantTritonKernels(GPU, torch.bfloat16), 512 if CAPABILITY == 90 else 32
+    merge._AT_ONCE = 2
+    mha = kernels.attention.for_mha(MhaHeadShape(4, 1, 64))
     batch = HostBatch.of(SchedulerOutput(spans), kernels).to_device(ints(3, 64))
-    mha.attend(floats(51, 48, 128), floats(4, 8, 2, 16, 128), batch, None, None)
-    rope, kv_up = MlaRope(torch.zeros(9, 64), floats(512), 1e-6, True), MlaWeights(floats(4096, 512))
-    mla.attend(floats(51, 3072), floats(51, 576), floats(4, 9, 16, 576)[:, 1], batch, rope, kv_up)
+    mha.attend(floats(51, 6, 64), floats(4, 1, 2, 16, 64), batch, None, None)
+    mla = kernels.mla(MlaHeadShape(1, rank, 64, 16, 16, 0.1))
+    batch = HostBatch.of(SchedulerOutput(spans[1:]), kernels).to_device(ints(3, 64))
+    rope, kv_up = MlaRope(torch.zeros(9, 64), floats(rank), 1e-6, True), MlaWeights(floats(32, rank))
+    mla.attend(floats(50, 80), floats(50, rank + 64), floats(4, 16, rank + 64), batch, rope, kv_up)
 
 
 main()
