@@ -11,10 +11,11 @@ from ..gemm.split_k import MAX_SPLITS
 BLOCK_MS = (8, 16, 32, 64, 128)
 # From this many tokens on, a linear layer dequantises its matrix and calls cuBLAS. The fused kernel takes 1.3
 # times as long as cuBLAS, and writing out the 16-bit weights takes as long as cuBLAS needs for 250 tokens.
-MANY_ROWS = 1024
+# So the fused kernel wins on up to six blocks of 128 tokens.
+MANY_ROWS = 6 * 128 + 1
 MANY_ROWS_GENERAL = 256  # the same limit for the general kernel, which is several times slower
 # These numbers of tokens reach every tiling of a linear layer, whose K splits change with each block of rows.
-WARMUP_ROWS = (*BLOCK_MS, 192, MANY_ROWS_GENERAL - 1, *range(384, MANY_ROWS, 128), MANY_ROWS - 1)
+WARMUP_ROWS = (*BLOCK_MS, 192, MANY_ROWS_GENERAL - 1, *range(384, MANY_ROWS, 128))
 _SM_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1 << 10  # of shared memory, for each program
 
