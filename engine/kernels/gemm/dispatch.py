@@ -32,6 +32,11 @@ HAS_GLUON_GEMM = triton_is_tested()  # without it, all batches of more than one 
 if HAS_GLUON_GEMM:
     from . import hopper
 
+# With block scales cuBLAS is a sixth slower than without, so the Gluon GEMM stays ahead a little longer.
+_FEW_ROWS_WITH_BLOCKS = FEW_ROWS + 128
+# Up to here a W8A8 GEMM treats the kernel that quantises its input as it does a norm. See `_hopper_gemm`.
+_MAX_ROWS_FOR_PAUSES = 32
+
 
 def hopper_supports(matrix: ScaledMatrix) -> bool:
     """Whether the Gluon GEMM has this format. It takes blocks of 128 columns, but not with INT8 inputs."""
@@ -118,7 +123,9 @@ class HopperLinear(LinearKernel):
             return None
         num_sms, matrix = self._kernels.num_sms, self.matrix
         is_16_bit = matrix.item_bytes == 2
-        if rows <= FEW_ROWS or not self.has_cublas or (is_16_bit and num_sms < self._total_sms):
+        after_norm |= self._inputs.dtype is not None and rows <= _MAX_ROWS_FOR_PAUSES
+        few_rows = _FEW_ROWS_WITH_BLOCKS if self._weights.has_blocks else FEW_ROWS
+        if rows <= few_rows or not self.has_cublas or (is_16_bit and num_sms < self._total_sms):
             return tiling_for(rows, matrix, output, after_norm, num_sms)
         if not (is_16_bit and output == "activation"):
             return None

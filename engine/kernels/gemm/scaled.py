@@ -1,8 +1,8 @@
 """The general GEMM for FP8 and INT8 weights, with activations of the same type (W8A8) or of 16 bits (W8A16).
 
 One Triton kernel serves every scale layout and every GPU. On Hopper, `dispatch.py` prefers the Gluon GEMM,
-and large FP8 W8A8 batches go to cuBLAS unless the weights have block scales. In deterministic mode, which
-cannot use cuBLAS, the kernel also runs unquantised weights.
+and large FP8 W8A8 batches go to cuBLAS if it takes their scales (`cublas_fp8.py`). In deterministic mode,
+which cannot use cuBLAS, the kernel also runs unquantised weights.
 """
 
 import functools
@@ -14,8 +14,9 @@ from torch import Tensor
 from ....common.errors import SetupError
 from ..activation_quant import InputQuantiser
 from ..fp8_quant import as_storage_type, fp8_to_fp16
-from ..interface import FP8, Activation, GemmWeights, Kernels, LinearKernel, Norm, ScaledMatrix
+from ..interface import Activation, GemmWeights, Kernels, LinearKernel, Norm, ScaledMatrix
 from ..launch import MIN_BLOCK_K, Tiling, kernel_for_any_rows, pdl_launch_and_wait, pdl_options, power_of_two
+from . import cublas_fp8
 
 _FEW_ROWS = 64  # larger batches get large tiles, or cuBLAS
 _GROUP_M = tl.constexpr(8)  # row blocks that use the same weights in turn, while those are in L2
@@ -120,21 +121,21 @@ class ScaledLinear(LinearKernel):
         self, kernels: Kernels, matrix: ScaledMatrix, bias: Tensor | None, dtype: torch.dtype, tuned: bool
     ) -> None:
         super().__init__(kernels)
-        n, k = matrix.values.shape
+        k = matrix.values.shape[1]
         has_blocks = matrix.group < k
         if has_blocks and matrix.group % MIN_BLOCK_K:
             raise SetupError(
                 f"on a GPU, blocks of scales must be a multiple of {MIN_BLOCK_K} columns wide, and the "
                 f"checkpoint's blocks and --tp-size leave {matrix.group}; use another --tp-size, or the CPU"
             )
-        self._scales, self._group, self._dtype, self._tuned = matrix.scales, matrix.group, dtype, tuned
+        self._group, self._dtype, self._tuned = matrix.group, dtype, tuned
         values, input_dtype = matrix.values, matrix.values.dtype if matrix.quantizes_inputs else None
         self.weights = GemmWeights(as_storage_type(values), bias, matrix.scales)
         self.inputs = InputQuantiser(kernels, input_dtype, matrix.input_scale, matrix.all_reduce_max)
         largest_power = matrix.group & -matrix.group  # the largest power of two that divides `group`
         self._max_block_k = largest_power if has_blocks else max(MIN_BLOCK_K, power_of_two(k))
-        has_cublas_types = dtype == torch.bfloat16 and input_dtype == FP8
-        self.fits_cublas = tuned and has_cublas_types and not has_blocks and n % 16 == k % 16 == 0
+        self._cublas = cublas_fp8.bind(matrix, bias, dtype) if tuned else None
+        self.fits_cublas = self._cublas is not None
 
     def norm_forward(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         return self._gemm(*self.inputs.after_norm(x, residual, norm))
@@ -146,11 +147,8 @@ class ScaledLinear(LinearKernel):
         return self._gemm(*self.inputs.plain(x))
 
     def _gemm(self, x: Tensor, x_scales: Tensor | None) -> Tensor:
-        rows, (values, bias, _), scales = len(x), self.weights, self._scales
-        if rows > _FEW_ROWS and x_scales is not None and self.fits_cublas:
-            return torch._scaled_mm(
-                x, values.T, x_scales, scales, bias, out_dtype=self._dtype, use_fast_accum=True
-            )
-        tiling = _tiling_for(max(16, power_of_two(rows)), self._tuned, x_scales is not None)
+        if len(x) > _FEW_ROWS and x_scales is not None and self.fits_cublas and self._cublas:
+            return self._cublas(x, x_scales)
+        tiling = _tiling_for(max(16, power_of_two(len(x))), self._tuned, x_scales is not None)
         tiling = tiling._replace(block_k=min(tiling.block_k, self._max_block_k))
         return multiply(x, x_scales, self.weights, self._group, tiling, self._dtype)

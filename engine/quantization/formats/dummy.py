@@ -11,6 +11,7 @@ from ...kernels.reference.scaled import to_fp8
 from ...layers.parameter import DUMMY_WEIGHT_STD, ShardRange, TensorSource
 from ..matrices import Matrix, pack_nibbles, row_chunks
 from .base import Empty, ModuleShard, StoredFormat, WeightFormat
+from .scaled import ScaledFormat
 
 # For each type of code, the scale that covers the useful range of a normal distribution with a spread of 1.
 _UNIT_SCALES = {"fp8": 4 / 448, "int8": 4 / 127, "int4": 2.7 / 8, "fp4": 3 / 6}
@@ -60,9 +61,12 @@ class DummyFormat(WeightFormat[Matrix]):
         source.fill(f"{shard.module}.weight", target, (shard.rows, shard.columns))
 
     def _draw(self, source: TensorSource, name: str, shard: ModuleShard, device: torch.device) -> Tensor:
-        """Returns a standard normal value for each of this rank's [groups, rows]."""
+        """Returns a standard normal value for this rank's [groups, rows]. A block's rows share one."""
         whole = torch.empty(shard.rows.length, self.stored.num_groups(shard.columns), device=device)
         source.fill(f"{shard.module}.{name}", whole, [ShardRange.whole(length) for length in whole.shape])
+        if isinstance(self.stored, ScaledFormat):
+            height = self.stored.block_rows
+            whole = whole[::height].repeat_interleave(height, 0)[: len(whole)]
         return self.stored.select_groups(whole, shard, device) / DUMMY_WEIGHT_STD
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.gpu.kernel_cases import DEVICE, LIBRARIES, random, row_errors, with_libraries
-from twostroke.engine.kernels.gemm import gemv, hopper, hopper_tiling
+from twostroke.engine.kernels.gemm import cublas_fp8, gemv, hopper, hopper_tiling
 from twostroke.engine.kernels.gemm.split_k import sum_splits
 from twostroke.engine.kernels.interface import FP8, Norm, ScaledMatrix
 from twostroke.engine.kernels.reference.backend import TorchKernels
@@ -179,6 +179,21 @@ def test_block_scales_may_be_zero_or_far_apart():
     case.matrix.scales[[3, 9]] *= 1e-9
     case.wide = dequantised(case.matrix)
     assert_near(case.ours.forward(x), case.expected(x))
+
+
+@pytest.mark.gpu
+@LIBRARIES
+@pytest.mark.parametrize(("rows", "n"), [(1025, 128), (1030, 256), (2048, 256)])
+@pytest.mark.parametrize(
+    ("k", "first_row", "has_cublas"), [(1024, 0, True), (1024, 64, False), (640, 0, False)]
+)
+def test_cublas_takes_only_whole_blocks_of_128_by_128(rows, n, k, first_row, has_cublas):
+    case, x = LinearCase("blocks", n, k, False), random(rows, k, dtype=DTYPE)
+    scales = case.matrix.scales[:, :3].repeat_interleave(128, 1)[:, first_row : first_row + n]
+    matrix = case.matrix._replace(scales=scales.contiguous())
+    linear, case.wide = hopper_kernels().scaled_linear(matrix, None, DTYPE), dequantised(matrix)
+    assert linear.has_cublas == (has_cublas and cublas_fp8._has_block_scales(DEVICE))
+    assert_near(linear.forward(x), case.expected(x))
 
 
 @pytest.mark.gpu
