@@ -352,6 +352,15 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Maps [rows, vocabulary] to float32 logprobs of the same shape."""
 
+    def resolve_spans(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor, state: Tensor, scratch_row: int
+    ) -> Tensor:
+        """Adds each row's kept tokens to `positions`, in place, and returns `tokens` without placeholders.
+
+        `state` is `RowState.shared`. The placeholder -1 - n stands for `state[n, row]`, or for 0 if that is
+        negative, and `state[-1, row]` counts the kept tokens. The scratch row's positions stay as they are.
+        """
+
     def find_ngram(
         self, history: Tensor, rows: Tensor, lasts: Tensor, min_length: int, max_length: int
     ) -> Tensor:
@@ -363,10 +372,17 @@ class Kernels(Protocol):
         """
 
     def sample(
-        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+        self,
+        logits: Tensor,
+        draws: Tensor,
+        last_sampled: Tensor,
+        filtered: bool,
+        raw: bool,
+        is_draft: bool = False,
     ) -> Tensor:
         """Returns a token for each row of `draws`, and stores it in `last_sampled`. See sampling/seeding.py.
 
         If the logits are the model's own (`raw`), NaN or infinity in them gives `NO_TOKEN` in the result.
-        `last_sampled` always gets a valid token, because the next step embeds it.
+        `last_sampled` always gets a valid token, because the next step embeds it. A draft token need not be
+        exact, so with `is_draft` the filters may keep a few tokens more or fewer.
         """

@@ -5,6 +5,8 @@ kernel finds each draw's threshold logit by bisection. The Gumbel argmax then ta
 blocks of the vocabulary, and one over the blocks' winners.
 """
 
+import math
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -19,6 +21,7 @@ _COLUMNS, _MIX_A, _MIX_B = (tl.constexpr(n) for n in (columns.DRAW_COLUMNS, colu
 _LOGITS_ROW, _NO_TOKEN = tl.constexpr(columns.LOGITS_ROW), tl.constexpr(columns.NO_TOKEN)
 _BLOCK = 2048
 _SEARCH_BLOCK = 8192
+_MAX_GROUPS = 4096
 
 
 @kernel
@@ -211,8 +214,25 @@ def _best_of_row(
     tl.store(last_sampled_ptr + tl.load(draws_ptr + row * _COLUMNS + _ROW), tl.maximum(token, 0))
 
 
+def _maxima_of_groups(logits: Tensor) -> Tensor:
+    """Returns a few thousand logits for each row, in which a draft's filters find their threshold.
+
+    The bisection reads a whole row some twenty times, which takes up to 0.3 ms. Each result here is the
+    highest of a group of tokens whose ids lie far apart, so the likely tokens seldom share a group.
+    """
+    vocab_size = logits.shape[1]
+    group_size = math.gcd(vocab_size, power_of_two(-(-vocab_size // _MAX_GROUPS)))
+    return logits.view(len(logits), group_size, -1).amax(1)
+
+
 def sample(
-    logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool, exact_sums: bool = False
+    logits: Tensor,
+    draws: Tensor,
+    last_sampled: Tensor,
+    filtered: bool,
+    raw: bool,
+    exact_sums: bool = False,
+    is_draft: bool = False,
 ) -> Tensor:
     """Implements `Kernels.sample`.
 
@@ -223,7 +243,9 @@ def sample(
     blocks, least = -(-vocab_size // _BLOCK), None
     if filtered:
         least = logits.new_empty(rows, dtype=torch.float32)
-        _least_kept[(rows,)](logits, draws, least, vocab_size, _SEARCH_BLOCK, exact_sums, num_warps=16)
+        searched = _maxima_of_groups(logits) if is_draft else logits
+        block = min(_SEARCH_BLOCK, power_of_two(searched.shape[1])) if is_draft else _SEARCH_BLOCK
+        _least_kept[(rows,)](searched, draws, least, searched.shape[1], block, exact_sums, num_warps=16)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
     winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
     early = pdl_options(logits.device)

@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from . import activation, lora, ngram, norm, sampling
+from . import activation, lora, norm, sampling, speculation
 from .attention import widened_cache
 from .attention.backend import TritonMhaBackend
 from .attention.interface import AttentionBackends, MhaBackend, MhaHeadShape
@@ -49,7 +49,8 @@ class TritonKernels:
     soft_cap = staticmethod(TORCH_ARITHMETIC.soft_cap)
     encoder_attention = staticmethod(encoder_attention)
     rotate_halves = staticmethod(rotate_halves)
-    find_ngram = staticmethod(ngram.find_ngram)
+    resolve_spans = staticmethod(speculation.resolve_spans)
+    find_ngram = staticmethod(speculation.find_ngram)
     add_adapters = staticmethod(lora.add_adapters)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -105,9 +106,15 @@ class TritonKernels:
         return TORCH_ARITHMETIC.log_softmax(logits)
 
     def sample(
-        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+        self,
+        logits: Tensor,
+        draws: Tensor,
+        last_sampled: Tensor,
+        filtered: bool,
+        raw: bool,
+        is_draft: bool = False,
     ) -> Tensor:
-        return sampling.sample(logits, draws, last_sampled, filtered, raw, self.is_batch_invariant)
+        return sampling.sample(logits, draws, last_sampled, filtered, raw, self.is_batch_invariant, is_draft)
 
     def mla(self, shape: MlaHeadShape) -> MlaBackend:
         return self.attention.get(shape, partial(TritonMlaBackend, self, self._tuned))

@@ -1,10 +1,12 @@
 """The two ends of a model: the token embedding on the first pipeline stage, and the LM head on the last."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from ..quantization.online import int8_copy
 from .base import Layer, LayerContext
 from .linear import Linear
 from .parameter import MatrixShard, Parameter, Parameters, ShardRange
@@ -62,7 +64,18 @@ class LmHead(Linear):
         return 0 if self.tied_to else super().size_bytes()
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, collectives = self.method.apply(x), self.ctx.collectives
+        return self._gather(self.method.apply(x))
+
+    def in_int8(self) -> Callable[[Tensor], Tensor]:
+        """Returns a `forward` that reads a new INT8 copy of the loaded matrix, unless that is quantised."""
+        weight = self.tied_to.weight[self._rows.slice] if self.tied_to else self.method.unquantized_weight
+        if weight is None:
+            return self.forward
+        kernel = self.ctx.kernels.scaled_linear(int8_copy(weight), None, self.ctx.dtype)
+        return lambda x: self._gather(kernel.forward(x))
+
+    def _gather(self, logits: Tensor) -> Tensor:
+        collectives = self.ctx.collectives
         if collectives.size == 1:
             return logits
         parts = zip(collectives.all_gather(logits), self._overlaps, strict=True)

@@ -28,6 +28,9 @@ class OnlineFormat(WeightFormat[ScaledMatrix]):
         module, rows, columns, dtype = shard
         whole_rows = target.scales.new_empty((len(rows.kept), columns.length), dtype=dtype)
         source.fill(f"{module}.weight", whole_rows, (rows, ShardRange.whole(columns.length)))
+        self.quantise(whole_rows, columns, target)
+
+    def quantise(self, whole_rows: Tensor, columns: ShardRange, target: ScaledMatrix) -> None:
         for chunk in row_chunks(whole_rows):
             weights = whole_rows[chunk]
             if self.result.dtype == FP8:
@@ -57,6 +60,18 @@ class OnlineFp8Config(QuantConfig):
 _FP8 = OnlineFormat(ScaledFormat(None, "dynamic"))
 _INT8_LM_HEAD = OnlineFormat(ScaledFormat(None, "unrounded", dtype=torch.int8))
 ONLINE_FP8 = OnlineFp8Config()
+
+
+def int8_copy(weight: Tensor) -> ScaledMatrix:
+    """Returns a loaded LM head's matrix in the format that `--quantization fp8` would give it."""
+    columns = ShardRange.whole(weight.shape[1])
+
+    def empty(shape: tuple[int, ...], dtype: torch.dtype = weight.dtype) -> Tensor:
+        return weight.new_empty(shape, dtype=dtype)
+
+    matrix = _INT8_LM_HEAD.allocate(empty, len(weight), columns)
+    _INT8_LM_HEAD.quantise(weight, columns, matrix)
+    return matrix
 
 
 def least_error_scales(rows: Tensor) -> Tensor:

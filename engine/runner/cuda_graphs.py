@@ -31,7 +31,7 @@ _MIXED_TOKENS = (
 # The same for decode steps with draft tokens, and the numbers of requests for a drafter's passes.
 _VERIFY_TOKENS = (2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, MAX_VERIFIED_TOKENS + 1, 32))
 _DRAFT_PASS_SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
-MAX_PADDING_TOKENS = 256  # the largest distance between two buckets
+MAX_PADDING_TOKENS = 512  # A step runs in one of the two smallest graphs that hold its tokens.
 BASE_GRAPH_TOKENS = 1024  # Every model has graphs up to this size, and `max_graph_tokens` may allow more.
 # Up to this size, steps without decode tokens have graphs of their own, which omit decode attention.
 _MAX_PREFILL_ONLY_TOKENS = 256

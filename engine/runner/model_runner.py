@@ -87,7 +87,7 @@ class ModelRunner:
         self._group_pages = -(-row_pages // 4) * 4  # Triton recompiles for an unaligned pointer
         table_shape = max_running + 1, len(config.pattern) * self._group_pages
         self._page_table = torch.full(table_shape, len(kv) - 1, dtype=torch.int32, device=kv.device)
-        self.row_state = RowState(max_running + 1, max_drafts, kv.device)
+        self.row_state = RowState(max_running + 1, max_drafts, kernels, kv.device)
         self._kept_hidden = KeptHiddenStates(self._empty_hidden(max_running + 1))
         self._graphs: CudaGraphs | None = None
         self._partition_sms: int | None = None  # set if the runner has only a part of the GPU
@@ -220,11 +220,16 @@ class ModelRunner:
         updates = [PageUpdate(row, 0, [len(self._kv) - 1])] * 2
         self._warm_up_step(SchedulerOutput([TokenSpan(row, decode_position, [0], Sampling(1))], updates))
         if self.speculation:
-            self._warm_up_step(self.speculation.warm_up_round())
+            self.warm_up_drafts(1)
         self._warm_up_sampler()
         if self._model.config.arch.state:
             warm_up_page_copies(self._kv)
         self.warm_up_lm_head()
+
+    def warm_up_drafts(self, num_requests: int) -> None:
+        """Runs a dummy step in which this many requests have a draft."""
+        assert self.speculation
+        self._warm_up_step(self.speculation.warm_up_round(num_requests))
 
     @torch.inference_mode()
     def warm_up_lm_head(self) -> None:

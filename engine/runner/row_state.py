@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..distributed.collectives import Collectives
 from ..kernels.attention.interface import ForwardBatch
+from ..kernels.interface import Kernels
 from ..scheduler.output import LAST_SAMPLED
 from .input_batch import upload
 
@@ -19,7 +20,8 @@ NO_DRAFT = -2  # in `drafts`, where a drafter has found no token
 class RowState:
     """A few int32 values for each row, all in the one tensor `shared`. The last row is scratch."""
 
-    def __init__(self, num_rows: int, max_drafts: int, device: torch.device) -> None:
+    def __init__(self, num_rows: int, max_drafts: int, kernels: Kernels, device: torch.device) -> None:
+        self._kernels = kernels
         self.max_drafts, self.scratch_row, self.device = max_drafts, num_rows - 1, device
         width = -(-num_rows // 4) * 4  # Triton recompiles for a pointer that is not aligned to 16 bytes
         self.shared = torch.zeros(
@@ -40,21 +42,15 @@ class RowState:
             return torch.where(
                 batch.tokens == LAST_SAMPLED, self.last_sampled.index_select(0, rows), batch.tokens
             )
-        batch.positions = batch.positions + self.num_kept.index_select(0, rows)
         batch.num_accepted = self.num_kept
-        return self.read_tokens(batch.tokens, rows)
-
-    def read_tokens(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        """Replaces `LAST_SAMPLED` and the draft tokens' placeholders. `NO_DRAFT` becomes token 0."""
-        indices = torch.add(rows, (~tokens).clamp_(min=0), alpha=self.shared.shape[1])
-        return torch.where(tokens < 0, self.shared.view(-1).index_select(0, indices), tokens).clamp_(min=0)
+        return self._kernels.resolve_spans(batch.tokens, batch.positions, rows, self.shared, self.scratch_row)
 
     def clear_kept(self, rows: list[int]) -> None:
         self.num_kept.index_fill_(0, upload(np.array(rows, np.int32), self.device).long(), 0)
 
     def keep_first_tokens(self, rows: Tensor) -> None:
         """Records that each of these rows keeps one token of its span, unless it then accepts more."""
-        self.num_kept.index_fill_(0, rows.long(), 1)[self.scratch_row :].zero_()
+        self.num_kept.index_fill_(0, rows.long(), 1)
 
     def share(self, collectives: Collectives) -> None:
         """Gives rank 0's values to the other ranks of its stage, by an all-reduce to which they add zeros."""

@@ -11,6 +11,7 @@ from ..pdmux.engine import SmPartition
 from ..pdmux.executors import partition_gpu, run_graph_shapes_of_partitions
 from ..pdmux.green_contexts import stream_pairs
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
+from ..speculation.draft_lengths import MAX_DRAFT_MODEL_REQUESTS, MAX_DRAFTING_REQUESTS
 from .cuda_graphs import graph_shapes, max_graph_tokens
 from .model_runner import ModelRunner
 
@@ -64,6 +65,11 @@ def warm_up_gpu(
     partitions = partition_gpu(runner, pairs, shapes, max_prefill) if pairs else []
     if shapes and not partitions:
         runner.capture_graphs(shapes)
+    if runner.speculation and not shapes:  # Otherwise the graphs have compiled a drafter's kernels.
+        has_draft_model = settings.speculative_algorithm == "STANDALONE"
+        most = min(rows, MAX_DRAFT_MODEL_REQUESTS if has_draft_model else MAX_DRAFTING_REQUESTS)
+        for num_requests in (*range(most, 0, -8), min(2, most)):
+            runner.warm_up_drafts(num_requests)
     torch.cuda.synchronize()
     log.info("the warm-up has captured CUDA graphs for %d batch shapes", len(shapes))
     return partitions

@@ -60,5 +60,5 @@ class Acceptance:
         is_allowed = (self._offsets[:-1] < limits[:, None]) & (sampled[:, 1:] != NO_TOKEN)
         num_accepted = (self.matches(drafts, sampled[:, :-1]) & is_allowed).cumprod(1).sum(1)
         state.last_sampled[rows] = sampled.gather(1, num_accepted[:, None])[:, 0].clamp_(min=0)
-        state.num_kept[rows] = (num_accepted + (lengths > 0)).int()
+        state.num_kept[rows] = num_accepted.int() + 1
         self._counts.copy_(torch.stack((lengths * (drafts[:, 0] != NO_DRAFT), num_accepted), 1))

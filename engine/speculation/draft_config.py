@@ -13,8 +13,8 @@ from ..loader.hub import model_folder
 from ..loader.rank_config import RankConfig, build_rank_config
 from ..loader.tokenizer_ids import plain_vocabulary
 from ..models.source import read_model
+from .draft_lengths import MAX_DRAFT_MODEL_REQUESTS
 
-_MAX_REQUESTS = 64  # for which the draft model has rows
 _CHUNK_TOKENS = {"cuda": 512, "cpu": 64}  # the draft model's prefill between two decode steps
 
 
@@ -58,7 +58,7 @@ def _draft_settings(settings: EngineSettings, path: str, device: torch.device) -
         dtype=settings.dtype,
         page_size=settings.page_size,
         max_total_tokens=settings.max_total_tokens,
-        max_running_requests=min(_MAX_REQUESTS, settings.max_running_requests),
+        max_running_requests=min(MAX_DRAFT_MODEL_REQUESTS, settings.max_running_requests),
         chunked_prefill_size=_CHUNK_TOKENS[device.type],
         disable_radix_cache=settings.disable_radix_cache,
         disable_cuda_graph=settings.disable_cuda_graph,

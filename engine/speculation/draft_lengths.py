@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 MAX_DRAFT_LENGTH = 15  # the decode attention kernels take spans of up to 16 tokens
 MAX_DRAFTING_REQUESTS = 128  # a batch with more decode requests gets no drafts
+MAX_DRAFT_MODEL_REQUESTS = 64  # for which a draft model has rows
 MAX_VERIFIED_TOKENS = 256  # in a step with drafts; beyond that the GEMMs are bound by arithmetic
 
 _FADING = 0.99  # what remains of a measurement's weight after one step

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...common.protocol.engine import Sampling
 from ..kernels.attention.interface import ForwardBatch
 from ..kernels.interface import Kernels
 from ..models.heads.target_states import TargetStates
@@ -22,6 +23,8 @@ from ..runner.row_state import RowState
 from ..sampling.seeding import DRAW_COLUMNS, draw_table, pack_draw
 from ..scheduler.output import SchedulerOutput, Speculation, TokenSpan
 from .draft_lengths import MAX_DRAFTING_REQUESTS
+
+_GREEDY = Sampling(1)
 
 
 class Draft(NamedTuple):
@@ -87,15 +90,14 @@ class ChainDrafter(Drafter):
 
     span_length: ClassVar[int]  # the tokens that a pass computes for each request
 
-    def __init__(self, row_state: RowState, kernels: Kernels, page_table: Tensor, vocab_size: int) -> None:
-        """`kernels` and `page_table` are the drafting model's. Its drafts have ids below `vocab_size`."""
+    def __init__(self, row_state: RowState, kernels: Kernels, page_table: Tensor) -> None:
+        """`kernels` and `page_table` are those of the model that drafts."""
         super().__init__(row_state)
-        self._kernels, self._page_table, self._vocab_size = kernels, page_table, vocab_size
+        self._kernels, self._page_table = kernels, page_table
         self._max_requests = min(self._max_requests, len(page_table) - 1)
         self._draws_per_span = row_state.max_drafts + 2  # one for each value of `RowState.num_kept`
-        self._first_draws = torch.arange(self._max_requests, device=row_state.device) * self._draws_per_span
+        self._header_width = -(-self._max_requests // 4) * 4  # Triton recompiles for an unaligned pointer
         self._graphs: CudaGraphs | None = None
-        self._unused_tokens = page_table.new_zeros(1)
         self._allocate_inputs()
 
     @abstractmethod
@@ -103,8 +105,13 @@ class ChainDrafter(Drafter):
         """Returns what the pass with this index computes for a span of the target model."""
 
     @abstractmethod
-    def _compute_logits(self, batch: ForwardBatch, rows: Tensor, index: Tensor) -> Tensor:
-        """Runs a pass, and returns logits for each of `rows`. `index` has one element, the pass's index."""
+    def _compute_logits(
+        self, batch: ForwardBatch, rows: Tensor, num_kept: Tensor, is_first: Tensor
+    ) -> Tensor:
+        """Runs a pass, and returns its logits. The other tensors have an entry for each span.
+
+        They are its row in the `RowState`, that row's `num_kept`, and whether this is the draft's first pass.
+        """
 
     def draft(self, plan: Speculation, drafts: list[Draft]) -> None:
         for index in range(max(len(draft.span.tokens) for draft in drafts) - 1):
@@ -130,22 +137,30 @@ class ChainDrafter(Drafter):
         return CudaGraphs(shapes, self._page_table, len(self._page_table) - 1, has_logits=False)
 
     def _allocate_inputs(self) -> None:
-        """The buffer holds the pass's index, each span's row in the `RowState`, and each span's draws."""
+        """The buffer has a header and then the draws.
+
+        For each span the header has its row in the `RowState`, its first draw, and 1 in a draft's first pass.
+        """
         self._graphs = None
-        num_draws = self._max_requests * self._draws_per_span
-        self._inputs = self._page_table.new_zeros(1 + self._max_requests + num_draws * DRAW_COLUMNS)
+        num_draws = (1 + self._max_requests) * self._draws_per_span
+        self._inputs = self._page_table.new_zeros(3 * self._header_width + num_draws * DRAW_COLUMNS)
 
     def _upload_inputs(self, drafts: list[Draft], index: int) -> None:
-        """A draw's noise depends on its position, so a span gets a draw for each possible position."""
-        header = np.full(1 + self._max_requests, self._row_state.scratch_row, np.int32)
-        header[: 1 + len(drafts)] = index, *(draft.span.row for draft in drafts)
-        packed = []
+        """A draw's noise depends on its position, so a span gets a draw for each possible position.
+
+        The first draws are for padding. Each draw stores its token straight into the `RowState`.
+        """
+        state, header = self._row_state, np.zeros((3, self._header_width), np.int32)
+        header[0], header[2] = state.scratch_row, index == 0
+        header[0, : len(drafts)] = [draft.span.row for draft in drafts]
+        header[1, : len(drafts)] = np.arange(1, len(drafts) + 1) * self._draws_per_span
+        packed = [pack_draw(state.scratch_row, _GREEDY, 0, 0)] * self._draws_per_span
         for logits_row, (span, slack) in enumerate(drafts):
             assert span.sampling is not None
-            last = span.start + index + 1
-            packed += [pack_draw(0, span.sampling, p, logits_row) for p in range(last - slack, last + 1)]
+            target, last = (1 + index) * state.shared.shape[1] + span.row, span.start + index + 1
+            packed += [pack_draw(target, span.sampling, p, logits_row) for p in range(last - slack, last + 1)]
             packed += packed[-1:] * (self._draws_per_span - slack - 1)
-        inputs = np.concatenate((header, draw_table(packed).ravel()))
+        inputs = np.concatenate((header.ravel(), draw_table(packed).ravel()))
         upload(inputs, self._inputs.device, into=self._inputs[: len(inputs)])
 
     def _run_pass(
@@ -157,10 +172,11 @@ class ChainDrafter(Drafter):
     ) -> Tensor:
         """Drafts one token for each span. It is a `ForwardPass`, of whose arguments it needs only one."""
         state, num_spans = self._row_state, len(batch.tokens) // self.span_length
-        index, rows = self._inputs[:1], self._inputs[1 : 1 + num_spans]
-        logits = self._compute_logits(batch, rows, index)
-        chosen = self._first_draws[:num_spans] + state.num_kept.index_select(0, rows)
-        draws = self._inputs[1 + self._max_requests :].view(-1, DRAW_COLUMNS).index_select(0, chosen)
-        tokens = self._kernels.sample(logits, draws, self._unused_tokens, filtered=True, raw=False)
-        state.drafts[index, rows] = tokens.clamp_(0, self._vocab_size - 1)
-        return tokens
+        header, all_draws = self._inputs.tensor_split([3 * self._header_width])
+        rows, first_draws, is_first = header.view(3, -1)[:, :num_spans]
+        num_kept = state.num_kept.index_select(0, rows)
+        logits = self._compute_logits(batch, rows, num_kept, is_first.view(torch.bool)[::4])
+        draws = all_draws.view(-1, DRAW_COLUMNS).index_select(0, first_draws + num_kept)
+        return self._kernels.sample(
+            logits, draws, state.shared.view(-1), filtered=True, raw=False, is_draft=True
+        )

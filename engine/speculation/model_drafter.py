@@ -25,8 +25,8 @@ class ModelDrafter(ChainDrafter):
     span_length = 2
 
     def __init__(self, row_state: RowState, runner: ModelRunner, vocab_size: int) -> None:
-        super().__init__(row_state, runner.kernels, runner.page_table, vocab_size)
-        self._runner = runner
+        super().__init__(row_state, runner.kernels, runner.page_table)
+        self._runner, self._vocab_size = runner, vocab_size
 
     def prepare(self, plan: Speculation, host: HostBatch) -> None:
         if plan.draft_model_pages:
@@ -65,10 +65,12 @@ class ModelDrafter(ChainDrafter):
         row, previous_token = plan.draft_model_rows[span.row]
         return TokenSpan(row, span.start + index - 1, [previous_token, *span.tokens][index : index + 2], None)
 
-    def _compute_logits(self, batch: ForwardBatch, rows: Tensor, index: Tensor) -> Tensor:
+    def _compute_logits(
+        self, batch: ForwardBatch, rows: Tensor, num_kept: Tensor, is_first: Tensor
+    ) -> Tensor:
         # If the previous span accepted n draft tokens, the token before the last is the nth of those.
-        kept, earlier = self._row_state.num_kept.index_select(0, rows), batch.tokens[::2]
-        earlier.copy_(torch.where((index == 0) & (kept > 1), -kept, earlier))
-        tokens = self._row_state.resolve(batch, rows[:, None].expand(-1, 2).flatten())
+        earlier = batch.tokens[::2]
+        earlier.copy_(torch.where(is_first & (num_kept > 1), -num_kept, earlier))
+        tokens = self._row_state.resolve(batch, torch.stack((rows, rows), 1).flatten())
         batch.tokens = tokens.clamp_(max=self._vocab_size - 1)
-        return self._runner.logits_of_batch(batch, slice(1, None, 2))
+        return self._runner.logits_of_batch(batch, slice(1, None, 2))[:, : self._vocab_size].contiguous()

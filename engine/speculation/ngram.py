@@ -51,7 +51,8 @@ class NgramDrafter(Drafter):
         self._kernels = kernels
         self._history = row_state.shared.new_zeros(row_state.scratch_row + 1, context_length)
         self._offsets = torch.arange(row_state.max_drafts, device=row_state.device)
-        self._padding = np.tile(np.array([[row_state.scratch_row], [0], [0]], np.int32), self._max_requests)
+        width = -(-self._max_requests // 4) * 4  # Triton recompiles for a pointer that is not aligned
+        self._padding = np.tile(np.array([[row_state.scratch_row], [0], [0]], np.int32), width)
         self._allocate_inputs()
 
     def prepare(self, plan: Speculation, host: HostBatch) -> None:
@@ -77,8 +78,9 @@ class NgramDrafter(Drafter):
 
     def _look_up(self) -> None:
         state, history, (rows, starts, tokens) = self._row_state, self._history, self._table
-        lasts = starts + state.num_kept.index_select(0, rows)
-        history[rows, lasts] = state.read_tokens(tokens, rows)
+        lasts = starts.clone()
+        tokens = self._kernels.resolve_spans(tokens, lasts, rows, state.shared, state.scratch_row)
+        history[rows, lasts] = tokens
         ends = self._kernels.find_ngram(history, rows, lasts, _MIN_MATCH, _MAX_MATCH)[:, None]
         # A match close to the end means that the output is looping, so the draft repeats the loop.
         found = history[rows[:, None], ends + 1 + self._offsets % (lasts[:, None] - ends)]

@@ -99,15 +99,14 @@ class SpeculationRunner:
         )
         return replace(step, speculation=plan)
 
-    def warm_up_round(self) -> SchedulerOutput:
-        """Returns a warm-up step with a draft of one token, on the scratch row."""
-        row = self._row_state.scratch_row
-        plan = Speculation(self._row_state.max_drafts, [0], [None], starts=[1])
+    def warm_up_round(self, num_requests: int) -> SchedulerOutput:
+        """Returns a warm-up step in which each span has a draft of one token, on the scratch row."""
+        span = TokenSpan(self._row_state.scratch_row, 1, [0, *draft_placeholders(1)], Sampling(1))
+        plan = Speculation(self._row_state.max_drafts, [0] * num_requests, [None] * num_requests)
+        plan.starts = [span.start] * num_requests
         if self.drafter:
             self.drafter.plan_warm_up(plan)
-        return SchedulerOutput(
-            [TokenSpan(row, 1, [0, *draft_placeholders(1)], Sampling(1))], speculation=plan
-        )
+        return SchedulerOutput([span] * num_requests, speculation=plan)
 
     def run_uncaptured(self) -> None:
         """Launches the kernels that `capture_graphs` would capture, so that they are compiled."""

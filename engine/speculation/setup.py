@@ -5,10 +5,13 @@ import time
 from torch import Tensor
 
 from ...common.protocol.engine import EngineStats
+from ..kernels.selection import has_tuned_kernels
 from ..kv_cache import tensors
 from ..layers.delta_net import allocate_draft_inputs
 from ..loader.rank_config import RankConfig
 from ..models.causal_lm import CausalLM
+from ..models.decoder import Decoder
+from ..quantization.online import ONLINE_FP8
 from ..runner.cuda_graphs import MAX_PADDING_TOKENS
 from ..runner.model_runner import ModelRunner
 from ..scheduler.config import SchedulerConfig
@@ -36,7 +39,11 @@ def add_speculation(
     drafter: Drafter | None = None
     if head := model.draft_head:
         max_tokens = step_tokens + max(runner.max_running, MAX_VERIFIED_TOKENS) + MAX_PADDING_TOKENS
-        drafter = head_drafter.HeadDrafter(runner, head, tensors.head_of(kv, config.layout), max_tokens)
+        compute_logits = head.compute_logits
+        if _copies_lm_head(config) and isinstance(model, Decoder) and model.lm_head:
+            compute_logits = model.lm_head.in_int8()
+        head_kv = tensors.head_of(kv, config.layout)
+        drafter = head_drafter.HeadDrafter(runner, head, compute_logits, head_kv, max_tokens)
     elif draft:
         drafter = ModelDrafter(row_state, draft, min(model.config.vocab_size, draft.vocab_size))
     elif place.worker_rank == 0:
@@ -61,6 +68,8 @@ def scratch_bytes(config: RankConfig, limits: SchedulerConfig, num_partitions: i
     logits_rows = min(limits.max_running * length, MAX_VERIFIED_TOKENS) + min(rows, MAX_DRAFTING_REQUESTS)
     size = num_partitions * 2 * logits_rows * vocab_size * config.dtype.itemsize
     size += rows * (length + 1) * config.draft_input_bytes
+    if _copies_lm_head(config):
+        size += vocab_size * config.source.config.hidden_size // config.place.ranks
     if config.head:
         return size + head_drafter.state_bytes(
             rows, length, config.head.sharding.config.hidden_size, config.dtype
@@ -68,3 +77,12 @@ def scratch_bytes(config: RankConfig, limits: SchedulerConfig, num_partitions: i
     if config.settings.speculative_algorithm == "NGRAM":
         return size + ngram.history_bytes(rows, limits.context_length)
     return size
+
+
+def _copies_lm_head(config: RankConfig) -> bool:
+    """Whether drafts come from an INT8 copy of the LM head, which halves the largest read of an MTP pass.
+
+    For Qwen3.5-27B the copy takes 1.3 GB and shortens a round by 5%. Its error reaches only the drafts.
+    """
+    is_mtp = config.settings.speculative_algorithm in ("NEXTN", "EAGLE")
+    return is_mtp and config.ctx.quant is not ONLINE_FP8 and has_tuned_kernels(config.device, config.dtype)

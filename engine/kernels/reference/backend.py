@@ -33,6 +33,7 @@ from .moe import ReferenceMoe
 from .packed import unpacked
 from .scaled import EmulatedScaledLinear
 from .sparse_mla import ReferenceSparseMlaBackend
+from .speculation import find_ngram, resolve_spans
 from .vision import encoder_attention, rotate_halves
 
 _ROWS_PER_CHUNK = 16  # bounds sampling's scratch memory, which is several times the size of the logits
@@ -93,19 +94,6 @@ def _gumbel(draws: Tensor, vocab_size: int, math: Arithmetic) -> Tensor:
     return -math.log(-math.log1p(-uniform))
 
 
-def find_ngram(history: Tensor, rows: Tensor, lasts: Tensor, min_length: int, max_length: int) -> Tensor:
-    """Implements `Kernels.find_ngram`. It narrows the matches down, one token back at a time."""
-    found = torch.full_like(lasts, -1)
-    for index in lasts.nonzero()[:, 0].tolist():
-        tokens, last = history[rows[index]], int(lasts[index])
-        ends = torch.arange(last, device=history.device)
-        for back in range(min(max_length, last)):
-            ends = ends[(ends >= back) & (tokens[ends - back] == tokens[last - back])]
-            if back + 1 >= min_length and len(ends):
-                found[index] = ends[-1]
-    return found
-
-
 def group_by_adapter(ids: Tensor, adapters: int) -> AdapterWork:
     """Makes one tile, as wide as the step, for each adapter that is in use."""
     used, tokens = torch.unique(ids[ids >= 0]), torch.arange(len(ids)).to(ids)
@@ -132,6 +120,7 @@ class TorchKernels:
     math = TORCH_ARITHMETIC
     encoder_attention = staticmethod(encoder_attention)
     rotate_halves = staticmethod(rotate_halves)
+    resolve_spans = staticmethod(resolve_spans)
     find_ngram = staticmethod(find_ngram)
     group_by_adapter = staticmethod(group_by_adapter)
 
@@ -189,6 +178,12 @@ class TorchKernels:
         return self.math.log_softmax(logits)
 
     def sample(
-        self, logits: Tensor, draws: Tensor, last_sampled: Tensor, filtered: bool, raw: bool
+        self,
+        logits: Tensor,
+        draws: Tensor,
+        last_sampled: Tensor,
+        filtered: bool,
+        raw: bool,
+        is_draft: bool = False,
     ) -> Tensor:
         return sample(logits, draws, last_sampled, filtered, raw, self.math)

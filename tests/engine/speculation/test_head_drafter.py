@@ -6,7 +6,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from support.harness.real_engine import served, tokens_of
+from support.harness.real_engine import LocalEngine, served, tokens_of
 from support.models.draft_heads import Eagle3Reference, reference_draft_logits, with_mtp_head
 from support.models.tiny_models import random_prompts, write_model
 from twostroke.common.protocol.engine import Sampling, Submit
@@ -95,3 +95,13 @@ def test_drafts_and_answers_through_chunks_forks_late_masks_and_the_prefix_cache
     assert sorted(first_drafts.values()) == [3, 32, 32, 50]
     for sampling, last, draft in recorded:
         assert draft == reference_draft(head, answers[sampling.seed][: last + 1], sampling, draft)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_int8_copy_of_an_lm_head_gives_nearly_its_logits(tmp_path, is_tied):
+    lm_head = LocalEngine(
+        write_model(tmp_path, "qwen3", tie_word_embeddings=is_tied)
+    ).loaded.runner._model.lm_head
+    hidden = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    exact = lm_head.forward(hidden)
+    assert 0 < (lm_head.in_int8()(hidden) - exact).norm() / exact.norm() < 0.02

@@ -94,6 +94,7 @@ def main():
     kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     log_softmax(floats(3, 151_936))
+    kernels.resolve_spans(ints(3), ints(3), ints(3), ints(5, 4), 3)
     kernels.find_ngram(ints(3, 4096), ints(3), ints(3), 2, 8)
     kernels.sample(torch.zeros(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, False)  # processed logits
 
