@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import ForwardBatch
+from ..kernels.attention.interface import ForwardBatch, Ints
 from ..models.heads.base import DraftHead
 from ..models.heads.target_states import TargetStates
 from ..runner.cuda_graphs import MAX_PADDING_TOKENS
@@ -42,9 +42,12 @@ class HeadDrafter(ChainDrafter):
         kv: Tensor,
         max_step_tokens: int,
     ) -> None:
-        """`runner` is the target model's, and `max_step_tokens` includes a graph's padding."""
+        """`runner` is the target model's, and `lm_head` maps the head's output to logits.
+
+        `max_step_tokens` includes a graph's padding.
+        """
         row_state, page_table = runner.row_state, runner.page_table
-        self._head, self._kv, self._images = head, kv, runner.images
+        self._head, self._lm_head, self._kv, self._images = head, lm_head, kv, runner.images
         # For each row, the hidden states of its latest span, so that `RowState.num_kept` selects the last
         # one that counts. A speculative span starts at index 1, and any other puts its last state at 0. The
         # last index carries the head's output from one pass to the next.
@@ -53,7 +56,6 @@ class HeadDrafter(ChainDrafter):
         self._spare_index_on_device = page_table.new_full((1,), self._spare_index)
         scratch = row_state.scratch_row * self._states.shape[1]
         self._padding = np.tile(np.array([0, 0, 0, scratch, scratch], np.int32), (max_step_tokens, 1))
-        self._lm_head = lm_head
         super().__init__(row_state, runner.kernels, page_table)
 
     def prepare(self, plan: Speculation, host: HostBatch) -> None:
@@ -63,22 +65,7 @@ class HeadDrafter(ChainDrafter):
             words = upload(np.frombuffer(bytearray().join(states), np.int32), self._kv.device)
             values = words.view(self._states.dtype).view(len(rows), -1)
             self._states[self._upload_rows(list(rows)), 0] = values
-        firsts, span_rows, _, counts = host.sequences
-        indices, lasts, num_speculative = np.arange(len(host.tokens)), firsts + counts - 1, len(plan.slacks)
-        offsets, table = (
-            indices - firsts.repeat(counts),
-            self._padding[: len(indices) + MAX_PADDING_TOKENS].copy(),
-        )
-        next_tokens, is_earlier, sources, first_states, own_states = table[: len(indices)].T
-        is_earlier[:] = np.repeat([token is None for token in plan.next_tokens], counts)
-        next_tokens[:-1] = host.tokens[1:] * (1 - is_earlier[:-1])
-        next_tokens[lasts] = [token or 0 for token in plan.next_tokens]
-        # Token i's own state is row 2 * i in `observe`, and its row's state from an earlier step 2 * i + 1.
-        sources[:] = 2 * indices + is_earlier * np.where(offsets, -2, 1)
-        first_states[:] = span_rows.repeat(counts) * self._states.shape[1]
-        own_states[:] = np.where(indices < counts[:num_speculative].sum(), offsets + 1, self._spare_index)
-        own_states[lasts[num_speculative:]] = 0
-        own_states += first_states
+        table = self._build_token_table(plan, host)
         upload(table, self._kv.device, into=self._token_table[: len(table)])
 
     def new_target_states(self, num_tokens: int) -> TargetStates:
@@ -87,13 +74,10 @@ class HeadDrafter(ChainDrafter):
     def observe(self, tokens: Tensor, batch: ForwardBatch, states: TargetStates | None) -> None:
         """Writes the head's KV for the step's tokens, and keeps the target model's states for later steps."""
         assert states is not None
-        next_tokens, is_earlier, sources, first_states, own_states = self._token_table[: len(tokens)].unbind(
-            1
-        )
-        hidden, num_kept = (
-            self._head.read_target(states),
-            self._row_state.num_kept.index_select(0, batch.rows),
-        )
+        table = self._token_table[: len(tokens)]
+        next_tokens, is_earlier, sources, first_states, own_states = table.unbind(1)
+        hidden = self._head.read_target(states)
+        num_kept = self._row_state.num_kept.index_select(0, batch.rows)
         all_states = self._states.flatten(0, 1)
         both = torch.stack((hidden, all_states.index_select(0, first_states + num_kept)), 1).flatten(0, 1)
         all_states[own_states] = hidden
@@ -106,6 +90,32 @@ class HeadDrafter(ChainDrafter):
     def download_states(self, rows: list[int]) -> Tensor:
         return download(self._states[self._upload_rows(rows), 0].view(torch.uint8))
 
+    def _build_token_table(self, plan: Speculation, host: HostBatch) -> Ints:
+        """Returns a row for each token of the step, and then enough rows for a graph's padding.
+
+        The columns are:
+
+        - the next token, or 0 if the token's KV goes one position earlier
+        - 1 if it does
+        - the hidden state to pair it with: 2 * i for token i's, or 2 * i + 1 for that from an earlier step
+        - where its row's states begin in the flattened `_states`
+        - where its own state goes there
+        """
+        firsts, rows, _, counts = host.sequences
+        indices, lasts, num_speculative = np.arange(len(host.tokens)), firsts + counts - 1, len(plan.slacks)
+        offsets = indices - firsts.repeat(counts)
+        table = self._padding[: len(indices) + MAX_PADDING_TOKENS].copy()
+        next_tokens, is_earlier, sources, first_states, own_states = table[: len(indices)].T
+        is_earlier[:] = np.repeat([token is None for token in plan.next_tokens], counts)
+        next_tokens[:-1] = host.tokens[1:] * (1 - is_earlier[:-1])
+        next_tokens[lasts] = [token or 0 for token in plan.next_tokens]
+        sources[:] = 2 * indices + is_earlier * np.where(offsets, -2, 1)
+        first_states[:] = rows.repeat(counts) * self._states.shape[1]
+        own_states[:] = np.where(indices < counts[:num_speculative].sum(), offsets + 1, self._spare_index)
+        own_states[lasts[num_speculative:]] = 0
+        own_states += first_states
+        return table
+
     def _allocate_inputs(self) -> None:
         super()._allocate_inputs()
         self._token_table = upload(self._padding.copy(), self._kv.device)
@@ -117,10 +127,8 @@ class HeadDrafter(ChainDrafter):
         self, batch: ForwardBatch, rows: Tensor, num_kept: Tensor, is_first: Tensor
     ) -> Tensor:
         tokens = self._row_state.resolve(batch, rows)
-        indices = torch.where(is_first, num_kept, self._spare_index_on_device).add_(
-            rows, alpha=self._states.shape[1]
-        )
-        hidden = self._states.flatten(0, 1).index_select(0, indices)
+        indices = torch.where(is_first, num_kept, self._spare_index_on_device)
+        hidden = self._states.flatten(0, 1).index_select(0, indices.add_(rows, alpha=self._states.shape[1]))
         if self._images:
             self._images.shift_positions(batch)
         output = self._head.forward(tokens, hidden, batch, self._kv)

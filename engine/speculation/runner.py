@@ -8,7 +8,8 @@ With speculation, a step has these parts, and the host waits for none of them:
 3. The sampler draws a token at every position, with the seed that a plain step would use there.
 4. `Acceptance` keeps the draft tokens that equal those draws, and tells the next step how many it kept.
 
-On a GPU parts 1, 2 and 4 are CUDA graphs. `speculator.py` is the scheduler's side.
+On a GPU parts 1, 2 and 4 are CUDA graphs. The LM head and the sampler are launched between them, as in a
+plain step. `speculator.py` is the scheduler's side.
 """
 
 import copy

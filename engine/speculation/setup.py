@@ -1,6 +1,7 @@
 """Builds the two sides of speculation for the loader, and says how much device memory they need."""
 
 import time
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -39,7 +40,7 @@ def add_speculation(
     drafter: Drafter | None = None
     if head := model.draft_head:
         max_tokens = step_tokens + max(runner.max_running, MAX_VERIFIED_TOKENS) + MAX_PADDING_TOKENS
-        compute_logits = head.compute_logits
+        compute_logits: Callable[[Tensor], Tensor] = head.compute_logits
         if _copies_lm_head(config) and isinstance(model, Decoder) and model.lm_head:
             compute_logits = model.lm_head.in_int8()
         head_kv = tensors.head_of(kv, config.layout)
@@ -70,12 +71,10 @@ def scratch_bytes(config: RankConfig, limits: SchedulerConfig, num_partitions: i
     size += rows * (length + 1) * config.draft_input_bytes
     if _copies_lm_head(config):
         size += vocab_size * config.source.config.hidden_size // config.place.ranks
-    if config.head:
-        return size + head_drafter.state_bytes(
-            rows, length, config.head.sharding.config.hidden_size, config.dtype
-        )
+    if head := config.head:
+        size += head_drafter.state_bytes(rows, length, head.sharding.config.hidden_size, config.dtype)
     if config.settings.speculative_algorithm == "NGRAM":
-        return size + ngram.history_bytes(rows, limits.context_length)
+        size += ngram.history_bytes(rows, limits.context_length)
     return size
 
 
