@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..attention.metadata import LOG2_E
 from ..launch import Tiling, kernel, power_of_two
+from ..reference import vision as reference
 
 _MIN_FEATURES = 16  # of one tensor-core instruction
 
@@ -118,11 +119,18 @@ def _tiling(size: int, itemsize: int) -> Tiling:
 def encoder_attention(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, bounds: Tensor, max_length: int, scale: float
 ) -> None:
-    """Implements `Kernels.encoder_attention`."""
+    """Implements `Kernels.encoder_attention`, with PyTorch's attention for tiles, windows and tiny images.
+
+    With Triton 3.6 on Hopper, the kernel made an illegal memory access on a batch of sequences of which one
+    was shorter than a block of keys. The cause is not known, so it runs only on one longer sequence.
+    """
     _, heads, size = query.shape
     main = max(_MIN_FEATURES, 1 << size.bit_length() - 1)
     rest = max(_MIN_FEATURES, power_of_two(size - main)) if size > main else 0
     tiling = _tiling(size, query.itemsize)
+    if len(bounds) > 2 or max_length < tiling.block_n:
+        reference.encoder_attention(query, key, value, out, bounds, max_length, scale)
+        return
     _encoder_attention[(-(-max_length // tiling.block_m), heads, len(bounds) - 1)](
         *(query, key, value, out, bounds, scale * LOG2_E.value),
         *(query.stride(0), key.stride(0), value.stride(0), out.stride(0)),

@@ -15,19 +15,26 @@ GPU_SIZES = [(72, torch.bfloat16), (64, torch.bfloat16), (80, torch.float16), (1
 
 @pytest.mark.parametrize(
     ("size", "dtype", "lengths"),
-    [(20, torch.float32, [37, 3]), (12, torch.float32, [32])]
-    + [pytest.param(*each, [1031, 1, 64, 200], marks=pytest.mark.gpu) for each in GPU_SIZES],
+    [
+        (20, torch.float32, [37]),
+        (12, torch.float32, [32]),
+        (12, torch.float32, [9, 1, 4]),
+        (12, torch.float32, [5, 5]),
+    ]
+    + [
+        pytest.param(*each, lengths, marks=pytest.mark.gpu)
+        for each in GPU_SIZES
+        for lengths in ([1031], [64], [16], [576, 576], [1031, 1, 64, 200])
+    ],
 )
 def test_attention_within_each_sequence(size, dtype, lengths):
     torch.manual_seed(0)
     query, key, value = random(sum(lengths), 6, size, dtype=dtype).split(2, 1)
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
-    out, expected = query.new_empty(query.shape), query.new_empty(query.shape, dtype=torch.float32)
-    encoder_attention(query, key, value, out, bounds, max(lengths), 0.2)
-    reference.encoder_attention(
-        query.float(), key.float(), value.float(), expected, bounds, max(lengths), 0.2
-    )
-    assert_close(out, expected)
+    encoder_attention(query, key, value, out := query.new_empty(query.shape), bounds, max(lengths), 0.2)
+    for q, k, v, attended in zip(*(each.split(lengths) for each in (query, key, value, out)), strict=True):
+        weights = (torch.einsum("qhd,khd->hqk", q.float(), k.float()) * 0.2).softmax(-1)
+        assert_close(attended, torch.einsum("hqk,khd->qhd", weights, v.float()))
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,8 @@ def main():
     kernels.act_and_mul(floats(3, 4096))
     kernels.act_and_mul(floats(3, 4096), "gelu")
     sum_splits(floats(2, 3, 4096), "silu")
+    kernels.rotate_halves(floats(64, 2, 72), torch.zeros(64, 72), torch.zeros(64, 72))
+    kernels.encoder_attention(*floats(4, 64, 2, 72), ints(2), 64, 0.1)
     kernels.sigmoid_mul(floats(3, 6144), floats(3, 56, 256)[:, 1:48:2])
     kernels.sample(floats(3, 151_936), ints(3, DRAW_COLUMNS), ints(3), True, True)
     log_softmax(floats(3, 151_936))
