@@ -1,8 +1,8 @@
 """The recurrence of `stepwise.py` on Hopper, in Gluon, which can choose the matrix's layout.
 
-A step costs four operations for each element of the matrix, and two dot products for each row. A row lies in
-only `LANES` threads here, so that the dot products need few shuffles. The steps' inputs pass through a ring
-of buffers in shared memory, which hides the memory's latency from the chain of steps.
+A span's steps form a chain, so the kernel is built to keep one step short. A row of the matrix lies in only
+`LANES` threads, whose dot products need few shuffles. All of a step's dot products use the matrix from before
+its write, so their shuffles overlap. And the inputs come through shared memory, a block of steps ahead.
 """
 
 import triton.language as tl
@@ -16,11 +16,58 @@ from .step_tables import has_entry, prepared_offsets, read_span, step_places
 
 @function
 def _start_copies(
-    buffers: "tl.tuple", offsets: "tl.tuple", stage: gl.tensor, step_ptr: gl.tensor, exists: gl.tensor
+    buffers: "tl.tuple", sources: "tl.tuple", first: gl.tensor, end: gl.tensor, LAYOUT: gl.constexpr
 ) -> None:
-    for index in gl.static_range(2):
-        async_load(buffers[index].index(stage), step_ptr + offsets[index], exists)
+    """Starts to copy the inputs of the block that begins at step `first`. The buffers hold two blocks."""
+    pointers, places = sources
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    for step in range(first, gl.minimum(first + STAGES // 2, end)):
+        offset = prepared_offsets(step, places, LAYOUT.kept_width)
+        for index in gl.static_range(2):
+            async_load(buffers[index].index(step % STAGES), pointers[index] + offset)
     async_copy.commit_group()
+    barrier()  # without this one, the compiler would put one into every step
+
+
+@function
+def _advance(
+    matrix: gl.tensor,
+    buffers: "tl.tuple",
+    sources: "tl.tuple",
+    steps: "tl.tuple",
+    targets: gl.tensor,
+    LAYOUT: gl.constexpr,
+) -> gl.tensor:
+    """Returns `matrix` after a range of steps. With `targets`, it writes their outputs from there on.
+
+    `steps` are the first and the end step of the range, and the end step of the span.
+    """
+    ROWS: gl.constexpr = matrix.shape[0]
+    KEY: gl.constexpr = matrix.shape[1]
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    of_rows: gl.constexpr = gl.SliceLayout(1, matrix.type.layout)
+    of_keys: gl.constexpr = gl.SliceLayout(0, matrix.type.layout)
+    for step in range(steps[0], steps[1]):
+        if step & (STAGES // 2 - 1) == 0:
+            async_copy.wait_group(0)
+            barrier()
+            _start_copies(buffers, sources, step + STAGES // 2, steps[2], LAYOUT)
+        vectors, scalars = buffers[0].index(step & (STAGES - 1)), buffers[1].index(step & (STAGES - 1))
+        k = vectors.slice(KEY, KEY).load(of_keys)[None, :]
+        v, strength = scalars.slice(0, ROWS).load(of_rows), scalars.slice(ROWS, ROWS).load(of_rows)
+        if LAYOUT.is_kda:
+            matrix *= vectors.slice(2 * KEY, KEY).load(of_keys)[None, :]
+        else:
+            matrix *= scalars.slice(2 * ROWS, ROWS).load(of_rows)[:, None]
+        writes = strength * (v - gl.sum(matrix * k, 1))
+        if targets is not None:
+            q = vectors.slice(0, KEY).load(of_keys)[None, :]
+            outputs = (gl.sum(matrix * q, 1) + writes * gl.sum(k * q, 1)) * KEY**-0.5
+        matrix = gl.fma(writes[:, None], k, matrix)  # explicit, so that both copies of this loop round alike
+        if targets is not None:
+            gl.store(targets, outputs.to(targets.dtype.element_ty))
+            targets += LAYOUT.value_heads * LAYOUT.value_size
+    return matrix
 
 
 @function_for_any_rows
@@ -78,35 +125,19 @@ def _hopper_delta_net_recur(
         places, end = step_places(entry, replayed, kept_stride, WIDTH), replayed + gl.load(entry + 2)
         state = matrix_pointers(state_ptr, table_ptr + row * table_stride, *elements, LAYOUT)
         matrix = gl.load(state, start > 0, other=0.0)
+        buffers, sources = (
+            (vectors, scalars),
+            ((prepared_ptr + offsets[0], prepared_ptr + offsets[1]), places),
+        )
         tl.extra.cuda.gdc_wait()
-        for ahead in gl.static_range(STAGES - 1):
-            early_ptr = prepared_ptr + prepared_offsets(gl.to_tensor(ahead), places, WIDTH)
-            _start_copies((vectors, scalars), offsets, gl.to_tensor(ahead), early_ptr, ahead < end)
-        for step in range(end):
-            async_copy.wait_group(STAGES - 2)
-            barrier()
-            later = step + (STAGES - 1)
-            later_ptr = prepared_ptr + prepared_offsets(later, places, WIDTH)
-            _start_copies((vectors, scalars), offsets, later % STAGES, later_ptr, later < end)
-            own_vectors, own_scalars = vectors.index(step % STAGES), scalars.index(step % STAGES)
-            k = own_vectors.slice(KEY, KEY).load(of_keys)[None, :]
-            v, strength = (
-                own_scalars.slice(0, ROWS).load(of_rows),
-                own_scalars.slice(ROWS, ROWS).load(of_rows),
-            )
-            if LAYOUT.is_kda:
-                matrix *= own_vectors.slice(2 * KEY, KEY).load(of_keys)[None, :]
-            else:
-                matrix *= own_scalars.slice(2 * ROWS, ROWS).load(of_rows)[:, None]
-            matrix += (strength * (v - gl.sum(matrix * k, 1)))[:, None] * k
-            if step == final - 1:
-                gl.store(state, matrix)
-            if step >= replayed:
-                outputs = gl.sum(matrix * own_vectors.slice(0, KEY).load(of_keys)[None, :], 1) * KEY**-0.5
-                token = (first + step - replayed).to(gl.int64)
-                targets = out_ptr + token * (LAYOUT.heads * STACKED) + first_output + within
-                gl.store(targets, outputs.to(out_ptr.dtype.element_ty))
-        async_copy.wait_group(0)
+        _start_copies(buffers, sources, gl.to_tensor(0), end, LAYOUT)
+        matrix = _advance(matrix, buffers, sources, (gl.to_tensor(0), replayed, end), None, LAYOUT)
+        if (final == replayed) & (final > 0):
+            gl.store(state, matrix)
+        targets = out_ptr + first.to(gl.int64) * (LAYOUT.heads * STACKED) + first_output + within
+        matrix = _advance(matrix, buffers, sources, (replayed, end, end), targets, LAYOUT)
+        if final == end:
+            gl.store(state, matrix)
         barrier()
         index += gl.num_programs(1)
     if gl.program_id(0) == 0:  # see `pdl_wait_if_first`

@@ -46,7 +46,7 @@ _MAX_PROGRAMS = 6144  # several waves; with more, launching programs for padding
 _ROWS = 16  # of a matrix, in one program of `_delta_net_recur`
 _GATE_HEADS = 16  # the value heads of one program of `_delta_net_gate`
 # A program of the Gluon recurrence: its rows of a matrix, the threads of a row, its stages and its warps.
-_HOPPER_TILING = 16, 8, 8, 2
+_HOPPER_TILING = 16, 8, 16, 2
 
 
 @kernel
