@@ -89,16 +89,12 @@ class Engine:
         `may_schedule=False` skips scheduling, for a caller that knows that nothing has changed.
         """
         advanced = False
-        if self._forwarded is None and may_schedule:
-            self._forwarded = batch = self.scheduler.schedule(self._kind)
-            if batch is not None:
-                self.executor.forward(
-                    batch.output, track_completion=batch.has_grammars or batch.awaits_drafts
-                )
-                advanced = True
+        if self._forwarded is None:
+            self._forwarded = self._launch_next_batch(may_schedule)
+            advanced = self._forwarded is not None
         if self._sampled is not None:
             if (output := self.executor.result()) is not None:
-                self.scheduler.update_from_output(self._sampled, output, self.step_age_s)
+                self._apply_results(self._sampled, output, self._clock() - self._waiting_since)
                 self._sampled, self._slices_reported = None, 0
                 advanced = True
             elif (slices := self.executor.layer_slices_done()) > self._slices_reported:
@@ -119,3 +115,15 @@ class Engine:
             if batch.num_prefill_tokens:
                 batch.hash_prefill_pages()
         return advanced
+
+    def _launch_next_batch(self, may_schedule: bool) -> ScheduledBatch | None:
+        """Schedules a batch and launches its forward pass. Returns None if there is nothing to launch."""
+        if batch := self.scheduler.schedule(self._kind) if may_schedule else None:
+            self._launch(batch)
+        return batch
+
+    def _launch(self, batch: ScheduledBatch) -> None:
+        self.executor.forward(batch.output, track_completion=batch.has_grammars or batch.awaits_drafts)
+
+    def _apply_results(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
+        self.scheduler.update_from_output(batch, output, duration_s)

@@ -65,6 +65,14 @@ class EngineSettings(Settings):
         aliases=("--expert-parallel-size", "--ep"),
         low=1,
     )
+    attn_dp_size: int = Group.PARALLELISM.setting(
+        "Divide the --tp-size ranks into this many attention ranks, each with its own scheduler and KV pool, "
+        "which share the experts (DP attention)",
+        1,
+        aliases=("--attention-data-parallel-size",),
+        low=1,
+        high=MAX_RANKS,
+    )
     pp_size: int = Group.PARALLELISM.setting(
         "The pipeline parallel (PP) size; each stage has --tp-size ranks",
         1,
@@ -196,6 +204,8 @@ class EngineSettings(Settings):
         if not self.adapter_paths and self.enable_lora:
             raise SetupError("--enable-lora needs --lora-paths NAME=PATH: adapters load only at start-up")
         self._check_speculation()
+        if self.attn_dp_size > 1:
+            self._check_dp_attention()
 
     @property
     def adapter_paths(self) -> dict[str, str]:
@@ -217,6 +227,15 @@ class EngineSettings(Settings):
         return self.ranks // self.nnodes
 
     @property
+    def attn_tp_size(self) -> int:
+        """The number of ranks that shard one attention layer, and so one KV page."""
+        return self.tp_size // self.attn_dp_size
+
+    def share_of_scheduler(self, limit: int) -> int:
+        """Returns one attention rank's part of a limit that, as in SGLang, is given for the whole worker."""
+        return max(1, limit // self.attn_dp_size)
+
+    @property
     def draft_tokens(self) -> int:
         """The maximum number of draft tokens for a request in one step, or 0 without speculation."""
         default = DEFAULT_HEAD_DRAFT_TOKENS if self.uses_draft_head else DEFAULT_DRAFT_TOKENS
@@ -234,6 +253,20 @@ class EngineSettings(Settings):
             return self
         unset: dict[str, Any] = {f.name: None for f in fields(self) if f.name.startswith("speculative_")}
         return replace(self, **unset)
+
+    def _check_dp_attention(self) -> None:
+        if self.tp_size % self.attn_dp_size:
+            raise SetupError(
+                f"DP attention divides the --tp-size {self.tp_size} ranks into {self.attn_dp_size} attention "
+                f"ranks, so --tp-size must be a multiple of {self.attn_dp_size}"
+            )
+        asked = {
+            "--pp-size": self.pp_size > 1,
+            "--enable-deterministic-inference": self.enable_deterministic_inference,
+            "--debug-tensor-dump-output-folder": self.debug_tensor_dump_output_folder,
+        }
+        if flag := next((flag for flag, is_set in asked.items() if is_set), None):
+            raise SetupError(f"{flag} is not implemented for DP attention; leave one of them out")
 
     def _check_speculation(self) -> None:
         steps, verified = self.speculative_num_steps, self.speculative_num_draft_tokens

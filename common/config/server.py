@@ -1,6 +1,6 @@
 """The settings that all HTTP servers share, and those of a worker."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..auth.allowed_peers import ANY_PEER, AllowedPeers
@@ -101,6 +101,9 @@ class WorkerSettings(ServerSettings):
         low=1,
         high=MAX_REPLICAS,
     )
+    enable_dp_attention: bool = Group.PARALLELISM.setting(
+        "Make --dp-size the number of attention ranks, as --attn-dp-size is, instead of replicas", False
+    )
     served_model_name: str | None = Group.API.setting(
         "The model name in the API (default: --model-path)", None
     )
@@ -152,6 +155,7 @@ class WorkerSettings(ServerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._resolve_dp_attention()
         if self.dp_size > 1 and (self.engine.nnodes > 1 or self.engine.dist_init_addr is not None):
             raise SetupError(
                 f"--dp-size {self.dp_size} runs its replicas on one host, without --nnodes or "
@@ -169,6 +173,23 @@ class WorkerSettings(ServerSettings):
             raise SetupError("--pdlb-url needs a prefill or a decode worker; set --disaggregation-mode")
         self._check_port_ranges(1, prefill=int(mode == "prefill"), decode=int(mode == "decode"))
 
+    @property
+    def num_schedulers(self) -> int:
+        """The number of replicas or attention ranks. A router treats each of them as a worker."""
+        return self.dp_size * self.engine.attn_dp_size
+
+    def _resolve_dp_attention(self) -> None:
+        """Turns `--enable-dp-attention --dp-size N` into `--attn-dp-size N`, which all other code reads."""
+        size, attn_dp_size = self.dp_size, self.engine.attn_dp_size
+        if self.enable_dp_attention and size > 1 and attn_dp_size in (1, size):
+            object.__setattr__(self, "engine", replace(self.engine, attn_dp_size=size))
+            object.__setattr__(self, "dp_size", 1)
+        elif size > 1 and attn_dp_size > 1:
+            raise SetupError(
+                f"--dp-size {size} cannot go with --attn-dp-size {attn_dp_size}; "
+                "for replicas with DP attention, start several workers"
+            )
+
     def _check_rendezvous(self) -> None:
         if (hosts := self.engine.nnodes) > 1 and self.engine.dist_init_addr is None:
             raise SetupError(f"--nnodes {hosts} needs --dist-init-addr HOST:PORT, an address of host 0")
@@ -179,9 +200,10 @@ class WorkerSettings(ServerSettings):
         `prefill` and `decode` are the numbers of those workers that have each role.
         """
         ranks = self.engine.ranks_per_host
+        schedulers = -(-self.engine.attn_dp_size // self.engine.nnodes)
         listeners = {
-            "token_port": workers,
-            "disaggregation_bootstrap_port": prefill,
+            "token_port": workers * schedulers,
+            "disaggregation_bootstrap_port": prefill * schedulers,
             "disaggregation_control_port": (prefill + decode) * ranks,
             "disaggregation_transfer_port": decode * ranks,
         }

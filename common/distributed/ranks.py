@@ -31,6 +31,9 @@ class Ranks:
 
     `Ranks()` is an engine of one rank, which has no connection. `rendezvous.py` builds it for an engine of
     several ranks.
+
+    With DP attention a worker has several engines, one for each attention rank. `worker` is then a second
+    link, among the ranks of all of them.
     """
 
     def __init__(
@@ -46,16 +49,19 @@ class Ranks:
         self.size = size
         self.host = host  # the IP address at which the other ranks reach this one
         self.rank0_host = rank0_host  # the IP address of rank 0
+        self.worker = self
         self._sock = sock
         self._ranks_by_id = ranks_by_id
+        self._ids_by_rank = {rank: name for name, rank in ranks_by_id.items()}
         self._readers: dict[bytes, Callable[[bytes], None]] = {}
 
-    def send(self, topic: bytes, message: object) -> None:
-        """Broadcasts a message from rank 0 to all other ranks, or sends it from another rank to rank 0."""
+    def send(self, topic: bytes, message: object, to: int = 0) -> None:
+        """Sends a message to rank 0. From rank 0 it goes to the rank `to`, or by default to all others."""
         if self._sock is None:
             return
         payload = encode(message)
-        for envelope in [[name] for name in self._ranks_by_id] or [[]]:
+        names = [self._ids_by_rank[to]] if to else self._ranks_by_id
+        for envelope in [[name] for name in names] or [[]]:
             if not zmq_sockets.try_send(self._sock, *envelope, topic, payload):
                 other = self._ranks_by_id[envelope[0]] if envelope else 0
                 raise SetupError(f"rank {other} has ended, or has stopped reading its link")

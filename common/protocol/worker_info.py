@@ -67,6 +67,9 @@ class WorkerInfo(Struct, frozen=True):
     images: ImageSpec | None = None  # None if the worker takes only text
     deterministic: str | None = None  # see `Fingerprint.deterministic`
     draft_head: str | None = None  # see `Fingerprint.draft_head`
+    # With DP attention each attention rank is a replica, whose KV is sharded over `tp_size // attn_dp_size`.
+    attn_dp_size: Annotated[int, Meta(ge=1)] = 1
+    node_rank: Count = 0  # the host of this replica's scheduler, which only DP attention puts beyond host 0
     # The API server fills in the remaining fields, because an engine does not know them.
     dp_size: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     dp_rank: Count = 0  # the replica that the other fields describe

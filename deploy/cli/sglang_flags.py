@@ -152,12 +152,19 @@ WORKER_FLAGS = rule_table(
         "--pp-max-micro-batch-size --max-micro-batch-size --pp-async-batch-depth --enable-dynamic-chunking",
     ),
     (
-        Refused("attention is sharded only by TP; use `--tp-size`, or `--dp-size` for replicas"),
-        """--enable-dp-attention --enable-dp-attention-local-control-broadcast --attn-dp-size=1
-        --attention-data-parallel-size=1 --enable-dp-lm-head --enable-tp-lm-head-all-to-all
-        --lm-head-vp-size=1 --enable-dense-mlp-attn-tp --attn-cp-size=1 --attention-context-parallel-size=1
-        --dcp-size=1 --decode-context-parallel-size=1 --dcp-* --enable-prefill-cp --cp-*
-        --enable-cp-decode-attn-tp --enable-kv-cache-sharding""",
+        Implied(
+            "with DP attention, each attention rank has its own LM head, dense MLPs and control messages"
+        ),
+        "--enable-dp-lm-head --enable-dense-mlp-attn-tp --enable-dp-attention-local-control-broadcast",
+    ),
+    (
+        Refused("the LM head is sharded over the TP ranks of one attention rank"),
+        "--enable-tp-lm-head-all-to-all --lm-head-vp-size=1",
+    ),
+    (
+        Refused("there is no context parallelism; use `--tp-size` or `--attn-dp-size`"),
+        """--attn-cp-size=1 --attention-context-parallel-size=1 --dcp-size=1 --decode-context-parallel-size=1
+        --dcp-* --enable-prefill-cp --cp-* --enable-cp-decode-attn-tp --enable-kv-cache-sharding""",
     ),
     (
         Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch"),

@@ -23,7 +23,7 @@ class Progress(msgspec.Struct, tag=True):
 class EngineReady(msgspec.Struct, tag=True):
     """An engine has loaded, and accepts requests on its token socket."""
 
-    info: WorkerInfo
+    infos: list[WorkerInfo]  # with DP attention, one for each attention rank
 
 
 class Following(msgspec.Struct, tag=True):

@@ -76,7 +76,7 @@ class EngineProcesses:
         """Waits for every engine to load. Raises as soon as any engine exits, even one that was ready."""
 
         async def each_ready() -> list[WorkerInfo]:
-            return [(await child.ready(EngineReady)).info for child in self._children]
+            return [info for child in self._children for info in (await child.ready(EngineReady)).infos]
 
         return await unless_one_exits(self.exits, each_ready())
 

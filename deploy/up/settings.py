@@ -55,6 +55,7 @@ class UpSettings(WorkerSettings):
     on_ray: RaySettings = field(default_factory=RaySettings)
 
     def __post_init__(self) -> None:
+        self._resolve_dp_attention()
         # This comes first, because the base class checks for one worker and would suggest too narrow a range.
         if self.on_ray.ray or self.engine.enable_pdmux:  # Ray decides how many workers share a node.
             self._check_port_ranges(1, prefill=1, decode=1)

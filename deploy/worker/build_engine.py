@@ -88,6 +88,8 @@ def describe_worker(
         advertise_host=bare_host(settings.advertise_host or settings.host),
         token_port=token_port,
         tp_size=settings.engine.tp_size,
+        attn_dp_size=settings.engine.attn_dp_size,
+        node_rank=settings.engine.node_rank,
         pp_size=settings.engine.pp_size,
         max_running_requests=config.max_running,
         max_queued_requests=settings.engine.max_queued_requests,

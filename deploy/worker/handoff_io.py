@@ -48,12 +48,12 @@ class HandoffIo:
             boot_id,
         )
         self._backend = settings.disaggregation_transfer_backend or default_backend()
-        ranks.agree({"the transfer backend": self._backend})
+        ranks.worker.agree({"the transfer backend": self._backend})
         self._options = TransportOptions(
             receives=settings.disaggregation_mode == "decode",
             name=boot_id,
             host=bare_host(settings.host),
-            advertised_host=_advertised_host(settings, ranks),
+            advertised_host=advertised_host(settings, ranks),
             ports=settings.disaggregation_transfer_port,
             stall_timeout_s=settings.disaggregation_timeout,
             ib_device=settings.disaggregation_ib_device,
@@ -103,7 +103,7 @@ class HandoffIo:
         return self.bootstrap_port
 
 
-def _advertised_host(settings: WorkerSettings, ranks: Ranks) -> str:
+def advertised_host(settings: WorkerSettings, ranks: Ranks) -> str:
     """Returns the host that peers dial to reach this rank.
 
     A peer replaces a wildcard by the address of node 0, so any other node must advertise its own address.

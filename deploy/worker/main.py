@@ -18,6 +18,7 @@ from ...common.config.server import WorkerSettings
 from ...common.errors import SetupError
 from ...common.orphans import signal_when_orphaned
 from ...common.protocol.engine import GRAMMAR_STACK_BYTES
+from ...common.protocol.worker_info import WorkerInfo
 from ..process.environment import read_cluster_keys
 from ..process.imports import importing
 from ..process.logs import configure_logging
@@ -58,11 +59,12 @@ def main() -> None:
         with importing():
             from .start_rank import start_rank  # This slow import must follow the orphan watch.
 
-        run, info = start_rank(settings, ranks, cluster_keys, progress)
+        run, info = start_rank(settings, ranks, cluster_keys, progress, fail)
         gc.freeze()  # A full collection over all imported objects would be an ITL spike for every request.
-        ranks.gather(None, None)  # This barrier makes `EngineReady` mean that all ranks are ready.
+        # This is also a barrier, which makes `EngineReady` mean that all ranks are ready.
+        infos = [each for each in ranks.worker.gather(info, WorkerInfo | None) if each]
         if not given_rank:
-            parent.report(EngineReady(info) if info else Following())
+            parent.report(Following() if rank else EngineReady(infos))
         run()
     except SetupError as error:
         fail(str(error))

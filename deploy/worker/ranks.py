@@ -6,6 +6,7 @@ Each rank is a process. The first rank on each host starts the others there, and
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from ...common.distributed.ranks import Ranks
 from ...common.distributed.rendezvous import OnRankLost, await_ranks, join_ranks, report_lost_rank
 from ...common.errors import SetupError
 from ...common.net import zmq_sockets
-from ...common.net.address import Address, PortRange, is_loopback, is_wildcard, resolve
+from ...common.net.address import ANY_PORT, Address, PortRange, is_loopback, is_wildcard, resolve
 
 
 def first_rank(settings: WorkerSettings) -> int:
@@ -33,7 +34,7 @@ def meet_ranks(
     on_lost: OnRankLost,
     progress: Callable[[str], None],
 ) -> Ranks:
-    """Waits until all ranks have connected, and returns their link. `on_lost` is called if a rank ends."""
+    """Waits for all ranks, and returns the link of this rank's engine. `on_lost` is called if a rank ends."""
     size = settings.engine.ranks
     if size == 1:
         return Ranks()
@@ -51,11 +52,49 @@ def meet_ranks(
                 on_lost,
             )
     progress(f"waiting for all {size} ranks to meet at {address}")
-    return (
+    ranks = (
         await_ranks(sock, address, size, on_lost)
         if rank == 0
         else join_ranks(address, rank, size, cluster_keys, on_lost)
     )
+    # Hosts that disagree on this would wait for each other below.
+    ranks.agree({"--attn-dp-size": settings.engine.attn_dp_size})
+    if settings.engine.attn_dp_size == 1:
+        return ranks
+    group = _meet_attention_group(ranks, settings.engine.attn_tp_size, cluster_keys)
+    group.worker = ranks
+    return group
+
+
+def _meet_attention_group(worker: Ranks, size: int, cluster_keys: ClusterKeys) -> Ranks:
+    """Returns the link among the `size` consecutive ranks that form this rank's engine under DP attention."""
+    if size == 1:
+        return Ranks(host=worker.host, rank0_host=worker.host)
+    rank, port = worker.rank % size, 0
+    if rank == 0:
+        sock, port = zmq_sockets.bind_router(worker.host, ANY_PORT, "--dist-init-addr", cluster_keys)
+    address = Address(*worker.gather((worker.host, port), tuple[str, int])[worker.rank - rank])
+
+    def on_lost(_: str) -> None:
+        """The worker's link reports the loss too, and with the rank's number in the whole worker."""
+
+    if rank == 0:
+        return await_ranks(sock, address, size, on_lost)
+    return join_ranks(address, rank, size, cluster_keys, on_lost)
+
+
+def end_worker_if_stalled(step_age_s: Callable[[], float], timeout_s: float, on_lost: OnRankLost) -> None:
+    """Calls `on_lost` once a step has taken `timeout_s`, because one stalled attention rank stalls them all.
+
+    The check has its own thread, since the event loop may be stuck in a kernel launch.
+    """
+
+    def watch() -> None:
+        while (age_s := step_age_s()) < timeout_s:
+            time.sleep(timeout_s - age_s)
+        on_lost(f"a rank has stalled: a step has not ended within --watchdog-timeout, {timeout_s:g} s")
+
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
 
 def _rendezvous_address(settings: WorkerSettings, cluster_keys: ClusterKeys) -> Address:

@@ -17,14 +17,17 @@ import torch
 from ... import __version__
 from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.base import flag_of, public_values
+from ...common.config.engine import EngineSettings
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
+from ...common.distributed.rendezvous import OnRankLost
 from ...common.errors import SetupError
 from ...common.net import zmq_sockets
 from ...common.net.address import ANY_PORT, bare_host
 from ...common.net.reactor import Reactor
 from ...common.protocol.engine import new_boot_id
 from ...common.protocol.worker_info import WorkerInfo
+from ...engine.data_parallel.agreement import Message, StepAgreement
 from ...engine.distributed.executor import run_follower
 from ...engine.loader.load import LoadedRank, choose_device, load_rank, start_engine
 from ...engine.loader.tokenizer_ids import tokenizer_eos
@@ -34,10 +37,12 @@ from ..process.cuda_check import missing_kernels, require_working_cuda
 from ..process.environment import usable_cores
 from .build_engine import build_event_loop, describe_worker
 from .build_hicache import HiCacheBuilder
-from .handoff_io import HandoffIo
+from .handoff_io import HandoffIo, advertised_host
+from .ranks import end_worker_if_stalled
 
 log = logging.getLogger(__name__)
 
+_AGREEMENT_TOPIC = b"sizes"
 # The hosts of one worker may differ in these settings. Their models are compared by content instead, and
 # their devices by kind.
 _PER_HOST_SETTINGS = (
@@ -48,14 +53,18 @@ _PER_HOST_SETTINGS = (
 
 
 def start_rank(
-    settings: WorkerSettings, ranks: Ranks, cluster_keys: ClusterKeys, progress: Callable[[str], None]
+    settings: WorkerSettings,
+    ranks: Ranks,
+    cluster_keys: ClusterKeys,
+    progress: Callable[[str], None],
+    on_lost: OnRankLost,
 ) -> tuple[Callable[[], None], WorkerInfo | None]:
-    """Returns the process's main loop, and on rank 0 also the body of the worker's `/server_info`."""
+    """Returns the process's main loop, and on an engine's rank 0 also the body of its `/server_info`."""
     boot_id, reactor, engine_settings = new_boot_id(), Reactor(), settings.engine
-    _require_equal_settings(settings, ranks)
+    _require_equal_settings(settings, ranks.worker)
     if engine_settings.device != "cpu":
         require_working_cuda()
-    device = choose_device(engine_settings, ranks.rank)
+    device = choose_device(engine_settings, ranks.worker.rank)
     if device.type == "cuda" and (problem := missing_kernels(device.index)):
         raise SetupError(problem)
     # All ports are bound before the model loads, so that a port that is in use is reported at once.
@@ -63,6 +72,7 @@ def start_rank(
     if settings.disaggregation_mode != "null":
         handoff_io = HandoffIo(settings, ranks, cluster_keys, boot_id, device.type == "cuda")
     if ranks.rank == 0:
+        host = advertised_host(settings, ranks)
         sock, port = zmq_sockets.bind_router(
             bare_host(settings.host), settings.token_port, "--token-port", cluster_keys
         )
@@ -85,9 +95,12 @@ def start_rank(
             hicache.start_follower(loaded, reactor)
         return partial(run_follower, loaded.runner, ranks, reactor, own_threads), None
 
-    engine, vocab_size = start_engine(loaded, ranks, reactor.wake), loaded.source.config.vocab_size
+    agreement = _join_agreement(engine_settings, ranks, reactor) if engine_settings.attn_dp_size > 1 else None
+    engine, vocab_size = start_engine(loaded, ranks, reactor.wake, agreement), loaded.source.config.vocab_size
+    if agreement:
+        end_worker_if_stalled(lambda: engine.step_age_s, settings.watchdog_timeout, on_lost)
     info = describe_worker(settings, boot_id, loaded.fingerprint, engine.scheduler, vocab_size, port)
-    info = _with_loaded_model(info, loaded, threads)
+    info = msgspec.structs.replace(_with_loaded_model(info, loaded, threads), advertise_host=host)
     handoff = handoff_io.build_handoff(loaded, reactor) if handoff_io else None
     cache_mb = engine_settings.grammar_cache_size_mb
     grammars = Grammars(
@@ -99,6 +112,17 @@ def start_rank(
     )
     _warn_of_unused_flags(settings, info)
     return loop.run, info
+
+
+def _join_agreement(settings: EngineSettings, ranks: Ranks, reactor: Reactor) -> StepAgreement:
+    """Connects this attention rank's `StepAgreement` to the others', over the link of the whole worker."""
+
+    def send(attention_rank: int, message: Message) -> None:
+        ranks.worker.send(_AGREEMENT_TOPIC, message, to=attention_rank * ranks.size)
+
+    agreement = StepAgreement(ranks.worker.rank // ranks.size, settings.attn_dp_size, send)
+    ranks.worker.listen(reactor, _AGREEMENT_TOPIC, Message, agreement.receive)
+    return agreement
 
 
 def _require_equal_settings(settings: WorkerSettings, ranks: Ranks) -> None:

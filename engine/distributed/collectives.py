@@ -7,7 +7,7 @@ import ctypes
 import ipaddress
 import os
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -23,6 +23,9 @@ from .pipeline import Pipeline
 
 # This can be long, because the ranks' control connection notices a dead rank much sooner.
 _TIMEOUT = timedelta(hours=1)
+# Newer releases of torch have renamed these two, and warn of their earlier names. A gloo group has neither.
+_all_gather_single: Any = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter_single: Any = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
 
 
 class Collectives:
@@ -52,6 +55,23 @@ class Collectives:
         distributed.all_gather(parts, part, group=self._group)
         return parts
 
+    def all_gather_rows(self, part: Tensor) -> Tensor:
+        """Maps each rank's [rows, width] to [ranks * rows, width], in the order of the ranks."""
+        whole = part.new_empty(self.size * len(part), part.shape[1])
+        if part.is_cuda:
+            _all_gather_single(whole, part, group=self._group)
+        else:
+            distributed.all_gather(list(whole.chunk(self.size)), part, group=self._group)
+        return whole
+
+    def reduce_scatter_rows(self, whole: Tensor) -> Tensor:
+        """Sums [ranks * rows, width] over the ranks, and returns this rank's rows. `whole` is used up."""
+        if not whole.is_cuda:
+            return self.all_reduce(whole).chunk(self.size)[self.rank]
+        part = whole.new_empty(len(whole) // self.size, whole.shape[1])
+        _reduce_scatter_single(part, whole, group=self._group)
+        return part
+
 
 class InvariantCollectives(Collectives):
     """The collectives of deterministic mode, whose all-reduce adds the values in the order of the ranks.
@@ -75,12 +95,20 @@ class InvariantCollectives(Collectives):
         return part.copy_(received.view(-1)[: part.numel()].view_as(part))
 
 
+class ProcessGroups(NamedTuple):
+    """One rank's connections to the other ranks of its worker. The defaults are those of a lone rank."""
+
+    tensor_parallel: Collectives = Collectives()
+    pipeline: Pipeline | None = None
+    experts: Collectives | None = None  # among all ranks of a worker with DP attention
+
+
 def connect_ranks(
     settings: EngineSettings, ranks: Ranks, place: RankPosition, device: torch.device
-) -> tuple[Collectives, Pipeline | None]:
-    """Creates this rank's process groups and proves that they work. All ranks call it together."""
+) -> ProcessGroups:
+    """Creates this rank's process groups and proves that they work. All of the worker's `ranks` call it."""
     if ranks.size == 1:
-        return Collectives(), None
+        return ProcessGroups()
     on_gpu = device.type == "cuda"
     try:
         store = _open_store(ranks)
@@ -88,31 +116,36 @@ def connect_ranks(
             whole = _nccl_group(ranks, store, device, shares_gpu=settings.gpu_id_step == 0)
         else:
             whole = _gloo_group(ranks, store, ranks.size)
-        if place.stages == 1:
+        if place.ranks == ranks.size:
             stage = whole
         elif place.ranks == 1:
             stage = None
         elif on_gpu:
             stage, _ = distributed.new_subgroups(place.ranks, timeout=_TIMEOUT)  # type: ignore[no-untyped-call]
         else:
-            stage = _gloo_group(ranks, PrefixStore(f"stage {place.stage}", store), place.ranks)
+            stage = _gloo_group(ranks, PrefixStore(f"group {ranks.rank // place.ranks}", store), place.ranks)
         collectives = (InvariantCollectives if settings.enable_deterministic_inference else Collectives)(
             stage
         )
         pipeline = Pipeline(place, whole) if place.stages > 1 else None
-        _open_connections(collectives, pipeline, device)
+        groups = ProcessGroups(
+            collectives, pipeline, Collectives(whole) if settings.attn_dp_size > 1 else None
+        )
+        _open_connections(groups, device)
     except RuntimeError as error:
         raise SetupError(_describe_failure(error, settings, ranks, on_gpu)) from None
-    return collectives, pipeline
+    return groups
 
 
-def _open_connections(collectives: Collectives, pipeline: Pipeline | None, device: torch.device) -> None:
+def _open_connections(groups: ProcessGroups, device: torch.device) -> None:
     """Runs each kind of exchange once, because NCCL connects two ranks only when they first exchange data.
 
     A pipeline whose first exchange is a large step of the warm-up never becomes ready. Connecting here also
     shows a failure before the weights load, and allocates NCCL's buffers before the KV cache is sized.
     """
-    probe = torch.zeros(1, device=device)
+    (collectives, pipeline, experts), probe = groups, torch.zeros(1, device=device)
+    if experts:
+        experts.reduce_scatter_rows(experts.all_gather_rows(probe[None]))
     if not collectives.is_alone:
         collectives.all_gather(collectives.all_reduce(probe))
     if pipeline:

@@ -10,6 +10,7 @@ from itertools import chain
 
 from torch import Tensor
 
+from ..data_parallel.dispatch import TokenDispatcher
 from ..distributed.collectives import Collectives
 from ..models.sharding import Sharding
 from ..quantization.base import WeightContext
@@ -26,6 +27,7 @@ class LayerContext(WeightContext):
     has_kv_scales: bool = False  # whether the KV cache is quantised
     # The layer types in which an image's tokens all see each other.
     bidirectional_layers: frozenset[str] = frozenset()
+    dispatcher: TokenDispatcher | None = None  # set with DP attention
 
 
 class Layer:

@@ -19,7 +19,8 @@ class FusedMoe(Layer):
     """A pre-norm MoE layer: a router, routed experts, and optionally shared experts.
 
     Every rank routes every token and runs its own experts, or its slice of them. The decoder layer's usual
-    all-reduce then combines the ranks' outputs, so expert parallelism needs no all-to-all.
+    all-reduce then combines the ranks' outputs, so expert parallelism needs no all-to-all. With DP attention
+    the ranks have different tokens, and `ctx.dispatcher` moves them to the experts and back.
     """
 
     ctx: LayerContext
@@ -79,7 +80,7 @@ class FusedMoe(Layer):
 
     def finish(self) -> None:
         sharding = self.ctx.sharding
-        zero_experts = sharding.config.arch.zero_experts if sharding.tp_rank == 0 else 0
+        zero_experts = sharding.config.arch.zero_experts if sharding.moe_rank == 0 else 0
         for_each_expert = self.logit_bias, self.router_bias, self.expert_scales
         self.method.finish(
             MoeSpec(
@@ -90,7 +91,7 @@ class FusedMoe(Layer):
                 *for_each_expert,
                 zero_experts,
             ),
-            self.ctx.collectives.all_reduce_max,
+            (self.ctx.dispatcher or self.ctx).collectives.all_reduce_max,
         )
         if self.method.kernel.is_repacked:  # `parameters` has views that keep the original experts alive
             self.parameters = None
@@ -100,7 +101,7 @@ class FusedMoe(Layer):
 
     def forward(self, update: Tensor | None, residual: Tensor, add_residual: bool) -> Tensor | None:
         """Adds `update` to `residual`, and returns this rank's part of the output, as `Mlp.forward` does."""
-        if self.router_norm:
+        if self.router_norm or self.ctx.dispatcher:
             return self.forward_unfused(update, residual)
         norm, shared = self.norm.kernel_args, self._bind_shared_experts()
         return self.method.kernel.norm_forward(update, residual, norm, shared, add_residual)
@@ -115,7 +116,10 @@ class FusedMoe(Layer):
         x, shared_experts = self.norm.forward(update, residual), self._bind_shared_experts()
         shared = shared_experts.forward(self.ctx.kernels, x) if shared_experts else None
         router_input = self.router_norm.forward(None, residual) if self.router_norm else None
-        return self.method.kernel.forward(x if shortcut is None else shortcut, shared, router_input)
+        x = x if shortcut is None else shortcut
+        if self.ctx.dispatcher:
+            return self.ctx.dispatcher.run_experts(self.method.kernel, x, shared, router_input)
+        return self.method.kernel.forward(x, shared, router_input)
 
     def _bind_shared_experts(self) -> SharedExperts | None:
         """Returns the shared experts' kernels. It runs in each step, because LoRA binds after `finish`."""

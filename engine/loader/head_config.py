@@ -131,7 +131,8 @@ def configure_head(
     quant = source.layer.quant or (ONLINE_FP8 if ctx.quant is ONLINE_FP8 else UNQUANTIZED)
     with _head_errors(source.kind, files.path):
         split = split if config.arch.moe else (*split[:2], 1)
-        sharding = Sharding.of(config, files.layout(layout), *split, quant.has_scale_groups)
+        attn_dp = ctx.sharding.attn_dp_rank, ctx.sharding.attn_dp_size
+        sharding = Sharding.of(config, files.layout(layout), *split, quant.has_scale_groups, *attn_dp)
         ctx = replace(ctx, sharding=sharding, quant=quant, checkpoint=files.checkpoint or ctx.checkpoint)
         head = source.build(ctx, model)  # refuses a head shape that the kernels lack, or a format's split
         if ctx.device.type == "cpu":  # The CPU kernels dequantise the weights.

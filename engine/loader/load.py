@@ -20,9 +20,11 @@ from ...common.kv_layout import Fingerprint
 from ...common.protocol.engine import EngineStats
 from ...common.protocol.images import ImageSpec
 from ..core import Engine, Executor
-from ..distributed.collectives import Collectives, connect_ranks
+from ..data_parallel.agreement import StepAgreement
+from ..data_parallel.dispatch import GatherDispatcher
+from ..data_parallel.engine import DpAttentionEngine
+from ..distributed.collectives import ProcessGroups, connect_ranks
 from ..distributed.executor import BroadcastExecutor
-from ..distributed.pipeline import Pipeline
 from ..kernels.selection import choice_of_kernels
 from ..kv_cache import tensors
 from ..kv_cache.page_pool import PagePool
@@ -93,39 +95,44 @@ def load_rank(
 ) -> LoadedRank:
     """Loads this rank's slice of the model, and on rank 0 any draft model. All ranks call it together."""
     warn_of_vllm_switch(settings)
-    device = choose_device(settings, ranks.rank)
+    device = choose_device(settings, ranks.worker.rank)
     settings = replace(settings, cpu_threads=settings.cpu_threads or torch.get_num_threads())
     # Only one thread at a time may have an OpenMP team. With more team members than cores, they sleep
     # between operations instead of spinning, which slows a decode step by half.
     torch.set_num_threads(1)
 
     def configure() -> tuple[RankConfig, RankConfig | None]:
-        model = build_rank_config(settings, ranks, device, cache_folder, tokenizer_path)
+        model = build_rank_config(settings, ranks.worker, device, cache_folder, tokenizer_path)
         return model, None if ranks.rank else build_draft_config(model, cache_folder)
 
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         model, draft = configure()
-        collectives, pipeline = connect_ranks(settings, ranks, model.place, device)
-        plan, draft_plan = plan_memory(model, draft, ranks)
+        groups = connect_ranks(settings, ranks.worker, model.place, device)
+        plan, draft_plan = plan_memory(model, draft, ranks.worker)
         # The model fits by that plan. If the plan saw only config.json, it is redone with the weights.
         absent = [each.settings.model_path for each in (model, draft) if each and each.lacks_weights]
         for name in absent:
             download_weights(name, progress)
-        if any(ranks.gather(bool(absent), bool)):
+        if any(ranks.worker.gather(bool(absent), bool)):
             model, draft = configure()
-            plan, draft_plan = plan_memory(model, draft, ranks)
+            plan, draft_plan = plan_memory(model, draft, ranks.worker)
         loaded_draft = _load_draft(draft, draft_plan, progress) if draft and draft_plan else None
-        return _load(str(device), model, plan, ranks, collectives, progress, loaded_draft, pipeline)
+        return _load(str(device), model, plan, ranks, groups, progress, loaded_draft)
     except torch.OutOfMemoryError:
         raise SetupError(
             f"{device} ran out of memory; free it, or lower --mem-fraction-static or --chunked-prefill-size"
         ) from None
 
 
-def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> Engine | PdmuxEngine:
-    """Builds rank 0's scheduler and engine. A CPU executor calls `wake`, from its thread, after a step."""
+def start_engine(
+    loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None], agreement: StepAgreement | None = None
+) -> Engine | PdmuxEngine:
+    """Builds rank 0's scheduler and engine. A CPU executor calls `wake`, from its thread, after a step.
+
+    With DP attention, `agreement` connects the engine to those of the other attention ranks.
+    """
     pages = len(loaded.kv)
     scheduler = Scheduler(loaded.limits, PagePool(pages), EngineStats(kv_pages_capacity=pages))
     if loaded.limits.draft_tokens:
@@ -144,15 +151,16 @@ def start_engine(loaded: LoadedRank, ranks: Ranks, wake: Callable[[], None]) -> 
         if loaded.kv.is_cuda
         else ThreadExecutor(loaded.runner, loaded.threads, wake)
     )
-    return Engine(
-        scheduler, executor if ranks.size == 1 else BroadcastExecutor(executor, ranks), time.monotonic
-    )
+    executor = executor if ranks.size == 1 else BroadcastExecutor(executor, ranks)
+    if agreement:
+        return DpAttentionEngine(scheduler, executor, time.monotonic, agreement)
+    return Engine(scheduler, executor, time.monotonic)
 
 
 def _load_draft(draft: RankConfig, plan: MemoryPlan, progress: Callable[[str], None]) -> LoadedRank:
     name = "the draft model"
     with draft_model_errors(draft.settings.model_path):
-        return _load(name, draft, plan, Ranks(), Collectives(), lambda text: progress(f"{name}: {text}"))
+        return _load(name, draft, plan, Ranks(), ProcessGroups(), lambda text: progress(f"{name}: {text}"))
 
 
 def _load(
@@ -160,10 +168,9 @@ def _load(
     config: RankConfig,
     plan: MemoryPlan,
     ranks: Ranks,
-    collectives: Collectives,
+    groups: ProcessGroups,
     progress: Callable[[str], None],
     draft: LoadedRank | None = None,
-    pipeline: Pipeline | None = None,
 ) -> LoadedRank:
     """Loads one model, the target or the draft, as `plan` has sized it. The log calls it `name`."""
     settings, source, layout = config.settings, config.source, config.layout
@@ -172,7 +179,8 @@ def _load(
     dump = TensorDump(Path(dump_folder), config.place.rank) if dump_folder else None
 
     progress("loading the weights")
-    model, digest = _load_weights(config, plan, ranks, collectives, threads)
+    pipeline = groups.pipeline
+    model, digest = _load_weights(config, plan, ranks.worker, groups, threads)
     kv = tensors.allocate(layout, pages + 1, config.device)  # the extra page is the runner's scratch page
     row_pages = layout.pages_for(limits.context_length)
     runner = ModelRunner(
@@ -196,11 +204,11 @@ def _load(
     if kv.is_cuda:
         progress(f"compiling the {'tuned' if is_tuned else 'untuned'} kernels and capturing CUDA graphs")
         graphs = not (settings.disable_cuda_graph or dump)
-        partitions = warm_up_gpu(runner, config, plan, ranks, graphs)
+        partitions = warm_up_gpu(runner, config, plan, ranks.worker, graphs)
     model.dump = dump  # set only now, so that the warm-up steps are not saved
-    digest = ranks.gather(digest, str)[0]
+    digest = ranks.worker.gather(digest, str)[0]
     if head := config.head.describe() if config.head else None:
-        ranks.agree({"the draft head": head})
+        ranks.worker.agree({"the draft head": head})
     fingerprint = Fingerprint(
         source.config.digest(), digest, config.kv_specs[0].layout, quantization, config.deterministic, head
     )
@@ -221,14 +229,16 @@ def _load(
 
 
 def _load_weights(
-    config: RankConfig, plan: MemoryPlan, ranks: Ranks, collectives: Collectives, threads: int
+    config: RankConfig, plan: MemoryPlan, ranks: Ranks, groups: ProcessGroups, threads: int
 ) -> tuple[CausalLM, str]:
     """Returns the model and its weights' digest, which the first rank of each host computes meanwhile."""
     checkpoint = config.open_weights()
     positions, images = plan.limits.context_length, plan.limits.images
     positions += plan.step_tokens if images and images.has_mrope else 0  # rows for a step's image tokens
     cos_sin = [table.to(config.device) for table in config.cos_sin(positions)]
-    ctx = replace(config.ctx, checkpoint=checkpoint, collectives=collectives, cos_sin=cos_sin)
+    ctx = replace(config.ctx, checkpoint=checkpoint, collectives=groups.tensor_parallel, cos_sin=cos_sin)
+    if groups.experts:
+        ctx = replace(ctx, dispatcher=GatherDispatcher(groups.experts, ctx.sharding))
     is_first_on_host = ranks.rank % config.settings.ranks_per_host == 0
     # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
     before_read = AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else lambda: None

@@ -23,7 +23,7 @@ from ..runner.cuda_graphs import BASE_GRAPH_TOKENS, max_graph_tokens
 from ..sampling import sampler
 from ..scheduler.config import SchedulerConfig
 from ..speculation import setup as speculation
-from ..speculation.draft_lengths import MAX_DRAFT_LENGTH
+from ..speculation.draft_lengths import MAX_DRAFT_LENGTH, MAX_VERIFIED_TOKENS
 from .determinism import lora_split_bytes
 from .fit_advice import suggest_flags
 from .rank_config import RankConfig
@@ -80,11 +80,12 @@ def plan_memory(
 def _plan_without_pool(model: RankConfig) -> MemoryPlan:
     """Returns the limits that follow from the settings alone, in a plan with no pages."""
     settings, chunk = model.settings, model.settings.chunked_prefill_size
+    chunk_tokens = _DEFAULT_CHUNK_TOKENS[model.device.type] if chunk is None or chunk == -1 else chunk
     limits = SchedulerConfig(
         kv_specs=model.kv_specs,
         context_length=model.source.config.context_length(settings.context_length),
-        max_running=settings.max_running_requests,
-        chunk_tokens=_DEFAULT_CHUNK_TOKENS[model.device.type] if chunk is None or chunk == -1 else chunk,
+        max_running=settings.share_of_scheduler(settings.max_running_requests),
+        chunk_tokens=settings.share_of_scheduler(chunk_tokens),
         growth_tokens=settings.num_reserved_decode_tokens,
         prefix_cache=not settings.disable_radix_cache,
         chunked_prefill=chunk != -1,
@@ -98,16 +99,14 @@ def _plan_without_pool(model: RankConfig) -> MemoryPlan:
         images=image_limits(model),
     )
     step_tokens = max(limits.max_chunk_tokens, limits.context_length if chunk == -1 else 0)
-    return MemoryPlan(0, step_tokens, settings.max_running_requests, limits)
+    return MemoryPlan(0, step_tokens, limits.max_running, limits)
 
 
 def _plan_with_pool(model: RankConfig, pages: int) -> MemoryPlan:
     """Shortens the context to what a pool of at most `pages` holds, so that any one request can run alone."""
     settings, limits = model.settings, (plan := _plan_without_pool(model)).limits
     if settings.max_total_tokens is None:  # enough for a full context in each row, and as much cached
-        pages = min(
-            pages, 2 * settings.max_running_requests * limits.max_prefill_pages(limits.context_length)
-        )
+        pages = min(pages, 2 * limits.max_running * limits.max_prefill_pages(limits.context_length))
     context_length = bisect_right(range(1, limits.context_length + 1), pages, key=limits.max_prefill_pages)
     if settings.context_length is not None and context_length < settings.context_length:
         raise SetupError(
@@ -136,6 +135,12 @@ def _scratch_bytes(model: RankConfig) -> int:
     config, plan, kind = model.source.config, _plan_without_pool(model), model.device.type
     partitions, streams = (SPLITS, 2 * SPLITS) if model.settings.enable_pdmux and kind == "cuda" else (1, 1)
     activations = (plan.step_tokens + plan.rows) * config.activations + 2 * plan.rows * config.vocab_size
+    if (attn_dp_size := model.settings.attn_dp_size) > 1:
+        # The experts compute all ranks' tokens. Their input and output exist with padding and without.
+        step_tokens = plan.step_tokens + plan.rows + (MAX_VERIFIED_TOKENS if plan.limits.draft_tokens else 0)
+        activations += step_tokens * (
+            (attn_dp_size - 1) * config.activations + 4 * attn_dp_size * config.hidden_size
+        )
     if config.arch.mla and kind == "cuda":  # eager steps and the CUDA graphs have a workspace each
         activations += 2 * MLA_WORKSPACE_VALUES
     if model.source.quant and not model.source.quant.is_fp8 and kind == "cuda":

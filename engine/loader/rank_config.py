@@ -102,7 +102,7 @@ class RankConfig:
 
     def resized(self, settings: EngineSettings, rank: int) -> "RankConfig":
         """Returns what one rank of a worker with other settings would load of the same model."""
-        return _configure(settings, rank, settings.ranks, self.device, self.source, self.files, self.adapters)
+        return _configure(settings, rank, self.device, self.source, self.files, self.adapters)
 
 
 def build_rank_config(
@@ -123,7 +123,7 @@ def build_rank_config(
     head = find_head(settings, source, folder, checkpoint, cache_folder)
     vision = read_vision_config(settings, folder, source.config, tokenizer_path)
     files = ModelFiles(folder, cache_folder, checkpoint, head, vision)
-    model = _configure(settings, ranks.rank, ranks.size, device, source, files, adapters=None)
+    model = _configure(settings, ranks.rank, device, source, files, adapters=None)
     ranks.agree(
         {
             # GPUs of two kinds would pad a step differently, and their collectives would not match.
@@ -145,7 +145,6 @@ def build_rank_config(
 def _configure(
     settings: EngineSettings,
     rank: int,
-    num_ranks: int,
     device: torch.device,
     source: ModelSource,
     files: ModelFiles,
@@ -154,6 +153,11 @@ def _configure(
     """Checks the settings against the model, and sizes one rank. It reads the adapters if none are given."""
     if source.config.arch.transformers:
         _check_transformers_settings(settings, source)
+    if settings.attn_dp_size > 1 and not source.config.arch.moe:
+        raise SetupError(
+            f"DP attention shares a model's experts among its ranks, and {settings.model_path} has none; "
+            "for replicas, use --dp-size without --enable-dp-attention and --attn-dp-size"
+        )
     if settings.enable_deterministic_inference:
         check_is_covered(settings, source.config)
     if not (has_lm_head := _has_lm_head(settings, source, files)):
@@ -165,10 +169,15 @@ def _configure(
     if settings.pp_size > whole.layers:
         units = "layers" if whole.layers == config.layers else f"repeats of {len(config.pattern)} layers"
         raise SetupError(f"--pp-size {settings.pp_size} is more than this model's {whole.layers} {units}")
-    place = RankPosition.of(rank, num_ranks, settings.pp_size)
+    engine_ranks = settings.ranks // settings.attn_dp_size
+    attn_dp_rank, rank = divmod(rank, engine_ranks)
+    place, attn_dp = (
+        RankPosition.of(rank, engine_ranks, settings.pp_size),
+        (attn_dp_rank, settings.attn_dp_size),
+    )
     layout, stage_layout = kv_specs[0].rank_layout(place), whole.of_stage(place.stage, place.stages)
     sharding = Sharding.of(
-        config, stage_layout, place.rank, place.ranks, settings.ep_size, quant.has_scale_groups
+        config, stage_layout, place.rank, place.ranks, settings.ep_size, quant.has_scale_groups, *attn_dp
     )
     no_weights, kernels = DummyWeights(torch.device("cpu")), _choose_kernels(settings, device, dtype)
     ctx = LayerContext(no_weights, quant, dtype, device, kernels, sharding, has_kv_scales=layout.is_fp8)
@@ -239,6 +248,7 @@ def _check_transformers_settings(settings: EngineSettings, source: ModelSource) 
     asked = {
         "--pp-size": settings.pp_size > 1,
         "--ep-size": settings.ep_size > 1,
+        "DP attention": settings.attn_dp_size > 1,
         "--quantization": settings.quantization and not source.quant,
         "--kv-cache-dtype fp8_e4m3": settings.kv_cache_dtype == "fp8_e4m3",
         "--lora-paths": settings.lora_paths,

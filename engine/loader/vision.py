@@ -23,7 +23,7 @@ def image_limits(model: RankConfig) -> ImageLimits | None:
         * 2**20
         // (vision.values_per_token * model.dtype.itemsize),
         # All ranks share a token's work. One runs the tower, at about half of a prefill's FLOP/s.
-        token_flops=config.layers * layer_flops(config) // (2 * settings.ranks),
+        token_flops=config.layers * layer_flops(config) // (2 * settings.ranks // settings.attn_dp_size),
         has_mrope=bool(vision.mrope_axes),
         max_block_tokens=vision.max_bidirectional_tokens,
         text_only_adapters=frozenset(each.digest for each in model.adapters.values() if each.changes_tower),

@@ -115,7 +115,10 @@ class Decoder(CausalLM):
         """
         batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
-        keeps_all_tokens = capture or (target_states and target_states.needs_last_layer)
+        # With DP attention the other ranks expect all of this rank's tokens in every MoE layer.
+        keeps_all_tokens = (
+            capture or self.ctx.dispatcher or (target_states and target_states.needs_last_layer)
+        )
         images = batch.images
         if images and self.embedding:
             residual = images.replace_embeddings(residual)

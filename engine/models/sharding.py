@@ -17,7 +17,8 @@ class Sharding:
     """One rank's position in the split.
 
     A pipeline stage holds a range of layers. Within a stage, tensor parallelism splits the attention heads,
-    the MLP's intermediate size and the LM head's vocabulary among `tp_size` ranks.
+    the MLP's intermediate size and the LM head's vocabulary among `tp_size` ranks. With DP attention there
+    are `attn_dp_size` such groups of ranks, and only the routed experts are split among the ranks of all.
     """
 
     config: ModelConfig
@@ -26,6 +27,8 @@ class Sharding:
     tp_size: int
     ep_size: int
     has_scale_groups: bool = False  # whether consecutive inputs of quantised matrices share their scales
+    attn_dp_rank: int = 0
+    attn_dp_size: int = 1
 
     @classmethod
     def of(
@@ -36,20 +39,35 @@ class Sharding:
         tp_size: int,
         ep_size: int = 1,
         has_scale_groups: bool = False,
+        attn_dp_rank: int = 0,
+        attn_dp_size: int = 1,
     ) -> "Sharding":
         """Checks that the sizes divide the model. `layout` is that of the rank's whole pipeline stage."""
         valid = [n for n in range(1, config.heads + 1) if config.heads % n == 0 and layout.divides_among(n)]
         if state := config.arch.state:  # a replicated state head would count twice in the all-reduce
             valid = [n for n in valid if state.heads % n == 0]
         if tp_size not in valid:
+            size = (
+                f"--tp-size {tp_size}" if attn_dp_size == 1 else f"an attention rank's TP size of {tp_size}"
+            )
             raise SetupError(
-                f"--tp-size {tp_size} cannot divide this model's {config.heads} heads and "
+                f"{size} cannot divide this model's {config.heads} heads and "
                 f"{layout.describe_heads()} evenly; these sizes can: {', '.join(map(str, valid))}"
             )
         experts = config.arch.moe.routing.num_experts - config.arch.zero_experts if config.arch.moe else 0
         if ep_size > max(1, experts):
             raise SetupError(f"--ep-size {ep_size} cannot divide this model's {experts} experts")
-        return cls(config, config.layers_of(layout.held_layers), tp_rank, tp_size, ep_size, has_scale_groups)
+        layers = config.layers_of(layout.held_layers)
+        return cls(config, layers, tp_rank, tp_size, ep_size, has_scale_groups, attn_dp_rank, attn_dp_size)
+
+    @property
+    def moe_rank(self) -> int:
+        """This rank's index among the `moe_size` ranks that split the routed experts."""
+        return self.attn_dp_rank * self.tp_size + self.tp_rank
+
+    @property
+    def moe_size(self) -> int:
+        return self.attn_dp_size * self.tp_size
 
     @property
     def num_heads(self) -> int:
@@ -83,8 +101,8 @@ class Sharding:
 
         The ranks form `ep_size` groups, which split the experts. Each group's members split every expert.
         """
-        members = self.tp_size // self.ep_size
-        group, member = divmod(self.tp_rank, members)
+        members = self.moe_size // self.ep_size
+        group, member = divmod(self.moe_rank, members)
         experts = ShardRange.part(num_experts, group, self.ep_size)
         return experts, self._split_intermediate(intermediate_size, member, members)
 

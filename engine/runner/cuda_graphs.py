@@ -149,8 +149,11 @@ class CudaGraphs:
         after each layer slice but the last.
         """
         steps = self._steps_by_kind.get((host.has_prefill, host.sequences.max_decode_len), [])
-        index = bisect_left(steps, len(host.tokens), key=lambda step: step.shape.num_tokens)
+        index = bisect_left(
+            steps, host.agreed_tokens or len(host.tokens), key=lambda step: step.shape.num_tokens
+        )
         for step in steps[index : index + 2]:  # a bucket may have two graphs
             if step.fits(host, len(wanted)):
                 return step.replay(host, wanted, after_layer)
+            assert not host.agreed_tokens, "the other attention ranks replay this graph"
         return None

@@ -61,6 +61,8 @@ class HostBatch:
     sequences: Sequences
     tables: dict[AttentionBackend, Sequence[Ints]]
     arrays: list[Ints]  # everything that is packed, in the order of `BatchShape.sections`
+    # With DP attention, the most tokens on any attention rank. All ranks replay the graph for that many.
+    agreed_tokens: int = 0
 
     @classmethod
     def of(cls, output: SchedulerOutput, kernels: Kernels) -> "HostBatch":
@@ -71,7 +73,8 @@ class HostBatch:
         tokens = np.fromiter(chain.from_iterable([span.tokens for span in spans]), np.int32)
         firsts, lowest_starts = np.cumsum(counts, dtype=np.int32) - counts, starts
         if plan := output.speculation:  # `RowState.resolve` raises the positions to the true ones.
-            max_decode_len = 1 if len(tokens) == len(spans) else plan.max_drafts + 1
+            has_drafts = any(size.draft_passes for size in output.rank_sizes)  # on any attention rank
+            max_decode_len = plan.max_drafts + 1 if has_drafts or len(tokens) > len(spans) else 1
             sequences = Sequences(firsts, rows, starts, counts, len(plan.slacks), max_decode_len)
             lowest_starts = starts.copy()
             lowest_starts[: len(plan.slacks)] -= np.array(plan.slacks, np.int32)
@@ -80,7 +83,8 @@ class HostBatch:
         positions = np.arange(len(tokens), dtype=np.int32) + (lowest_starts - firsts).repeat(counts)
         tables = {backend: backend.build_metadata(sequences) for backend in kernels.attention.in_use.values()}
         arrays = [tokens, positions, rows.repeat(counts), *chain(*tables.values())]
-        return cls(tokens, sequences, tables, arrays)
+        agreed_tokens = max([size.num_tokens for size in output.rank_sizes], default=0)
+        return cls(tokens, sequences, tables, arrays, agreed_tokens)
 
     @property
     def has_prefill(self) -> bool:

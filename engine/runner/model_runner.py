@@ -16,10 +16,12 @@ from torch import Tensor
 
 from ...common.kv_layout import KvLayout
 from ...common.protocol.engine import Sampling, Scoring
+from ..data_parallel.dispatch import PassSizes
 from ..distributed.pipeline import Pipeline
 from ..kernels.attention.interface import ForwardBatch, Ints
 from ..kernels.interface import Kernels
 from ..kv_cache.tensors import layers_of
+from ..layers.moe import FusedMoe
 from ..models.causal_lm import CausalLM
 from ..sampling.logprobs import MAX_CHUNK_ROWS, AsyncLogprobs
 from ..sampling.sampler import Sampler, SamplingMetadata
@@ -29,6 +31,7 @@ from ..scheduler.output import (
     ProcessorInput,
     PromptLogprobsSpan,
     SchedulerOutput,
+    StepSize,
     TokenSpan,
 )
 from ..speculation.draft_lengths import MAX_VERIFIED_TOKENS
@@ -126,8 +129,10 @@ class ModelRunner:
         self._output = AsyncRunnerOutput()
         if self.images and step.images:
             self._output.image_errors = self.images.start_step(step.images)
-            if not step.spans:
+        if not step.spans:
+            if not any(size.num_tokens for size in step.rank_sizes):
                 return
+            step = self._idle_step(step.rank_sizes)
         # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
         # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
         prepares_first = len(step.spans[-1].tokens) == 1
@@ -156,6 +161,9 @@ class ModelRunner:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
         drops_tokens = num_sampled != len(host.tokens) and self._has_logits
         graphs = None if images and not host.has_prefill else self._graphs  # a decode graph takes no images
+        if step.rank_sizes and (dispatcher := self._model.ctx.dispatcher):
+            dispatcher.begin_pass(sizes := PassSizes.of(step.rank_sizes))
+            graphs = None if sizes.has_prefill else graphs
         replayed = graphs.replay(host, wanted, after_layer) if graphs else None
         if replayed is None:
             logits_indices = upload(wanted, self.device) if drops_tokens else None
@@ -240,6 +248,18 @@ class ModelRunner:
                 self._compute_logits(self._empty_hidden(rows).zero_())
 
     @torch.inference_mode()
+    def warm_up_experts(self, token_counts: list[int]) -> None:
+        """Runs the routed experts alone. With DP attention they see the sum of all ranks' tokens."""
+        head = self._model.draft_head
+        with self._model.only_representative_layers():
+            layers = [*self._model.walk(), *(head.walk() if head else ())]
+        for layer in layers:
+            if isinstance(layer, FusedMoe):
+                for count in token_counts:
+                    x = self._empty_hidden(count).zero_()
+                    layer.method.kernel.forward(x, None, x if layer.router_norm else None)
+
+    @torch.inference_mode()
     def capture_graphs(self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None) -> None:
         """Captures a CUDA graph for each shape, on `stream` or else on the current one.
 
@@ -312,6 +332,11 @@ class ModelRunner:
     def _compute_logits(self, hidden: Tensor) -> Tensor:
         with self.tiled_for_partition():
             return self._model.compute_logits(hidden)
+
+    def _idle_step(self, rank_sizes: list[StepSize]) -> SchedulerOutput:
+        """Returns a step of one padding token, in which this rank's experts serve the other ranks' tokens."""
+        step = SchedulerOutput([TokenSpan(self.max_running, 0, [0], None)], rank_sizes=rank_sizes)
+        return self.speculation.for_warm_up(step) if self.speculation else step
 
     def _warm_up_step(self, step: SchedulerOutput) -> None:
         if self.speculation and not step.speculation:

@@ -47,6 +47,11 @@ def warm_up_gpu(
     )
     max_tokens = min(max_tokens, memory.step_tokens + rows)
     shapes = graph_shapes(kernels, rows, max_tokens, memory.limits.draft_tokens) if graphs else []
+    expert_tokens = []
+    if settings.attn_dp_size > 1:
+        shapes = [shape for shape in shapes if not shape.has_prefill]  # All ranks then run eagerly.
+        most_tokens = settings.attn_dp_size * (max_prefill + rows)
+        expert_tokens = [1, *ranks.gather([n + 1 for n in kernels.warmup_lengths(most_tokens)], list[int])[0]]
 
     if runner.images:
         runner.images.reserve_graph_inputs(max((shape.num_tokens for shape in shapes), default=0))
@@ -54,6 +59,7 @@ def warm_up_gpu(
     def dry_run() -> None:
         with runner.only_representative_layers():
             runner.warm_up(lengths, context_length - 1)
+        runner.warm_up_experts(expert_tokens)
         if pairs:
             run_graph_shapes_of_partitions(runner, pairs, shapes)
         elif shapes:
@@ -61,6 +67,7 @@ def warm_up_gpu(
 
     compile_in_parallel(dry_run, settings.cpu_threads or 1, settings.ranks_per_host)
     runner.warm_up(lengths, context_length - 1)
+    runner.warm_up_experts(expert_tokens)
     shapes = shapes if runner.can_be_captured else []
     partitions = partition_gpu(runner, pairs, shapes, max_prefill) if pairs else []
     if shapes and not partitions:

@@ -124,6 +124,14 @@ class Speculation(Struct, array_like=True):
         return by_draw + spans[len(self.starts) :]
 
 
+class StepSize(Struct, array_like=True):
+    """One attention rank's part of a step under DP attention, as far as the other ranks must know it."""
+
+    num_tokens: int  # 0 in an idle step
+    has_prefill: bool = False
+    draft_passes: list[int] = field(default_factory=list)  # the number of requests in each pass of a drafter
+
+
 class SchedulerOutput(Struct, array_like=True):
     """What one step computes. Rank 0 broadcasts it to all other ranks."""
 
@@ -145,6 +153,8 @@ class SchedulerOutput(Struct, array_like=True):
     # may be late, and a later step samples from it again without computing (see `runner/resampling.py`).
     kept_spans: list[int] = field(default_factory=list)
     resampled_spans: list[int] = field(default_factory=list)
+    # With DP attention, the size of each attention rank's part of the step. An idle step has no spans.
+    rank_sizes: list[StepSize] = field(default_factory=list)
 
 
 class ProcessorInput(Struct, gc=False):

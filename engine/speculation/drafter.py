@@ -21,7 +21,7 @@ from ..runner.cuda_graphs import CudaGraphs, draft_pass_shapes
 from ..runner.input_batch import HostBatch, upload
 from ..runner.row_state import RowState
 from ..sampling.seeding import DRAW_COLUMNS, draw_table, pack_draw
-from ..scheduler.output import SchedulerOutput, Speculation, TokenSpan
+from ..scheduler.output import SchedulerOutput, Speculation, StepSize, TokenSpan
 from .draft_lengths import MAX_DRAFTING_REQUESTS
 
 _GREEDY = Sampling(1)
@@ -56,6 +56,11 @@ class Drafter(ABC):
     @abstractmethod
     def _allocate_inputs(self) -> None:
         """Allocates the tensors that the host fills for each step, and forgets any graphs."""
+
+    def draft_with_other_ranks(self, plan: Speculation, drafts: list[Draft], sizes: list[StepSize]) -> None:
+        """Replaces `draft` under DP attention, in every step. Only a draft head needs the other ranks."""
+        if drafts:
+            self.draft(plan, drafts)
 
     def run_uncaptured(self) -> None:  # noqa: B027
         """Launches the kernels that only the graphs use, so that they are compiled."""
@@ -116,12 +121,16 @@ class ChainDrafter(Drafter):
     def draft(self, plan: Speculation, drafts: list[Draft]) -> None:
         for index in range(max(len(draft.span.tokens) for draft in drafts) - 1):
             drafts = [draft for draft in drafts if len(draft.span.tokens) > index + 1]
-            self._upload_inputs(drafts, index)
-            spans = [self._span_of_pass(plan, draft.span, index) for draft in drafts]
-            own_plan = Speculation(self.span_length - 1, [draft.slack for draft in drafts])
-            host = HostBatch.of(SchedulerOutput(spans, speculation=own_plan), self._kernels)
-            if not (self._graphs and self._graphs.replay(host, host.tokens[:0], lambda _: None)):
-                self._run_pass(host.to_device(self._page_table))
+            self._launch_pass(plan, drafts, index, [])
+
+    def _launch_pass(self, plan: Speculation, drafts: list[Draft], index: int, sizes: list[StepSize]) -> None:
+        """Drafts the token at `index` of each draft. `sizes` are the pass's `SchedulerOutput.rank_sizes`."""
+        self._upload_inputs(drafts, index)
+        spans = [self._span_of_pass(plan, draft.span, index) for draft in drafts]
+        own_plan = Speculation(self.span_length - 1, [draft.slack for draft in drafts])
+        host = HostBatch.of(SchedulerOutput(spans, speculation=own_plan, rank_sizes=sizes), self._kernels)
+        if not (self._graphs and self._graphs.replay(host, host.tokens[:0], lambda _: None)):
+            self._run_pass(host.to_device(self._page_table))
 
     def run_uncaptured(self) -> None:
         self._new_graphs().run_uncaptured(self._run_pass)

@@ -9,19 +9,22 @@ The head's KV is thus final for all computed tokens but the last, whatever was s
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...common.protocol.engine import Sampling
+from ..data_parallel.dispatch import PassSizes
 from ..kernels.attention.interface import ForwardBatch, Ints
 from ..models.heads.base import DraftHead
 from ..models.heads.target_states import TargetStates
 from ..runner.cuda_graphs import MAX_PADDING_TOKENS
 from ..runner.input_batch import HostBatch, download, upload
 from ..runner.model_runner import ModelRunner
-from ..scheduler.output import Speculation, TokenSpan
-from .drafter import ChainDrafter
+from ..scheduler.output import Speculation, StepSize, TokenSpan
+from .drafter import ChainDrafter, Draft
 
 
 def state_bytes(rows: int, max_drafts: int, hidden_size: int, dtype: torch.dtype) -> int:
@@ -86,6 +89,19 @@ class HeadDrafter(ChainDrafter):
             own_batch.rope_positions = batch.rope_positions - is_earlier
         next_tokens = torch.addcmul(next_tokens, is_earlier, tokens)
         self._head.store_kv(next_tokens, both.index_select(0, sources), own_batch, self._kv)
+
+    def draft_with_other_ranks(self, plan: Speculation, drafts: list[Draft], sizes: list[StepSize]) -> None:
+        """Runs as many passes as the rank with the longest draft, because all ranks share the head's experts.
+
+        A rank that has no draft token for a pass computes one for the scratch row.
+        """
+        for index, counts in enumerate(zip_longest(*(size.draft_passes for size in sizes), fillvalue=0)):
+            pass_sizes = [StepSize(count) for count in counts]
+            if dispatcher := self._head.ctx.dispatcher:
+                dispatcher.begin_pass(PassSizes.of(pass_sizes))
+            drafts = [draft for draft in drafts if len(draft.span.tokens) > index + 1]
+            padding = Draft(TokenSpan(self._row_state.scratch_row, 1, [0] * (index + 2), Sampling(1)), 0)
+            self._launch_pass(plan, drafts or [padding], index, pass_sizes)
 
     def download_states(self, rows: list[int]) -> Tensor:
         return download(self._states[self._upload_rows(rows), 0].view(torch.uint8))

@@ -55,9 +55,11 @@ class SpeculationRunner:
             self.drafter.prepare(plan, host)
         spans = zip(step.spans, plan.slacks, strict=False)
         drafts = [Draft(span, slack) for span, slack in spans if len(span.tokens) > 1]
+        if self.drafter and step.rank_sizes:
+            self.drafter.draft_with_other_ranks(plan, drafts, step.rank_sizes)
+        elif self.drafter and drafts:
+            self.drafter.draft(plan, drafts)
         if drafts and self._collectives:
-            if self.drafter:
-                self.drafter.draft(plan, drafts)
             state.share(self._collectives)
             if any(draft.span.row in step.processed_rows for draft in drafts):
                 on_drafts(download(state.drafts))

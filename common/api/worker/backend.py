@@ -1,6 +1,6 @@
 """A worker's `Backend`: sends requests from the worker's own HTTP port to its engines.
 
-A worker has one engine for each `--dp-size` replica. An engine runs a whole request, or only its prefill or
+A worker has one engine for each replica or attention rank. An engine runs a whole request, or its prefill or
 its decode if a proxy has set the bootstrap fields (`bootstrap_host`, `bootstrap_port` and `bootstrap_room`).
 Nothing is retried here; a request fails if its engine does.
 """
@@ -40,7 +40,7 @@ class _Replica:
         self._request_log = log
         self.problem: str | None = "the engine has not answered yet"
         self.requests: dict[str, OpenRequest] = {}
-        self._address = Address(host, info.token_port)
+        self._address = Address(info.advertise_host if info.node_rank else host, info.token_port)
         self._credentials = cluster_keys.credentials_for(cluster_keys.public_keys)
 
     def cancel(self, request_id: str, sample: int | None = None) -> None:

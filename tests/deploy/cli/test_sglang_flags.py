@@ -126,8 +126,7 @@ def test_an_unsupported_policy_warns_and_names_its_replacement(capsys):
 @pytest.mark.parametrize(
     "flag",
     [
-        "--enable-dp-attention",
-        "--attn-dp-size 2",
+        "--attn-cp-size 2",
         "--dcp-size=2",
         "--quantization-param-path scales.json",
         "--speculative-eagle-topk 4",
@@ -157,12 +156,9 @@ def test_the_command_warns_of_an_ignored_flag_and_goes_on_to_start():
 
 
 def test_the_command_names_all_refused_flags_at_once():
-    result = processes.run("prefill", "m", "--attn-dp-size", "8", "--tp", "16", "--moe-a2a-backend", "deepep")
+    result = processes.run("prefill", "m", "--attn-cp-size", "8", "--tp", "16", "--dcp-size", "2")
     assert result.returncode == 2
-    assert re.findall(r"(\S+) is not supported", result.stderr) == [
-        "--attn-dp-size",
-        "--moe-a2a-backend",
-    ]
+    assert re.findall(r"(\S+) is not supported", result.stderr) == ["--attn-cp-size", "--dcp-size"]
 
 
 @pytest.mark.parametrize(
