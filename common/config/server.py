@@ -120,7 +120,10 @@ class WorkerSettings(ServerSettings):
         "The port or range of the engine's token socket, to which routers connect", ANY_PORT
     )
     watchdog_timeout: float = Group.TIMEOUTS.setting(
-        "Seconds before a stuck step fails /health, and before `up` restarts a failing server", 300.0, low=0.1
+        "Seconds before a stuck step fails /health or ends a worker with DP attention, and before `up` "
+        "restarts a failing server",
+        300.0,
+        low=0.1,
     )
     disaggregation_mode: Role = Group.DISAGGREGATION.setting(
         "The phase that this worker runs; `null` runs both", "null"

@@ -55,12 +55,15 @@ class _Correction:
     lines: list[str] = field(default_factory=list)
     arguments: list[Argument] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    derived: set[str] = field(default_factory=set)  # flags whose given value a conversion has replaced
 
     def add(self, flag: _Flag, given: Mapping[str, str]) -> None:
         """Adds the advice for one flag, and the flags that replace it."""
         match flag.rule:
             case None if flag.name not in spellings(self.kind):
                 self._leave_out(flag, "is not a flag of vLLM or of Twostroke")
+            case None if flag.name in self.derived:
+                pass
             case None:
                 self._replace(flag, [Argument(flag.name, flag.values)])
             case Renamed(to):
@@ -81,6 +84,9 @@ class _Correction:
         if problem := next(filter(None, map(self._find_problem, arguments)), None):
             self._leave_out(flag, problem)
             return
+        if flag.name == "--enable-expert-parallel":  # With DP ranks it changes the TP size too.
+            self.derived |= {each.flag for each in arguments}
+            self.arguments = [each for each in self.arguments if each.flag not in self.derived]
         self.arguments += [each for each in arguments if each not in self.arguments]
         if not arguments:
             self.lines.append(f"{flag.spelling} is not needed: {note}")

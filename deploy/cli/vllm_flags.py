@@ -84,7 +84,12 @@ VLLM_FLAGS = rule_table(
         "--kv-offloading-size",
     ),
     (
-        Converted("--ep-size", vllm_values.expert_parallel_size, "experts are spread over the TP ranks"),
+        Converted(
+            "--ep-size",
+            vllm_values.expert_parallel_size,
+            "experts are spread over all ranks; several DP ranks become DP attention, where `--tp-size`, "
+            "`--max-running-requests` and `--chunked-prefill-size` count all of them together",
+        ),
         "--enable-expert-parallel",
     ),
     (
@@ -209,7 +214,7 @@ VLLM_FLAGS = rule_table(
         "--distributed-executor-backend=mp,uni",
     ),
     (
-        Refused("`--dp-size` runs replicas on one host; across hosts, put workers behind `twostroke router`"),
+        Refused("span hosts with `--attn-dp-size` and `--nnodes`, or put workers behind `twostroke router`"),
         """--data-parallel-* --dp-supervisor-* --dp-sync-interval --enable-fault-tolerance
         --fault-tolerance-config""",
     ),
@@ -295,7 +300,7 @@ SHARED_FLAGS = rule_table(
         Converted(
             "--dp-size",
             lambda value, _: ["--dp-size", value],
-            "each replica holds the whole model, whereas vLLM shards MoE layers over its DP ranks",
+            "each replica holds the whole model, unless `--enable-dp-attention` shares the experts",
         ),
         "--dp-size",
     ),

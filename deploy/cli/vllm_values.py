@@ -42,9 +42,10 @@ def host_tier_size(value: str, given: Mapping[str, str]) -> list[str]:
 
 
 def expert_parallel_size(_: str, given: Mapping[str, str]) -> list[str]:
-    if _count(given, "--dp-size", 1) > 1:
-        raise ValueError("experts cannot be spread over DP replicas; use a larger --tp-size, and --ep-size")
-    return ["--ep-size", str(_count(given, "--tp-size", 1))]
+    """vLLM's TP size is that of one DP rank, whereas `--tp-size` counts the ranks of all of them."""
+    dp_size = _count(given, "--dp-size", 1)
+    ranks = str(dp_size * _count(given, "--tp-size", 1))
+    return ["--ep-size", ranks, *(["--tp-size", ranks, "--enable-dp-attention"] if dp_size > 1 else [])]
 
 
 def rendezvous_address(_: str, given: Mapping[str, str]) -> list[str]:

@@ -17,7 +17,6 @@ import torch
 from ... import __version__
 from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.base import flag_of, public_values
-from ...common.config.engine import EngineSettings
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
 from ...common.distributed.rendezvous import OnRankLost
@@ -27,7 +26,7 @@ from ...common.net.address import ANY_PORT, bare_host
 from ...common.net.reactor import Reactor
 from ...common.protocol.engine import new_boot_id
 from ...common.protocol.worker_info import WorkerInfo
-from ...engine.data_parallel.agreement import Message, StepAgreement
+from ...engine.data_parallel.agreement import join_agreement
 from ...engine.distributed.executor import run_follower
 from ...engine.loader.load import LoadedRank, choose_device, load_rank, start_engine
 from ...engine.loader.tokenizer_ids import tokenizer_eos
@@ -42,7 +41,6 @@ from .ranks import end_worker_if_stalled
 
 log = logging.getLogger(__name__)
 
-_AGREEMENT_TOPIC = b"sizes"
 # The hosts of one worker may differ in these settings. Their models are compared by content instead, and
 # their devices by kind.
 _PER_HOST_SETTINGS = (
@@ -95,7 +93,7 @@ def start_rank(
             hicache.start_follower(loaded, reactor)
         return partial(run_follower, loaded.runner, ranks, reactor, own_threads), None
 
-    agreement = _join_agreement(engine_settings, ranks, reactor) if engine_settings.attn_dp_size > 1 else None
+    agreement = None if ranks.worker is ranks else join_agreement(ranks.worker, ranks.size, reactor)
     engine, vocab_size = start_engine(loaded, ranks, reactor.wake, agreement), loaded.source.config.vocab_size
     if agreement:
         end_worker_if_stalled(lambda: engine.step_age_s, settings.watchdog_timeout, on_lost)
@@ -112,17 +110,6 @@ def start_rank(
     )
     _warn_of_unused_flags(settings, info)
     return loop.run, info
-
-
-def _join_agreement(settings: EngineSettings, ranks: Ranks, reactor: Reactor) -> StepAgreement:
-    """Connects this attention rank's `StepAgreement` to the others', over the link of the whole worker."""
-
-    def send(attention_rank: int, message: Message) -> None:
-        ranks.worker.send(_AGREEMENT_TOPIC, message, to=attention_rank * ranks.size)
-
-    agreement = StepAgreement(ranks.worker.rank // ranks.size, settings.attn_dp_size, send)
-    ranks.worker.listen(reactor, _AGREEMENT_TOPIC, Message, agreement.receive)
-    return agreement
 
 
 def _require_equal_settings(settings: WorkerSettings, ranks: Ranks) -> None:

@@ -16,7 +16,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from ...common.distributed.ranks import Ranks
+from ...common.net.reactor import Reactor
 from ..scheduler.output import SchedulerOutput, StepSize
+
+_TOPIC = b"sizes"
 
 
 class Proposal(Struct, tag=True, array_like=True):
@@ -108,3 +112,14 @@ class StepAgreement:
             self.receive(message)
         else:
             self._send(rank, message)
+
+
+def join_agreement(worker: Ranks, attn_tp_size: int, reactor: Reactor) -> StepAgreement:
+    """Returns the agreement of an attention rank's first process, on the link among all ranks of `worker`."""
+
+    def send(attention_rank: int, message: Message) -> None:
+        worker.send(_TOPIC, message, to=attention_rank * attn_tp_size)
+
+    agreement = StepAgreement(worker.rank // attn_tp_size, worker.size // attn_tp_size, send)
+    worker.listen(reactor, _TOPIC, Message, agreement.receive)
+    return agreement

@@ -137,7 +137,8 @@ def _scratch_bytes(model: RankConfig) -> int:
     activations = (plan.step_tokens + plan.rows) * config.activations + 2 * plan.rows * config.vocab_size
     if (attn_dp_size := model.settings.attn_dp_size) > 1:
         # The experts compute all ranks' tokens. Their input and output exist with padding and without.
-        step_tokens = plan.step_tokens + plan.rows + (MAX_VERIFIED_TOKENS if plan.limits.draft_tokens else 0)
+        decode_tokens = max(plan.rows, MAX_VERIFIED_TOKENS if plan.limits.draft_tokens else 0)
+        step_tokens = plan.step_tokens + 2 * decode_tokens  # The graphs have memory of their own.
         activations += step_tokens * (
             (attn_dp_size - 1) * config.activations + 4 * attn_dp_size * config.hidden_size
         )

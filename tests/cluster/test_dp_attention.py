@@ -14,9 +14,15 @@ import pytest
 
 from support.models import quantized_models, vision_models
 from support.models.draft_heads import with_mtp_head
-from support.models.nan_models import POISON, write_poisoned
+from support.models.nan_models import write_poisoned
 from support.models.tiny_adapters import ATTENTION, is_pefts_answer, write_adapter
-from support.models.tiny_models import is_greedy_answer, random_prompts, reference_logits, write_model
+from support.models.tiny_models import (
+    is_greedy_answer,
+    random_prompts,
+    reference_logits,
+    reference_tokens,
+    write_model,
+)
 from support.servers.clusters import (
     CPU,
     SPLIT,
@@ -72,7 +78,14 @@ def with_one_expert_in_use(folder, family):
         ("gpt_oss", DP2, DP2_TP2, False),
         ("gpt_oss", DP4, (), True),
     ],
-    ids=lambda value: "".join(map(str, value)) if isinstance(value, tuple) else None,
+    ids=[
+        "deepseek-tp2-dp4",
+        "deepseek-dp2-tp2",
+        "qwen-dp4-tp2",
+        "qwen-tp2-dp2",
+        "oss-dp2-dp2",
+        "oss-dp4-tp1",
+    ],
 )
 def test_a_cluster_gives_transformers_tokens(tiny_model, tmp_path, family, prefill, decode, has_one_expert):
     model = with_one_expert_in_use(tmp_path, family) if has_one_expert else tiny_model(family)
@@ -155,24 +168,27 @@ def test_nan_stays_on_its_rank_and_a_stalled_rank_ends_its_worker_while_the_stre
     tiny_model, tmp_path
 ):
     healthy = tiny_model("qwen3_moe")
-    common = ("--model", write_poisoned(healthy, tmp_path), *CPU, *POOL)
+    expected = reference_tokens(healthy, PROMPTS[1], 200)
+    poison = max(set(range(256)) - {*PROMPTS[1], *expected})
+    common = ("--model", write_poisoned(healthy, tmp_path, poison), *CPU, *POOL)
     with (
         start("prefill", *common) as prefill,
         start("decode", *common, *DP2, "--watchdog-timeout", 3) as decode,
         start("router", "--prefill", prefill.url, "--decode", decode.url, *SPLIT) as router,
     ):
-        with stream(decode, PROMPTS[1], 40) as events:
+        with stream(decode, PROMPTS[1], 200) as events:
             next(events)
-            assert decode.post("/generate", greedy([*PROMPTS[3], POISON], 4))[0] == 500
+            status, failure = decode.post("/generate", greedy([*PROMPTS[1], poison], 4))
+            assert status == 400 and "NaN" in str(failure)
             *_, last = events
-        assert is_greedy_answer(healthy, PROMPTS[1], last["output_ids"])
+        assert last["output_ids"] == expected
 
         (second_rank,) = psutil.Process(decode.engine_pid).children()
-        with stream(router.wait_ready(), PROMPTS[1], 300) as events:
+        with stream(router.wait_ready(), PROMPTS[1], 200) as events:
             next(events), next(events)
             os.kill(second_rank.pid, signal.SIGSTOP)
             *_, last = events
-        assert len(last["output_ids"]) == 300 and is_greedy_answer(healthy, PROMPTS[1], last["output_ids"])
+        assert last["output_ids"] == expected
         assert decode.wait_exit() == 1 and "a rank has stalled" in decode.log
         assert router.metric("twostroke_retries_total") > 0
 
@@ -185,9 +201,10 @@ def is_best_within_bf16_error(model, prompt, answer):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("family", "sizes", "dtype"),
-    [("qwen3_moe", DP2, "bfloat16"), ("gpt_oss", DP2_TP2, "float32"), ("deepseek_v3", DP2, "float32")],
+    ("family", "sizes"),
+    [("qwen3_moe", DP2), ("gpt_oss", DP2_TP2), ("deepseek_v3", DP2)],
     ids=["qwen3_moe", "gpt_oss", "deepseek_v3_mtp"],
 )
 def test_ranks_over_nccl_with_cuda_graphs_agree_with_transformers(tiny_model, tmp_path, family, sizes, dtype):

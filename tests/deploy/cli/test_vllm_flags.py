@@ -98,6 +98,8 @@ def transfer_config(connector, role):
             "--kv-transfer-config.kv_role kv_consumer --kv_transfer_config.kv_connector=MooncakeConnector",
             "--disaggregation-transfer-backend mooncake --disaggregation-mode decode",
         ),
+        ("-tp 2 -dp 4 -ep", "--dp-size 4 --ep-size 8 --tp-size 8 --enable-dp-attention"),
+        ("-ep -dp 4 -tp 2", "--ep-size 8 --tp-size 8 --enable-dp-attention --dp-size 4"),
     ],
 )
 def test_the_error_ends_with_a_corrected_command_that_parses(theirs, ours, advice):
@@ -115,7 +117,6 @@ def test_the_error_ends_with_a_corrected_command_that_parses(theirs, ours, advic
         ("--scheduling-policy priority", "higher values go first"),
         ("--ssl-ca-certs ca.pem", "not verified"),
         ("--lora-target-modules o_proj", "applies whole"),
-        ("--enable-expert-parallel -dp 2", "cannot be spread over DP replicas"),
         ("--speculative-config.method medusa", "the only methods are"),
         ("--speculative-config [1]", "must be a JSON object"),
         (f"--speculative-config {'[' * 5000}", "must be a JSON object"),
