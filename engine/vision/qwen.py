@@ -122,7 +122,7 @@ def _block_forward(block: Any, kernels: Kernels) -> Callable[..., Tensor]:
         kernels.rotate_halves(qkv[:, : 2 * heads], *position_embeddings)
         query, key, value = qkv.chunk(3, 1)
         attended = attend(kernels, query, key, value, cu_seqlens, max_seqlen, scale)
-        hidden = project_out(attended.view(patches, -1)).add_(hidden)
-        return hidden.add_(mlp(norm2(hidden)))
+        residual: Tensor = project_out(attended.view(patches, -1)).add_(hidden)
+        return residual.add_(mlp(norm2(residual)))
 
     return forward

@@ -15,7 +15,7 @@ def encoder_attention(
     """Implements `Kernels.encoder_attention`, without waiting for the device."""
     patches, mask, is_patch = len(query), None, None
     if patches == (len(bounds) - 1) * max_length:
-        q, k, v = (each.unflatten(0, (-1, max_length)).transpose(1, 2) for each in (query, key, value))
+        q, k, v = (torch.unflatten(each, 0, (-1, max_length)).transpose(1, 2) for each in (query, key, value))
     else:  # Each sequence is padded with the patches that follow it.
         padded = bounds[:-1, None] + torch.arange(max_length, device=bounds.device)
         is_patch = padded < bounds[1:, None]
