@@ -48,7 +48,7 @@ class RayWorkers:
         self._is_up = False
         self._autoscaler: Autoscaler | None = None
         if path := settings.on_ray.profile:
-            self._autoscaler = Autoscaler(read_profile(path), settings.on_ray, settings.dp_size)
+            self._autoscaler = Autoscaler(read_profile(path), settings.on_ray, settings.num_schedulers)
 
     async def launch(self) -> None:
         """Joins Ray, and reserves resources for the initial workers, which then start in the background."""

@@ -385,9 +385,11 @@ def _has_failed_on_all(state: RequestState, decodes: list[Worker]) -> bool:
 def _choose_worker(policy: RoutingPolicy, free: list[Worker], state: RequestState) -> Worker:
     """Applies the policy to the workers with queue space.
 
-    It prefers those that have not failed the request.
+    It prefers those that have not failed the request. Among them, it prefers those that are not attention
+    ranks of a worker that has, because the ranks of a worker share their experts and often their link.
     """
     if not free:
         raise ApiError(429, "the queue is full on every worker that could take the request; try again later")
     preferred = [worker for worker in free if worker not in state.excluded_workers]
-    return policy.choose(preferred or free, state.prefix_match)
+    elsewhere = [worker for worker in preferred if state.excluded_workers.isdisjoint(worker.attention_ranks)]
+    return policy.choose(elsewhere or preferred or free, state.prefix_match)

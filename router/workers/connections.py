@@ -181,15 +181,18 @@ class Cluster(Registry):
         self._clients.pop(worker, None)
         super()._drop(worker, reason)
 
-    def _sync_replicas(self, first: Worker, count: int) -> None:
+    def _sync_replicas(self, first: Worker, info: WorkerInfo) -> None:
         """Adds or drops replicas, because a worker may restart with another `--dp-size`."""
-        replicas = self.replicas_at(first.http)
+        replicas, count = self.replicas_at(first.http), info.dp_size
         for gone in replicas[count:]:
             self._drop(gone, f"its worker has come back with --dp-size {count}")
         for rank in range(len(replicas), count):
             replica = Worker(first.role, first.http, dp_rank=rank, api_key=first.api_key)
             replica.has_switched = first.has_switched
             self._insert(replica, self.workers.index(first) + rank)
+        replicas = self.replicas_at(first.http)
+        for replica in replicas:
+            replica.attention_ranks = tuple(replicas) if info.attn_dp_size > 1 else ()
 
     async def _monitor(self, worker: Worker) -> None:
         client = self._clients[worker] = self._create_client(
@@ -207,7 +210,7 @@ class Cluster(Registry):
                 credentials = self._cluster_keys.credentials_for(info.public_keys)
                 ip = await self.allowed_ip(reachable_host(info.advertise_host, worker.http.host))
                 if worker.dp_rank == 0 and not worker.is_leaving:
-                    self._sync_replicas(worker, info.dp_size)
+                    self._sync_replicas(worker, info)
                 delay_s = _TOKENIZER_RETRY_S
                 worker.reported_name = ServedName.of(info)
                 self.dispatcher.placer.names.on_worker_change()

@@ -46,7 +46,7 @@ class Boot:
 
 @dataclass(eq=False)
 class Worker:
-    """One engine. A worker process with `--dp-size` has one `Worker` for each replica, all at one URL."""
+    """One engine. A worker has one `Worker` for each of its replicas or attention ranks, all at one URL."""
 
     changes: ClassVar[int] = 0  # grows when any worker changes, which invalidates the cached serving sets
 
@@ -54,6 +54,8 @@ class Worker:
     http: Origin
     given_bootstrap_port: int | None = None
     dp_rank: int = 0
+    # With DP attention, all the ranks at this URL, including this one. They run every step together.
+    attention_ranks: tuple["Worker", ...] = field(default=(), repr=False)
     boot: Boot | None = None  # the most recent one
     reported_name: ServedName | None = None  # is known before `boot`, and under --mini-lb too
     problem: str | None = "it has not answered yet"  # is None only while the engine is reachable and stepping
@@ -92,13 +94,21 @@ class Worker:
             return "it is leaving"
         if self.problem or self.is_draining:
             return self.problem or "it is draining"
+        for rank in self.attention_ranks:
+            if rank.problem:  # No step can end without that rank, so a request here would stall.
+                return f"its attention rank {rank.dp_rank} is unreachable"
         return "it is cordoned" if self.is_cordoned else None
 
     @property
     def is_at_itl_limit(self) -> bool:
-        """Whether its decode requests, from any router, leave too little of the ITL target for a prefill."""
-        status = self.status
-        return status is not None and status.pressed and bool(self.load or status.stats.num_running_reqs)
+        """Whether its decode requests, from any router, leave too little of the ITL target for a prefill.
+
+        A prefill on one attention rank lengthens the step of all, so the other ranks' requests count too.
+        """
+        for rank in self.attention_ranks or (self,):
+            if (status := rank.status) and status.pressed and (rank.load or status.stats.num_running_reqs):
+                return True
+        return False
 
     @property
     def id(self) -> str:

@@ -34,6 +34,14 @@ def worker(role, replica_of=None, **fields):
     return Worker(role, http, boot=Boot(info, ServedModel.of(info, NO_TOKENS)), problem=None)
 
 
+def attention_ranks(role, size):
+    """Returns the ranks of one worker with DP attention."""
+    ranks = [first := worker(role), *(worker(role, replica_of=first) for _ in range(size - 1))]
+    for dp_rank, rank in enumerate(ranks):
+        rank.dp_rank, rank.attention_ranks = dp_rank, tuple(ranks)
+    return ranks
+
+
 def pools(prefills, decodes):
     return [worker("prefill") for _ in range(prefills)] + [worker("decode") for _ in range(decodes)]
 
