@@ -18,7 +18,7 @@ from ...router.workers.connections import Cluster
 from ...router.workers.worker import Boot, Worker
 from .timeline import Process, drive
 from .token_link import SimulatedClient, TokenLink
-from .worker import WorkerSpec
+from .worker import WorkerSpec, host_of_rank
 from .world import PORT, World
 
 # Simulated requests arrive as token ids, so nothing ever encodes or decodes text.
@@ -33,8 +33,9 @@ class SimulatedRouter(Cluster):
     def __init__(
         self, world: World, process: Process, name: str, settings: RouterSettings, specs: Sequence[WorkerSpec]
     ) -> None:
+        firsts = [spec for spec in specs if not spec.dp_rank]  # The router discovers the other ranks.
         prefill, decode = (
-            tuple(WorkerUrl(url=f"http://{spec.host}:{PORT}") for spec in specs if spec.role == role)
+            tuple(WorkerUrl(url=f"http://{spec.host}:{PORT}") for spec in firsts if spec.role == role)
             for role in ("prefill", "decode")
         )
         super().__init__(
@@ -59,14 +60,18 @@ class SimulatedRouter(Cluster):
         return host
 
     async def _fetch_info(self, worker: Worker) -> WorkerInfo:
-        return self.world.workers_by_host[worker.http.host].info
+        return self.world.workers_by_host[host_of_rank(worker.http.host, worker.dp_rank)].info
 
     async def _load_boot(self, worker: Worker, info: WorkerInfo) -> Boot:
         return Boot(info, ServedModel.of(info, _NO_TOKENIZER))
 
     def _monitor_all(self) -> None:
-        for worker in self.workers:
+        for worker in list(self.workers):
             drive(self._monitor(worker))
+
+    def _insert(self, worker: Worker, index: int) -> None:
+        self.workers.insert(index, worker)
+        self.process.post(partial(drive, self._monitor(worker)))
 
     def _connect(self, client: SimulatedClient, address: Address) -> TokenLink:
         name = f"{self}.{next(self._link_numbers)}"

@@ -21,6 +21,8 @@ from twostroke.decode.importer import Importer
 from twostroke.deploy.simulator.model import PAGE_SIZE
 from twostroke.deploy.worker.build_handoff import Handoff
 from twostroke.engine import event_loop, intake
+from twostroke.engine.data_parallel.agreement import Call, StepAgreement
+from twostroke.engine.data_parallel.engine import DpAttentionEngine
 from twostroke.engine.handoff_accounting import HandoffAccounting
 from twostroke.engine.kv_cache.allocator import KvAllocator
 from twostroke.engine.kv_cache.page_pool import PageAccountingError, PagePool
@@ -37,17 +39,19 @@ RUNS = 200
 RUNS_WITH_STATE = 25
 RUNS_WITH_IMAGES = 25
 RUNS_WITH_DRAFT_HEAD = 25
+RUNS_WITH_DP_ATTENTION = 30
 ROOT = Path(__file__).parents[2]
 
 
-def run_seed(seed, has_state=False, has_images=False, has_draft_head=False):
+def run_seed(seed, has_state=False, has_images=False, has_draft_head=False, has_dp_attention=False):
     try:
-        return simulate(seed, None, has_state, has_images, has_draft_head)
+        return simulate(seed, None, has_state, has_images, has_draft_head, has_dp_attention)
     except Exception as error:
         error.add_note(
             f"replay it with: {COMMAND} --runs 1 --first-seed {seed} --trace{' --state' * has_state}"
             + " --images" * has_images
             + " --draft-head" * has_draft_head
+            + " --dp-attention" * has_dp_attention
         )
         raise
 
@@ -102,6 +106,15 @@ def test_runs_with_images_pass_every_check():
         total.add(run_seed(seed, has_state=seed % 4 == 1, has_images=True))
     assert total.requests["answered after a move"] and total.requests["error 400"]
     for effect in ("retractions", "local prefills", "images encoded", "encoder cache hits"):
+        assert total.effects[effect], effect
+
+
+def test_runs_with_dp_attention_pass_every_check():
+    total = RunStats()
+    for seed in range(RUNS_WITH_DP_ATTENTION):
+        total.add(run_seed(seed, seed % 4 == 1, seed % 5 == 2, seed % 3 == 1, has_dp_attention=True))
+    assert total.requests["answered after a move"] and total.faults["worker killed"]
+    for effect in ("idle steps", "workers ended by a stalled rank", "retractions", "hand-offs failed"):
         assert total.effects[effect], effect
 
 
@@ -369,6 +382,44 @@ def test_a_planted_bug_in_the_draft_heads_kv_is_caught(monkeypatch, plant):
     with pytest.raises(Violation, match="the draft head's KV is wrong"):
         for seed in range(RUNS_WITH_DRAFT_HEAD):
             simulate(seed, has_draft_head=True)
+
+
+def a_rank_forgets_a_call_that_follows_the_agreed_sizes_at_once(patch):
+    def receive(real, agreement, message):
+        if not (isinstance(message, Call) and agreement._agreed):
+            real(agreement, message)
+
+    wrap(patch, StepAgreement, "receive", receive)
+
+
+def the_sizes_are_in_the_wrong_order(patch):
+    def launch(real, engine, batch):
+        batch.output.rank_sizes = batch.output.rank_sizes[::-1]
+        real(engine, batch)
+
+    wrap(patch, DpAttentionEngine, "_launch", launch)
+
+
+def the_router_takes_attention_ranks_for_replicas(patch):
+    def sync_replicas(real, cluster, first, info):
+        real(cluster, first, replace(info, attn_dp_size=1))
+
+    wrap(patch, connections.Cluster, "_sync_replicas", sync_replicas)
+
+
+@pytest.mark.parametrize(
+    ("plant", "expected_error"),
+    [
+        (a_rank_forgets_a_call_that_follows_the_agreed_sizes_at_once, "stalled without a fault"),
+        (the_sizes_are_in_the_wrong_order, "expects the sizes"),
+        (the_router_takes_attention_ranks_for_replicas, "which has lost a rank"),
+    ],
+)
+def test_a_planted_bug_in_dp_attention_is_caught(monkeypatch, plant, expected_error):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=expected_error):
+        for seed in range(RUNS):
+            simulate(seed, has_dp_attention=True)
 
 
 def test_a_failure_prints_the_command_that_replays_it(monkeypatch, capsys):

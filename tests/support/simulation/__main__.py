@@ -27,13 +27,14 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--state", action="store_true", help="give the model recurrent layers")
     parser.add_argument("--images", action="store_true", help="give the prompts images")
     parser.add_argument("--draft-head", action="store_true", help="give every worker a draft head")
+    parser.add_argument("--dp-attention", action="store_true", help="give some workers attention ranks")
     parser.add_argument("--trace", action="store_true", help="print every event of one run")
     options = parser.parse_args(arguments)
     if min(options.runs, options.jobs) < 1 or options.first_seed < 0:
         parser.error("--runs and --jobs must be at least 1, and --first-seed at least 0")
     if options.trace and (options.runs, options.jobs) != (1, 1):
         parser.error("--trace shows one run in one process, so give --runs 1 and no --jobs")
-    features = options.state, options.images, options.draft_head
+    features = options.state, options.images, options.draft_head, options.dp_attention
     if options.trace:
         try:
             simulate(options.first_seed, print, *features)
@@ -49,6 +50,7 @@ def main(arguments: list[str] | None = None) -> int:
             if (failed := failed + 1) <= _MAX_FAILURES_SHOWN:
                 replay = f"{COMMAND} --runs 1 --first-seed {seed} --trace" + " --state" * options.state
                 replay += " --images" * options.images + " --draft-head" * options.draft_head
+                replay += " --dp-attention" * options.dp_attention
                 print(f"seed {seed} failed: {failure}\n  {replay}", flush=True)
     _print_coverage(total)
     print(f"{failed} of {options.runs} runs failed, in {time.monotonic() - started:.1f} s")

@@ -107,7 +107,8 @@ class Client:
         if status < 500:
             return status == 429 and self.router.num_queue_full_refusals > 0 and not self._oracle.has_begun
         settings, history = self._world.scenario.router_settings, self._history
-        roles = [worker.role for worker in self.router.workers if not worker.unavailable_reason]
+        role_by_url = {each.http: each.role for each in self.router.workers if not each.unavailable_reason}
+        roles = list(role_by_url.values())
         usable = len(roles)
         if settings.disable_single_role_fallback:
             usable = min(roles.count("prefill"), roles.count("decode"))

@@ -323,20 +323,25 @@ class TimedExecutor(StandInExecutor):
     def forward_done(self) -> bool:
         return self._ends_before_masks
 
-    def sample(self, *arguments) -> None:
-        super().sample(*arguments)
+    def sample(self, plan: SchedulerOutput, inputs: list[ProcessorInput]) -> None:
+        super().sample(plan, inputs)
         world, host = self._world, self._worker.host
         delay_s = world.jitter(world.scenario.step_s)
         if world.hits("step hung", host):
             delay_s += world.scenario.watchdog_s + world.jitter(1)
         else:
             delay_s += world.hits("step slow", host)
-        self._pause(delay_s)
+        if group := self._worker.group:
+            self.paused = True
+            group.run_step(self._worker.spec.dp_rank, plan, delay_s, self._pause)
+        else:
+            self._pause(delay_s)
 
     def result(self) -> RunnerOutput | None:
         if self.paused:
             return None
-        self._before_end()
+        if self._queued[0].spans:  # An idle step is not among the scheduler's batches.
+            self._before_end()
         if (output := super().result()) is None:  # Only one layer slice has ended.
             self._pause(self._world.jitter(self._world.scenario.step_s))
         return output

@@ -9,6 +9,7 @@ from twostroke.common.net.http_client import NotUpError
 from twostroke.common.page_hashes import indexed_hashes, page_keys
 from twostroke.common.protocol.engine import Export, Submit, ToEngine
 from twostroke.deploy.simulator.router import SimulatedRouter
+from twostroke.deploy.simulator.worker import host_of_rank
 from twostroke.router.workers.worker import Worker
 
 from .links import FaultyTokenLink
@@ -54,7 +55,7 @@ class CheckedRouter(SimulatedRouter):
     def leftovers(self) -> dict[str, Sized]:
         """Returns the collections that must be empty when the router is idle, by description."""
         dispatcher = self.dispatcher
-        linked = {w: self.links[w.http.host].worker for w in self.workers if w.http.host in self.links}
+        linked = {w: self.links[_host(w)].worker for w in self.workers if _host(w) in self.links}
         return {
             "requests": [
                 *dispatcher._requests,
@@ -76,7 +77,7 @@ class CheckedRouter(SimulatedRouter):
         return worker not in index.worker_caches or index.worker_caches[worker].keys.keys() != set(cached)
 
     async def _fetch_info(self, worker):
-        if not self.world.workers_by_host[worker.http.host].is_alive:
+        if not all(rank.is_alive for rank in self.world.workers_by_host[worker.http.host].ranks):
             raise NotUpError("it does not answer")
         return await super()._fetch_info(worker)
 
@@ -92,8 +93,10 @@ class CheckedRouter(SimulatedRouter):
                 self._require_settled(history)
                 history.sent.clear()
             history.attempts.add(message.attempt)
-            history.hosts.add(worker.http.host)
-            history.sent.append((self.links[worker.http.host], message))
+            history.hosts.add(_host(worker))
+            history.sent.append((self.links[_host(worker)], message))
+            if any(rank.problem for rank in self.replicas_at(worker.http)):
+                raise Violation(f"{message.request_id} was sent to {worker}, which has lost a rank")
         super()._send(worker, message)
 
     def _require_settled(self, history: History) -> None:
@@ -107,11 +110,15 @@ class CheckedRouter(SimulatedRouter):
     def _on_health(self, worker: Worker, problem: str | None, **options) -> None:
         self.world.log(self, f"{worker}: {problem or 'ready'}")
         for history in self.histories.values():
-            if problem and worker.http.host in history.hosts:
-                history.hosts.remove(worker.http.host)
+            if problem and _host(worker) in history.hosts:  # The ranks of one worker are one loss.
+                history.hosts -= set(map(_host, self.replicas_at(worker.http)))
                 history.num_lost_workers += 1
         super()._on_health(worker, problem, **options)
         self.is_ready = self.is_ready or not any(each.problem for each in self.workers)
+
+
+def _host(worker: Worker) -> str:
+    return host_of_rank(worker.http.host, worker.dp_rank)
 
 
 def _require_dropped(link: FaultyTokenLink, request_id: str, sample: int | None) -> None:

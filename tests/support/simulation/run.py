@@ -32,10 +32,11 @@ def simulate(
     has_state: bool = False,
     has_images: bool = False,
     has_draft_head: bool = False,
+    has_dp_attention: bool = False,
 ) -> RunStats:
     """Runs one seed. Raises a `Violation`, or whatever the code under test has raised."""
     with logs_silenced():
-        world = FaultyWorld(seed, trace, has_state, has_images, has_draft_head)
+        world = FaultyWorld(seed, trace, has_state, has_images, has_draft_head, has_dp_attention)
         return _Run(world).play(has_nan_request=seed % 4 == 0)
 
 

@@ -16,6 +16,7 @@ from twostroke.transfer.protocol import Body
 from twostroke.transfer.rank_agent import TOPIC
 
 from .connectors import WatchedHandoff
+from .dp_attention import CheckedGroup
 from .draft_head import StandInHead
 from .drafters import StandInDraftModel, StandInLookup, add_drafter
 from .executor import TimedExecutor
@@ -31,6 +32,7 @@ from .world import FaultyProcess, FaultyWorld
 _MAX_POISONED_WORKERS = 3
 _API_CLIENT = b"api"
 _DRAIN_POLL_S = 0.1
+_EXIT_LAGS_S = (0.001, 0.02, 0.2)  # from the end of one attention rank to that of the next
 _MAX_TURNS_AT_ONCE = 1000
 
 
@@ -64,8 +66,15 @@ class Fleet:
         self.world = world
         self.poison_request: PoisonRequest | None = None
         self.nan_request: NanRequest | None = None
-        for spec in world.scenario.workers:
-            FaultyWorker(self, spec)
+        specs = world.scenario.workers
+        for index, spec in enumerate(specs):
+            if not spec.dp_rank:
+                self.start(specs[index : index + spec.settings.engine.attn_dp_size])
+
+    def start(self, specs: list[WorkerSpec]) -> None:
+        """Starts one worker, given the spec of each of its attention ranks."""
+        group, ranks = CheckedGroup(self.world, len(specs)) if len(specs) > 1 else None, []
+        ranks += (FaultyWorker(self, spec, group, ranks) for spec in specs)
 
 
 def api_request_id(worker_request_id: str) -> str:
@@ -96,11 +105,17 @@ class _WatchedTokenSocket(SimulatedTokenSocket):
 
 
 class FaultyWorker(FaultyProcess, SimulatedWorker):
-    """It starts when it is constructed. After it is killed, a new one starts on the same host."""
+    """It starts when it is constructed. After it is killed, a new one starts on the same host.
 
-    def __init__(self, fleet: Fleet, spec: WorkerSpec) -> None:
-        super().__init__(world := fleet.world, spec)
-        self.is_draining = False
+    With DP attention it is one of the worker's `ranks`, which drain, end and restart together.
+    """
+
+    def __init__(
+        self, fleet: Fleet, spec: WorkerSpec, group: CheckedGroup | None, ranks: list["FaultyWorker"]
+    ) -> None:
+        super().__init__(world := fleet.world, spec, group)
+        self.ranks = ranks
+        self.is_draining = self._is_drained = False
         self.on_kill: list[Callable[[], None]] = []
         self.socket = _WatchedTokenSocket()
         self.socket.clients[_API_CLIENT] = self._on_message_to_api
@@ -121,7 +136,7 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
             )
             self.scheduler.images = ImageScheduler(self.scheduler, limits, executor.images)
         self._images = executor.images
-        pools = RankPools(executor, spec.settings.engine.tp_size)
+        pools = RankPools(executor, spec.settings.engine.attn_tp_size)
         self.transports = [FaultyTransport(self, pools, rank) for rank in range(pools.size)]
         self._handoff = self._build_handoff(pools)
         # The first tick is jittered, or all workers would tick together.
@@ -145,6 +160,9 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
 
     def run_until_idle(self) -> None:
         self._num_turns = 0
+        if self.group and self.engine.step_age_s >= self.spec.settings.watchdog_timeout:
+            self._end_stalled_worker()
+            return
         try:
             super().run_until_idle()
         except _Crash:
@@ -162,13 +180,17 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         self.world.log(self, "ends")
         for call in self.on_kill:
             call()
+        if survivor := next((rank for rank in self.ranks if rank.is_alive), None):
+            self.world.later(self.world.jitter(self.world.random.choice(_EXIT_LAGS_S)), survivor.kill)
+            return
         self.world.expect_effects_for(delay_s := self.world.draw_outage_s())
-        self.world.later(delay_s, partial(FaultyWorker, self._fleet, self.spec))
+        self.world.later(delay_s, partial(self._fleet.start, [rank.spec for rank in self.ranks]))
 
     def drain(self, deadline_s: float) -> None:
         """Drains the worker, which ends when it has drained or at the deadline."""
-        self.is_draining = True
-        self.send_from_api(Drain())
+        for rank in self.ranks:
+            rank.is_draining = True
+            rank.send_from_api(Drain())
         self.later(deadline_s, self._crash)
         self.world.expect_effects_for(deadline_s)
 
@@ -183,6 +205,7 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         nan_page_hashes = nan_request.nan_page_hashes if nan_request else []
         return {
             "requests": [*open_requests(self), *scheduler._in_flight],
+            "steps that have not ended": [self.engine] * self.engine.busy,
             "requests in a stage": [*chain(*scheduler.stages.entered_at.values())],
             "cached pages that hold NaN": [*filter(scheduler.pool.has, nan_page_hashes)],
             "decoded images": self._images.files if self._images else (),
@@ -225,10 +248,22 @@ class FaultyWorker(FaultyProcess, SimulatedWorker):
         return super()._turn()
 
     def _on_message_to_api(self, message: FromEngine) -> None:
-        if isinstance(message, Status) and message.drained:
+        if not isinstance(message, Status):
+            return
+        self._is_drained = message.drained
+        if all(rank._is_drained for rank in self.ranks):
             self.world.later(0, self.kill)
-        elif isinstance(message, Status) and message.draining:
+        elif message.draining:
             self.later(_DRAIN_POLL_S, partial(self.on_client_message, _API_CLIENT, Ping()))
+
+    def _end_stalled_worker(self) -> None:
+        """Does what `end_worker_if_stalled` does. That must not hide a deadlock, so a stall needs a fault."""
+        began = self.world.now - self.engine.step_age_s
+        was_frozen = any(rank.frozen_until > began or not rank.is_alive for rank in self.ranks)
+        if not was_frozen and self.group.step_ends_at < began + self.spec.settings.watchdog_timeout / 2:
+            raise Violation(f"stuck: {self} has stalled without a fault")
+        self.world.stats.effects["workers ended by a stalled rank"] += 1
+        self.kill()
 
     def _crash(self) -> None:
         raise _Crash

@@ -12,6 +12,7 @@ from twostroke.deploy.simulator.timeline import Process, do_nothing
 from twostroke.deploy.simulator.world import World
 from twostroke.transfer.protocol import Body, Heartbeat, Hello
 
+from .dp_attention import with_dp_attention
 from .draft_head import with_draft_head
 from .images import taking_images
 from .scenario import Scenario
@@ -70,6 +71,7 @@ class FaultyWorld(World):
         has_state: bool = False,
         has_images: bool = False,
         has_draft_head: bool = False,
+        has_dp_attention: bool = False,
     ) -> None:
         super().__init__(seed)
         self.scenario = Scenario.draw(self.random, has_state)
@@ -77,6 +79,8 @@ class FaultyWorld(World):
             self.scenario = replace(self.scenario, workers=taking_images(self.scenario.workers, self.random))
         if has_draft_head:
             self.scenario = replace(self.scenario, workers=with_draft_head(self.scenario.workers))
+        if has_dp_attention:
+            self.scenario = with_dp_attention(self.scenario, self.random)
         self.stats = RunStats(runs=Counter([self.scenario.severity]))
         self.num_open_requests = 0
         self.faults_end_at = 0.0  # when the effects of all faults so far will be over
