@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import msgspec
 
+from ... import __version__
 from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
@@ -57,8 +58,8 @@ def meet_ranks(
         if rank == 0
         else join_ranks(address, rank, size, cluster_keys, on_lost)
     )
-    # Hosts that disagree on this would wait for each other below.
-    ranks.agree({"--attn-dp-size": settings.engine.attn_dp_size})
+    # These decide which exchanges follow, so hosts that differ in them would wait for each other.
+    ranks.agree({"the version": __version__, "--attn-dp-size": settings.engine.attn_dp_size})
     if settings.engine.attn_dp_size == 1:
         return ranks
     group = _meet_attention_group(ranks, settings.engine.attn_tp_size, cluster_keys)
@@ -91,7 +92,7 @@ def end_worker_if_stalled(step_age_s: Callable[[], float], timeout_s: float, on_
 
     def watch() -> None:
         while (age_s := step_age_s()) < timeout_s:
-            time.sleep(timeout_s - age_s)
+            time.sleep(min(timeout_s - age_s, 60.0))
         on_lost(f"a rank has stalled: a step has not ended within --watchdog-timeout, {timeout_s:g} s")
 
     threading.Thread(target=watch, name="watchdog", daemon=True).start()

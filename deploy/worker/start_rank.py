@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ... import __version__
 from ...common.auth.cluster_key import ClusterKeys
 from ...common.config.base import flag_of, public_values
 from ...common.config.server import WorkerSettings
@@ -113,8 +112,7 @@ def start_rank(
 
 
 def _require_equal_settings(settings: WorkerSettings, ranks: Ranks) -> None:
-    """Raises `SetupError` on every rank if the ranks differ in their release or in a shared flag."""
-    ranks.agree({"the version": __version__})
+    """Raises `SetupError` on every rank if the ranks differ in a shared flag."""
     shared = {field.name: getattr(settings.engine, field.name) for field in fields(settings.engine)}
     shared |= public_values(settings.hicache)
     shared["disaggregation_mode"] = settings.disaggregation_mode

@@ -42,6 +42,8 @@ class DpAttentionEngine(Engine):
         if self._proposed is None or (sizes := self._agreement.take_sizes()) is None:
             return None
         self._proposed.output.rank_sizes = sizes
+        if self._sampled is None:  # The watchdog's thread must never count the time without work.
+            self._waiting_since = self._clock()
         self._launch(self._proposed)  # If this blocks, `step_age_s` still counts.
         batch, self._proposed = self._proposed, None
         return batch

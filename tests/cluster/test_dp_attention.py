@@ -44,6 +44,7 @@ pytestmark = pytest.mark.slow
 
 POOL = ("--max-total-tokens", 2048, "--chunked-prefill-size", 96)
 ANY_BOOTSTRAP_PORT = ("--disaggregation-bootstrap-port", 0)
+ROUND_ROBIN = (*STRICT, "--policy", "round_robin")
 ONE_GPU = ("--device", "cuda", "--gpu-id-step", 0, "--max-running-requests", 16)
 PROMPTS = random_prompts(1, 16, 48, 33, 100)
 TP2 = ("--tp-size", 2)
@@ -90,7 +91,7 @@ def with_one_expert_in_use(folder, family):
 def test_a_cluster_gives_transformers_tokens(tiny_model, tmp_path, family, prefill, decode, has_one_expert):
     model = with_one_expert_in_use(tmp_path, family) if has_one_expert else tiny_model(family)
     flags = {"prefill": (*prefill, *ANY_BOOTSTRAP_PORT), "decode": decode}
-    with Cluster(model, *CPU, *POOL, **flags, router=(*STRICT, "--policy", "round_robin")) as cluster:
+    with Cluster(model, *CPU, *POOL, **flags, router=ROUND_ROBIN) as cluster:
         wait_until_healthy(cluster.router)
         assert_greedy_answers(cluster.router, model)
         for worker in (cluster.prefill, cluster.decode):
@@ -114,22 +115,37 @@ def test_with_mla_two_attention_ranks_hold_twice_the_tokens_of_tp_2_and_pages_ar
         assert kv_bytes(cluster.prefill) == 4 * tp["kv_page_bytes"]
 
 
-@pytest.mark.parametrize("family", ["longcat_flash", "gemma4_text"])
-def test_experts_with_inputs_of_their_own_work_across_two_hosts(tiny_model, family):
+@pytest.mark.parametrize(("family", "role"), [("longcat_flash", "prefill"), ("gemma4_text", "decode")])
+def test_a_worker_spans_two_hosts(tiny_model, family, role):
+    """In these two families the router, the experts and the shared experts do not all read one input."""
     model = tiny_model(family)
-    flags = ("--model", model, *CPU, *POOL, *DP2, "--ep-size", 2, "--nnodes", 2)
-    flags += ("--dist-init-addr", f"127.0.0.1:{free_port()}")
-    with start("serve", *flags) as first, start("serve", *flags, "--node-rank", 1, "--host", "127.0.0.2"):
-        assert_greedy_answers(first, model)
-        assert get_json(f"{first.url}/server_info?dp_rank=1")["advertise_host"] == "127.0.0.2"
-        assert all(read_samples(first.url, "twostroke_generation_tokens_total").values())
+    sizes = (*DP2, "--ep-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}")
+    sizes += ANY_BOOTSTRAP_PORT
+    with (
+        start(role, "--model", model, *CPU, *POOL, *sizes, "--node-rank", 1, "--host", "127.0.0.2"),
+        Cluster(model, *CPU, *POOL, **{role: sizes}, router=ROUND_ROBIN) as cluster,
+    ):
+        wait_until_healthy(cluster.router)
+        assert_greedy_answers(cluster.router, model)
+        worker = getattr(cluster, role)
+        assert get_json(f"{worker.url}/server_info?dp_rank=1")["advertise_host"] == "127.0.0.2"
+        assert all(read_samples(worker.url, "twostroke_kv_transfer_bytes_total").values())
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("deepseek_v3", DP2_TP2), ("qwen3_5_moe_text", DP2)])
-def test_an_mtp_head_shares_its_experts(tiny_model, tmp_path, family, sizes):
+def test_an_mtp_head_shares_its_experts_and_drafts_as_on_one_rank(tiny_model, tmp_path, family, sizes):
+    """A random head's drafts are often accepted at a high temperature, since both sample with one seed."""
     head = with_mtp_head(tiny_model(family), family, tmp_path)
     flags = ("--speculative-algorithm", "NEXTN", "--disable-adaptive-speculation")
-    with start("serve", "--model", head.path, *CPU, *POOL, *sizes, *flags) as worker:
+    flags += ("--model", head.path, *CPU, *POOL)
+
+    def sample_and_count_accepted(server):
+        answers = [generate(server, PROMPTS[1], 20, temperature=3, sampling_seed=seed) for seed in range(2)]
+        return answers, server.metric("twostroke_spec_accepted_tokens_total")
+
+    with start("serve", *flags, *sizes) as worker, start("serve", *flags) as one_rank:
+        answers, accepted = sample_and_count_accepted(worker)
+        assert accepted > 5 and (answers, accepted) == sample_and_count_accepted(one_rank)
         assert_greedy_answers(worker, head.target)
         assert all(read_samples(worker.url, "twostroke_spec_drafts_total").values())
         wait_until_empty(worker)
