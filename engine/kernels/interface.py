@@ -242,6 +242,13 @@ class SharedExperts(NamedTuple):
         return kernels.sigmoid_mul(out, kernels.small_linear(x, self.gate_weight).expand_as(out)[:, None])
 
 
+class ChosenExperts(NamedTuple):
+    """A router's result. Both tensors are contiguous [tokens, top_k]."""
+
+    experts: Tensor  # int32, numbered among all of the layer's experts
+    weights: Tensor  # float32
+
+
 class MoeKernel(ABC):
     """The router and this rank's routed experts of one MoE layer, bound to their weights."""
 
@@ -255,6 +262,17 @@ class MoeKernel(ABC):
         """Returns the weighted sum of the outputs of this rank's experts, plus `shared`.
 
         All the tensors are contiguous [tokens, hidden]. The router reads `router_input`, or by default `x`.
+        """
+
+    @abstractmethod
+    def choose_experts(self, router_input: Tensor) -> ChosenExperts:
+        """Runs only the router, on at least one token. The chosen experts may be on any rank."""
+
+    @abstractmethod
+    def forward_chosen(self, x: Tensor, chosen: ChosenExperts) -> Tensor:
+        """Runs this rank's experts as `forward` does, for tokens that another rank may have routed.
+
+        Zero-computation experts add nothing here, because a token need not leave its own rank for them.
         """
 
     def norm_forward(

@@ -6,6 +6,7 @@
 from torch import Tensor
 
 from ..interface import (
+    ChosenExperts,
     ExpertActivation,
     ExpertMatrix,
     ExpertWeights,
@@ -23,7 +24,7 @@ from .combine import combine
 from .gemv import GemvMoe
 from .grouped_gemm import TritonGroupedGemm
 from .interface import GroupedGemm
-from .routing import RouterTiling, route, router_tiling
+from .routing import RouterTiling, choose_experts, list_pairs, route, router_tiling
 from .top_k import TopKConstants
 
 
@@ -45,6 +46,14 @@ class TritonMoe(MoeKernel):
         if self._gemv and x.shape[0] == 1:
             return self._gemv.forward(x, shared, router_input)
         return self._forward_grouped(x, shared, router_input, None)
+
+    def choose_experts(self, router_input: Tensor) -> ChosenExperts:
+        tiling = self._router_tiling(len(router_input))
+        return choose_experts(router_input, self._spec, self._constants, tiling)
+
+    def forward_chosen(self, x: Tensor, chosen: ChosenExperts) -> Tensor:
+        lists, weights = list_pairs(chosen, self._constants)
+        return combine(self._down.forward(self._gate_up.forward(x, lists), lists), weights, x, None, None)
 
     def norm_forward(
         self, x: Tensor | None, residual: Tensor, norm: Norm, shared: SharedExperts | None, add_residual: bool

@@ -1,6 +1,7 @@
 """The Triton kernels of an MoE layer's router: its GEMM, and the top-k choice that lists the pairs by expert.
 
-`layer.py` calls them. The logits are float32, because a rounded logit could pick another expert.
+`layer.py` calls them. The logits are float32, because a rounded logit could pick another expert. With
+all-to-all dispatch a token's own rank chooses its experts, and the experts' ranks list the pairs.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import MoeSpec
+from ..interface import ChosenExperts, MoeSpec
 from ..launch import (
     Tiling,
     kernel,
@@ -24,6 +25,7 @@ from .top_k import RoutingWeights, TopKConstants, choose_top_k, load_for_each_ex
 
 FEW_TOKENS = 512  # up to here both kernels are bound by their latency, so they use many small programs
 _MAX_SPLITS = 16
+_LISTED_PAIRS = 256  # by one program of `_list_pairs`
 
 
 class RouterTiling(NamedTuple):
@@ -107,6 +109,7 @@ def _route(
     identity_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     lists_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
     rows: int,
     SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -118,7 +121,8 @@ def _route(
 ) -> None:
     """Picks the top-k experts of `BLOCK_M` tokens from the sum of `logits`, [SPLITS, rows, all experts].
 
-    It writes their `RoutingWeights`, and appends their local pairs to the `ExpertLists`.
+    It writes their `RoutingWeights`, and appends their local pairs to the `ExpertLists`. Given `chosen`,
+    [rows, top_k], it writes the experts there instead of listing the pairs.
     """
     tokens, experts = (
         tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None],
@@ -135,10 +139,39 @@ def _route(
         )
     keys = rank_experts(logits, correction, C)
     pairs, _, is_local = choose_top_k(logits, keys, tokens, rows, scales_ptr, weights_ptr, identity_ptr, C)
-    # One atomic for each expert reserves the places of all of this program's tokens.
-    taken, own = is_local.to(tl.int32), experts - C.first
-    added = tl.sum(taken, 0, keep_dims=True)
-    places = tl.atomic_add(counts_ptr + own, added, added > 0, sem="relaxed") + tl.cumsum(taken, 0) - 1
+    if chosen_ptr is None:
+        # One atomic for each expert reserves the places of all of this program's tokens.
+        taken, own = is_local.to(tl.int32), experts - C.first
+        added = tl.sum(taken, 0, keep_dims=True)
+        places = tl.atomic_add(counts_ptr + own, added, added > 0, sem="relaxed") + tl.cumsum(taken, 0) - 1
+        tl.store(lists_ptr + own * rows + places, pairs, is_local)
+    else:
+        tl.store(chosen_ptr + pairs, tl.broadcast_to(experts, pairs.shape), is_local)
+
+
+@kernel_for_any_rows
+def _list_pairs(
+    chosen_ptr: tl.tensor,
+    all_weights_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    rows: int,
+    FIRST: tl.constexpr,
+    LOCAL: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Appends the local pairs of `chosen`, [rows, TOP_K], to the `ExpertLists`, whose `counts` start at 0.
+
+    It copies `all_weights` to `weights`, both [rows, TOP_K], with 0 for the experts of other ranks.
+    """
+    pairs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = pairs < rows * TOP_K
+    own = tl.load(chosen_ptr + pairs, inside, other=-1) - FIRST
+    is_local = (own >= 0) & (own < LOCAL)
+    tl.store(weights_ptr + pairs, tl.load(all_weights_ptr + pairs, is_local, other=0.0), inside)
+    places = tl.atomic_add(counts_ptr + own, 1, is_local, sem="relaxed")
     tl.store(lists_ptr + own * rows + places, pairs, is_local)
 
 
@@ -146,8 +179,48 @@ def route(
     x: Tensor, spec: MoeSpec, constants: TopKConstants, tiling: RouterTiling
 ) -> tuple[ExpertLists, RoutingWeights]:
     """Runs the router on `x`, [tokens, hidden], and lists the pairs of this rank's experts."""
-    (tokens, k), (experts, top_k), local = x.shape, spec.routing[:2], constants.local
-    weight, pdl = spec.router_weight, pdl_options(x.device)
+    tokens, (experts, top_k), local = len(x), spec.routing[:2], constants.local
+    logits, counts, next_job = _compute_logits(x, spec, local, tiling)
+    lists = ExpertLists(
+        counts, counts.new_empty(local, tokens), next_job, tokens, top_k, tokens * top_k / experts
+    )
+    weights = RoutingWeights(
+        logits.new_empty(tokens, top_k), logits.new_empty(tokens) if spec.zero_experts else None
+    )
+    _launch_top_k(logits, (*weights, counts, lists.pairs, None), spec, constants, tiling)
+    return lists, weights
+
+
+def choose_experts(x: Tensor, spec: MoeSpec, constants: TopKConstants, tiling: RouterTiling) -> ChosenExperts:
+    """Runs the router on `x`, [tokens, hidden], and returns each token's experts among those of all ranks."""
+    logits, counts, _ = _compute_logits(x, spec, constants.local, tiling)
+    shape = len(x), spec.routing.top_k
+    chosen = ChosenExperts(counts.new_empty(shape), logits.new_empty(shape))
+    all_local = constants._replace(first=0, local=spec.routing.num_experts, zero_experts=0)
+    _launch_top_k(logits, (chosen.weights, None, None, None, chosen.experts), spec, all_local, tiling)
+    return chosen
+
+
+def list_pairs(chosen: ChosenExperts, constants: TopKConstants) -> tuple[ExpertLists, RoutingWeights]:
+    """Lists the pairs of this rank's experts, for tokens that were sent here because they have such pairs."""
+    (tokens, top_k), experts, local = chosen.experts.shape, constants.routing.num_experts, constants.local
+    # With even routing only this share of all ranks' tokens comes here, so the lists are that much longer.
+    share = 1 - (1 - local / experts) ** top_k
+    mean_count = min(tokens, tokens * top_k / experts / share)
+    counts, next_job = chosen.experts.new_zeros(local), chosen.experts.new_zeros(1)
+    lists = ExpertLists(counts, counts.new_empty(local, tokens), next_job, tokens, top_k, mean_count)
+    weights = torch.empty_like(chosen.weights)
+    _list_pairs[(-(-tokens * top_k // _LISTED_PAIRS),)](
+        *chosen, weights, counts, lists.pairs, tokens, constants.first, local, top_k, _LISTED_PAIRS
+    )
+    return lists, RoutingWeights(weights, None)
+
+
+def _compute_logits(
+    x: Tensor, spec: MoeSpec, local: int, tiling: RouterTiling
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the logits, [splits, tokens, experts], and zeroed `counts` and `next_job` for `ExpertLists`."""
+    (tokens, k), experts, weight = x.shape, spec.routing.num_experts, spec.router_weight
     (block_m, block_n, block_k, warps, stages), split = tiling.gemm, tiling.split
     splits, counts = -(-k // split), x.new_empty(local, dtype=torch.int32)
     next_job = counts.new_empty(1)
@@ -156,19 +229,22 @@ def route(
         *(x, weight, logits, counts, next_job, tokens, local, experts, k, split, block_m, block_n, block_k),
         num_warps=warps,
         num_stages=stages,
-        **pdl,
+        **pdl_options(x.device),
     )
-    lists = ExpertLists(
-        counts, counts.new_empty(local, tokens), next_job, tokens, top_k, tokens * top_k / experts
-    )
-    weights = RoutingWeights(
-        logits.new_empty(tokens, top_k), logits.new_empty(tokens) if spec.zero_experts else None
-    )
-    block_m, warps = tiling.top_k_tokens, tiling.top_k_warps
+    return logits, counts, next_job
+
+
+def _launch_top_k(
+    logits: Tensor,
+    outputs: tuple[Tensor | None, ...],
+    spec: MoeSpec,
+    constants: TopKConstants,
+    tiling: RouterTiling,
+) -> None:
+    (splits, tokens, _), block_m = logits.shape, tiling.top_k_tokens
     _route[(-(-tokens // block_m),)](
-        *(logits, *weights, counts, lists.pairs, tokens, splits, block_m),
+        *(logits, *outputs, tokens, splits, block_m),
         *(spec.logit_bias, spec.correction_bias, spec.expert_scales, constants),
-        num_warps=warps,
-        **pdl,
+        num_warps=tiling.top_k_warps,
+        **pdl_options(logits.device),
     )
-    return lists, weights

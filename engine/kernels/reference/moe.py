@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..interface import (
+    ChosenExperts,
     ExpertActivation,
     ExpertMatrix,
     ExpertWeights,
@@ -95,13 +96,25 @@ class ReferenceMoe(MoeKernel):
 
     def forward(self, x: Tensor, shared: Tensor | None = None, router_input: Tensor | None = None) -> Tensor:
         spec, routing, math = self._spec, self._spec.routing, self._math
-        router_input = x if router_input is None else router_input
-        logits = math.linear(router_input.float(), spec.router_weight.float())
-        chosen, weights = route(logits if spec.logit_bias is None else logits + spec.logit_bias, spec, math)
+        chosen, weights = self.choose_experts(x if router_input is None else router_input)
         total = torch.zeros_like(x, dtype=torch.float32) if shared is None else shared.float().clone()
         if spec.zero_experts:
             is_zero = chosen >= routing.num_experts - spec.zero_experts
             total += x * math.sum(weights * is_zero)
+        return self._add_experts(total, x, chosen, weights)
+
+    def choose_experts(self, router_input: Tensor) -> ChosenExperts:
+        spec, math = self._spec, self._math
+        logits = math.linear(router_input.float(), spec.router_weight.float())
+        chosen, weights = route(logits if spec.logit_bias is None else logits + spec.logit_bias, spec, math)
+        return ChosenExperts(chosen.int(), weights)
+
+    def forward_chosen(self, x: Tensor, chosen: ChosenExperts) -> Tensor:
+        return self._add_experts(torch.zeros_like(x, dtype=torch.float32), x, *chosen)
+
+    def _add_experts(self, total: Tensor, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Adds the weighted outputs of this rank's experts to the float32 `total`, and rounds the sum."""
+        spec, routing, math = self._spec, self._spec.routing, self._math
         counts = chosen.flatten().bincount(minlength=routing.num_experts).tolist()
         lists = torch.split(chosen.flatten().argsort(), counts)[self._first :]
         pairs_of = {expert: pairs for expert, pairs in enumerate(lists[: len(self._down)]) if len(pairs)}
