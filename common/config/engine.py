@@ -73,6 +73,29 @@ class EngineSettings(Settings):
         low=1,
         high=MAX_RANKS,
     )
+    moe_a2a_backend: Literal["none", "torch"] = Group.PARALLELISM.setting(
+        "With DP attention, `torch` sends prefill tokens only to the ranks that hold their experts, with "
+        "torch.distributed's all-to-all, and sets --ep-size to --tp-size; `none` gathers all tokens",
+        "none",
+    )
+    deepep_mode: Literal["auto", "low_latency", "normal"] = Group.PARALLELISM.setting(
+        "With --moe-a2a-backend, `normal` uses all-to-all in decode too, without CUDA graphs; with the other "
+        "values decode gathers all tokens in CUDA graphs. DeepEP itself is not used",
+        "auto",
+    )
+    enable_two_batch_overlap: bool = Group.PARALLELISM.setting(
+        "With DP attention, compute one half of a batch while the other half's tokens move between ranks",
+        False,
+    )
+    tbo_decode_token_threshold: int = Group.PARALLELISM.setting(
+        "A decode step uses two-batch overlap if an attention rank has at least this many tokens", 128, low=2
+    )
+    tbo_prefill_token_threshold: int = Group.PARALLELISM.setting(
+        "The same threshold for a step with prefill", 512, low=2
+    )
+    enable_expert_distribution_metrics: bool = Group.OBSERVABILITY.setting(
+        "With DP attention, count the tokens of each expert and the bytes of dispatch and combine", False
+    )
     pp_size: int = Group.PARALLELISM.setting(
         "The pipeline parallel (PP) size; each stage has --tp-size ranks",
         1,

@@ -159,6 +159,7 @@ class WorkerSettings(ServerSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._resolve_dp_attention()
+        self._resolve_all_to_all()
         if self.dp_size > 1 and (self.engine.nnodes > 1 or self.engine.dist_init_addr is not None):
             raise SetupError(
                 f"--dp-size {self.dp_size} runs its replicas on one host, without --nnodes or "
@@ -192,6 +193,30 @@ class WorkerSettings(ServerSettings):
                 f"--dp-size {size} cannot go with --attn-dp-size {attn_dp_size}; "
                 "for replicas with DP attention, start several workers"
             )
+
+    def _resolve_all_to_all(self) -> None:
+        """Checks the flags that need DP attention, and gives each rank whole experts for all-to-all."""
+        engine, has_all_to_all = self.engine, self.engine.moe_a2a_backend != "none"
+        asked = {
+            "--moe-a2a-backend": has_all_to_all,
+            "--enable-two-batch-overlap": engine.enable_two_batch_overlap,
+            "--enable-expert-distribution-metrics": engine.enable_expert_distribution_metrics,
+        }
+        if engine.attn_dp_size == 1 and (flag := next(filter(asked.get, asked), None)):
+            raise SetupError(f"{flag} needs DP attention; add --attn-dp-size, or leave it out")
+        if not has_all_to_all:
+            if engine.deepep_mode != "auto":
+                raise SetupError(f"--deepep-mode {engine.deepep_mode} needs --moe-a2a-backend torch")
+            return
+        if engine.ep_size not in (1, engine.tp_size):
+            raise SetupError(
+                f"--moe-a2a-backend gives each of the --tp-size {engine.tp_size} ranks whole experts, and "
+                f"cannot go with --ep-size {engine.ep_size}; leave --ep-size out"
+            )
+        is_eager = engine.disable_cuda_graph or engine.deepep_mode == "normal"
+        object.__setattr__(
+            self, "engine", replace(engine, ep_size=engine.tp_size, disable_cuda_graph=is_eager)
+        )
 
     def _check_rendezvous(self) -> None:
         if (hosts := self.engine.nnodes) > 1 and self.engine.dist_init_addr is None:

@@ -23,7 +23,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ..config.telemetry import SGLANG_PREFIX
-from ..protocol.engine import EngineStats
+from ..protocol.engine import EngineStats, ExpertStats
 from ..protocol.worker_info import WorkerInfo
 from .request_timing import BUCKETS, HistogramData, Timings
 
@@ -33,7 +33,7 @@ _MODEL = "twostroke_model"
 _ENGINE_DESCRIPTIONS = {
     name: get_args(hint)[1].description
     for name, hint in get_type_hints(EngineStats, include_extras=True).items()
-    if name != "timings"
+    if name not in ("timings", "experts")
 }
 
 _SGLANG_LABELS = ["model_name", "dp_rank"]
@@ -147,10 +147,31 @@ def engine_metrics(infos: Sequence[WorkerInfo], stats: Sequence[EngineStats | No
             family.add_metric(rank, getattr(reported, name))
         yield family
     yield from _timing_metrics(labels, [(rank, reported.timings) for rank, reported in answered])
+    if experts := [(rank, reported.experts) for rank, reported in answered if reported.experts]:
+        yield from _expert_metrics(labels, experts)
 
 
 def _counter_or_gauge(name: str, text: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
     return (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=labels)
+
+
+def _expert_metrics(labels: list[str], replicas: list[tuple[list[str], ExpertStats]]) -> Iterator[Metric]:
+    tokens = CounterMetricFamily(
+        "twostroke_expert_tokens_total",
+        "Tokens routed to each expert, summed over the MoE layers",
+        labels=[*labels, "expert"],
+    )
+    sent = CounterMetricFamily(
+        "twostroke_moe_sent_bytes_total",
+        "Bytes that an attention rank's first TP rank has sent in dispatch and combine",
+        labels=[*labels, "path"],
+    )
+    for rank, stats in replicas:
+        for expert, count in enumerate(stats.tokens):
+            tokens.add_metric([*rank, str(expert)], count)
+        for path, count in stats.sent_bytes.items():
+            sent.add_metric([*rank, path], count)
+    yield from (tokens, sent)
 
 
 def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]) -> Iterator[Metric]:

@@ -290,6 +290,17 @@ class CacheNews(Struct, frozen=True, tag=True):
             raise ValueError("page keys must have 8 bytes each")
 
 
+class ExpertStats(Struct, frozen=True):
+    """One attention rank's use of the worker's experts, summed over the MoE layers."""
+
+    tokens: list[int]  # routed to each expert
+    sent_bytes: dict[str, int]  # by the first TP rank to other ranks, for each path of dispatch and combine
+
+    def plus(self, other: "ExpertStats") -> "ExpertStats":
+        tokens = [ours + theirs for ours, theirs in zip(self.tokens, other.tokens, strict=True)]
+        return ExpertStats(tokens, {path: n + other.sent_bytes[path] for path, n in self.sent_bytes.items()})
+
+
 class EngineStats(Struct):
     """An engine's statistics, which every `Status` carries.
 
@@ -344,13 +355,14 @@ class EngineStats(Struct):
         int, Meta(description="Storage operations that failed, hung or met a damaged page")
     ] = 0
     timings: Timings = msgspec.field(default_factory=Timings)
+    experts: ExpertStats | None = None  # only with --enable-expert-distribution-metrics, and after a step
 
     def reset(self) -> None:
         """Sets the counters and histograms back to zero, and leaves the gauges as they are."""
         for field in msgspec.structs.fields(self):
             if field.name.endswith("_total"):
                 setattr(self, field.name, field.default)
-        self.timings = Timings()
+        self.timings, self.experts = Timings(), None
 
 
 class Duty(Struct, frozen=True):

@@ -167,9 +167,13 @@ WORKER_FLAGS = rule_table(
         --dcp-* --enable-prefill-cp --cp-* --enable-cp-decode-attn-tp --enable-kv-cache-sharding""",
     ),
     (
-        Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch"),
-        """--enable-ep-moe --enable-deepep-moe --moe-a2a-backend=none --moe-dense-tp-size --deepep-*
-        --enable-eplb --eplb-* --enable-two-batch-overlap --tbo-token-distribution-threshold --moe-dp-size=1
+        Ignored("DeepEP is not used, and two-batch overlap always cuts a batch in the middle"),
+        "--deepep-config --tbo-token-distribution-threshold",
+    ),
+    (
+        Refused("EP is set by `--ep-size` and `--moe-a2a-backend` alone, and experts are never moved"),
+        """--enable-ep-moe --enable-deepep-moe --moe-dense-tp-size --deepep-*
+        --enable-eplb --eplb-* --moe-dp-size=1
         --moe-data-parallel-size=1 --ep-num-redundant-experts=0 --ep-dispatch-algorithm
         --init-expert-location=trivial --elastic-ep-* --enable-elastic-expert-backup --max-ep-size
         --enable-waterfill --fuseep-mode --moe-ascend-ops-config --enable-w4a4-mxfp4-megamoe
@@ -341,6 +345,7 @@ VALUES: dict[str, dict[str, tuple[str, str]]] = {
         "modelopt_mixed": ("modelopt", ""),
         "gpt_oss_mxfp4": ("mxfp4", ""),
     },
+    "--moe-a2a-backend": {"deepep": ("torch", "torch.distributed's all-to-all is used, and not DeepEP")},
     "--kv-cache-dtype": {"bf16": ("bfloat16", ""), "fp8": ("fp8_e4m3", "")},
     "--hicache-storage-backend": {
         "valkey": ("redis", ""),

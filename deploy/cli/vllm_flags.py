@@ -224,8 +224,19 @@ VLLM_FLAGS = rule_table(
         --cp-kv-cache-interleave-size""",
     ),
     (
-        Refused("EP is set by `--ep-size` alone, and has no all-to-all dispatch"),
-        """--all2all-* --enable-eplb --eplb-config --expert-placement-strategy=linear --enable-dbo --dbo-*
+        Converted(
+            "--moe-a2a-backend",
+            vllm_values.all_to_all_backend,
+            "tokens move with torch.distributed's collectives, and never with DeepEP or another library",
+        ),
+        "--all2all-backend",
+    ),
+    (Renamed("--enable-two-batch-overlap"), "--enable-dbo"),
+    (Renamed("--tbo-decode-token-threshold"), "--dbo-decode-token-threshold"),
+    (Renamed("--tbo-prefill-token-threshold"), "--dbo-prefill-token-threshold"),
+    (
+        Refused("EP is set by `--ep-size` and `--moe-a2a-backend` alone, and experts are never moved"),
+        """--all2all-* --enable-eplb --eplb-config --expert-placement-strategy=linear --dbo-*
         --ubatch-size --enable-elastic-ep --elastic-ep-max-dp-size""",
     ),
     (

@@ -48,6 +48,10 @@ def expert_parallel_size(_: str, given: Mapping[str, str]) -> list[str]:
     return ["--ep-size", ranks, *(["--tp-size", ranks, "--enable-dp-attention"] if dp_size > 1 else [])]
 
 
+def all_to_all_backend(value: str, _: Mapping[str, str]) -> list[str]:
+    return [] if value in ("naive", "allgather_reducescatter") else ["--moe-a2a-backend", "torch"]
+
+
 def rendezvous_address(_: str, given: Mapping[str, str]) -> list[str]:
     host = bare_host(given.get("--master-addr", "127.0.0.1"))
     return ["--dist-init-addr", str(Address(host, _count(given, "--master-port", _DEFAULT_MASTER_PORT)))]

@@ -50,7 +50,8 @@ def size_of_step(step: SchedulerOutput) -> StepSize:
     with_drafts = [length for length in lengths[:num_speculative] if length > 1]
     draft_passes = [sum(length > n for length in with_drafts) for n in range(1, max(with_drafts, default=1))]
     has_images = bool(step.images and step.images.spans)  # an image's tokens fit no decode graph
-    return StepSize(sum(lengths), has_images or max(lengths[num_speculative:], default=1) > 1, draft_passes)
+    has_prefill = has_images or max(lengths[num_speculative:], default=1) > 1
+    return StepSize(sum(lengths), has_prefill, draft_passes, has_images)
 
 
 class StepAgreement:

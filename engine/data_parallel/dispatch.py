@@ -2,9 +2,12 @@
 
 With DP attention each rank computes attention for its own tokens only, while the routed experts are sharded
 over all ranks of the worker. `FusedMoe` therefore runs its experts through a `TokenDispatcher`.
+`all_to_all.py` has the dispatcher of `--moe-a2a-backend`.
 """
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..distributed.collectives import Collectives
+from ..distributed.collectives import Collectives, InFlight
 from ..kernels.interface import MoeKernel
 from ..models.sharding import Sharding
 from ..scheduler.output import StepSize
+from .expert_load import ExpertLoad
+from .overlap_rule import halves_of
+
+# One MoE layer's dispatch, experts and combine. It returns the layer's output. With two-batch overlap it
+# yields twice, when it has started the dispatch and when it has started the combine.
+Phases = Generator[None, None, Tensor]
 
 
 class PassSizes(NamedTuple):
@@ -32,9 +41,13 @@ class PassSizes(NamedTuple):
 class TokenDispatcher(ABC):
     """The dispatch and combine of all MoE layers on one rank. All ranks make the same calls in one order."""
 
-    def __init__(self, collectives: Collectives, sharding: Sharding) -> None:
+    def __init__(self, collectives: Collectives, sharding: Sharding, load: ExpertLoad | None = None) -> None:
         self.collectives = collectives  # among all ranks of the worker
         self.sharding = sharding
+        self.load = load
+        # Which of the pass's tokens `load` counts, [tokens]. It is None in the passes of an MTP head.
+        self.is_counted: Tensor | None = None
+        self._in_flight: InFlight | None = None  # set for a half of a batch
         # It is None during the warm-up and the capture of graphs, when all ranks have equally many tokens.
         self.sizes: PassSizes | None = None
 
@@ -42,7 +55,21 @@ class TokenDispatcher(ABC):
         """Sets the sizes for the MoE layers of the next forward pass."""
         self.sizes = sizes
 
-    @abstractmethod
+    def warm_up(self, experts: MoeKernel, x: Tensor) -> None:
+        """Launches the kernels that this dispatcher needs besides `experts.forward`, without a collective."""
+        if self.load:
+            experts.choose_experts(x)
+
+    def for_half(self, index: int, tokens: slice) -> "TokenDispatcher":
+        """Returns a dispatcher for one half of this pass, whose collectives run in the background."""
+        half = copy.copy(self)
+        half._in_flight = InFlight()
+        half.is_counted = None if self.is_counted is None else self.is_counted[tokens]
+        if self.sizes:
+            parts = [halves_of(count)[index] for count in self.sizes.num_tokens]
+            half.begin_pass(self.sizes._replace(num_tokens=[part.stop - part.start for part in parts]))
+        return half
+
     def run_experts(
         self, experts: MoeKernel, x: Tensor, shared: Tensor | None, router_input: Tensor | None
     ) -> Tensor:
@@ -51,6 +78,33 @@ class TokenDispatcher(ABC):
         The ranks of an attention TP group all have the same `x`. Each returns a part of the output, and the
         decoder layer's all-reduce sums the parts. `shared` may be overwritten.
         """
+        phases = self.run_in_phases(experts, x, shared, router_input)
+        try:
+            while True:
+                next(phases)
+        except StopIteration as end:
+            output: Tensor = end.value
+            return output
+
+    def run_in_phases(
+        self, experts: MoeKernel, x: Tensor, shared: Tensor | None, router_input: Tensor | None
+    ) -> Phases:
+        """Does the work of `run_experts`, and lets the other half of a batch compute in between."""
+        if self.load and self.is_counted is not None and len(x):
+            chosen = experts.choose_experts(x if router_input is None else router_input)
+            self.load.count_tokens(chosen.experts, self.is_counted)
+        return self._exchange(experts, x, shared, router_input)
+
+    @abstractmethod
+    def _exchange(
+        self, experts: MoeKernel, x: Tensor, shared: Tensor | None, router_input: Tensor | None
+    ) -> Phases:
+        """Gives `_in_flight` to its collectives, and reads their results after `_await_collectives`."""
+
+    def _await_collectives(self) -> Generator[None, None, None]:
+        if self._in_flight:
+            yield
+            self._in_flight.wait()
 
 
 class GatherDispatcher(TokenDispatcher):
@@ -61,17 +115,17 @@ class GatherDispatcher(TokenDispatcher):
     padding reaches no other token.
     """
 
-    def __init__(self, collectives: Collectives, sharding: Sharding) -> None:
-        super().__init__(collectives, sharding)
+    def __init__(self, collectives: Collectives, sharding: Sharding, load: ExpertLoad | None = None) -> None:
+        super().__init__(collectives, sharding, load)
         self._token_rows: Tensor | None = None
 
     def begin_pass(self, sizes: PassSizes) -> None:
         super().begin_pass(sizes)
         self._token_rows = None
 
-    def run_experts(
+    def _exchange(
         self, experts: MoeKernel, x: Tensor, shared: Tensor | None, router_input: Tensor | None
-    ) -> Tensor:
+    ) -> Phases:
         # Each rank of an attention TP group sends an equal part of the group's tokens.
         num_rows = -(-(max(self.sizes.num_tokens) if self.sizes else len(x)) // self.sharding.tp_size)
         own = slice(self.sharding.tp_rank * num_rows, (self.sharding.tp_rank + 1) * num_rows)
@@ -80,14 +134,20 @@ class GatherDispatcher(TokenDispatcher):
         def gather(tokens: Tensor) -> Tensor:
             part = tokens[own]
             part = functional.pad(part, (0, 0, 0, num_rows - len(part))) if len(part) < num_rows else part
-            gathered = self.collectives.all_gather_rows(part)
-            return gathered if token_rows is None else gathered.index_select(0, token_rows)
+            return self.collectives.all_gather_rows(part, self._in_flight)
 
-        outputs = experts.forward(gather(x), None, None if router_input is None else gather(router_input))
+        inputs = [gather(each) for each in (x, router_input) if each is not None]
+        yield from self._await_collectives()
+        if token_rows is not None:
+            inputs = [each.index_select(0, token_rows) for each in inputs]
+        outputs = experts.forward(inputs[0], None, *inputs[1:])
         if token_rows is not None:
             padded = outputs.new_zeros(num_rows * self.collectives.size, outputs.shape[1])
             outputs = padded.index_copy_(0, token_rows, outputs)
-        routed = self.collectives.reduce_scatter_rows(outputs)
+        routed = self.collectives.reduce_scatter_rows(outputs, self._in_flight)
+        if self.load:  # In each of these collectives a rank sends `num_rows` rows for every other rank.
+            self.load.count_bytes("gather", (len(inputs) + 1) * (self.collectives.size - 1) * routed.nbytes)
+        yield from self._await_collectives()
         if shared is None and self.sharding.tp_size == 1:
             return routed[: len(x)]
         total = torch.zeros_like(x) if shared is None else shared

@@ -57,5 +57,8 @@ class DpAttentionEngine(Engine):
             self._agreement.propose(size_of_step(batch.output))
 
     def _apply_results(self, batch: ScheduledBatch, output: RunnerOutput, duration_s: float) -> None:
+        if step := output.experts:
+            stats = self.scheduler.stats
+            stats.experts = stats.experts.plus(step) if stats.experts else step
         if batch.requests or batch.encoder_tokens:  # The scheduler knows nothing of an idle step.
             super()._apply_results(batch, output, duration_s)

@@ -6,6 +6,7 @@ The groups use NCCL on GPUs and gloo on the CPU. The loader calls `connect_ranks
 import ctypes
 import ipaddress
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -26,6 +27,41 @@ _TIMEOUT = timedelta(hours=1)
 # Newer releases of torch have renamed these two, and warn of their earlier names. A gloo group has neither.
 _all_gather_single: Any = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 _reduce_scatter_single: Any = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
+
+
+def _all_to_all_single(
+    received: Tensor,
+    sent: Tensor,
+    receive_counts: list[int] | None,
+    send_counts: list[int] | None,
+    group: Any,
+    async_op: bool = False,
+) -> Any:
+    """Calls torch's function of this name, which in torch 2.13 cannot take a group from `_gloo_group`."""
+    if sent.is_cuda or hasattr(group, "all_to_all_single"):
+        return distributed.all_to_all_single(received, sent, receive_counts, send_counts, group, async_op)
+    work = group.alltoall_base(received, sent, receive_counts or [], send_counts or [])
+    return work if async_op else work.wait()
+
+
+class InFlight:
+    """Collectives that run in the background: on NCCL's own stream, or on gloo's thread.
+
+    A method of `Collectives` that is given one only starts its collective. The result may be read after
+    `wait`, and until then this object keeps the tensors from being freed.
+    """
+
+    def __init__(self) -> None:
+        self._started: list[tuple[Any, object]] = []
+
+    def add(self, work: Any, tensors: object) -> None:
+        self._started.append((work, tensors))
+
+    def wait(self) -> None:
+        """Waits for all of them. On a GPU only the current stream waits, so a CUDA graph can hold this."""
+        for work, _ in self._started:
+            work.wait()
+        self._started.clear()
 
 
 class Collectives:
@@ -55,22 +91,51 @@ class Collectives:
         distributed.all_gather(parts, part, group=self._group)
         return parts
 
-    def all_gather_rows(self, part: Tensor) -> Tensor:
+    def all_gather_rows(self, part: Tensor, in_flight: InFlight | None = None) -> Tensor:
         """Maps each rank's [rows, width] to [ranks * rows, width], in the order of the ranks."""
         whole = part.new_empty(self.size * len(part), part.shape[1])
         if part.is_cuda:
-            _all_gather_single(whole, part, group=self._group)
+            self._launch(_all_gather_single, in_flight, whole, part)
         else:
             distributed.all_gather(list(whole.chunk(self.size)), part, group=self._group)
         return whole
 
-    def reduce_scatter_rows(self, whole: Tensor) -> Tensor:
+    def reduce_scatter_rows(self, whole: Tensor, in_flight: InFlight | None = None) -> Tensor:
         """Sums [ranks * rows, width] over the ranks, and returns this rank's rows. `whole` is used up."""
         if not whole.is_cuda:
             return self.all_reduce(whole).chunk(self.size)[self.rank]
         part = whole.new_empty(len(whole) // self.size, whole.shape[1])
-        _reduce_scatter_single(part, whole, group=self._group)
+        self._launch(_reduce_scatter_single, in_flight, part, whole)
         return part
+
+    def exchange_counts(
+        self, send_counts: Tensor, in_flight: InFlight | None = None
+    ) -> tuple[list[int], list[int]]:
+        """Sends each rank one number, and returns the sent and the received ones. It waits for the device."""
+        receive_counts = torch.empty_like(send_counts)
+        self._launch(_all_to_all_single, in_flight, receive_counts, send_counts, None, None)
+        if in_flight:
+            in_flight.wait()
+        sent, received = torch.stack((send_counts, receive_counts)).tolist()
+        return sent, received
+
+    def all_to_all_rows(
+        self,
+        rows: Tensor,
+        send_counts: list[int],
+        receive_counts: list[int],
+        in_flight: InFlight | None = None,
+    ) -> Tensor:
+        """Sends each rank in turn its count of `rows`, and returns the received rows in the ranks' order."""
+        received = rows.new_empty(sum(receive_counts), rows.shape[1])
+        self._launch(_all_to_all_single, in_flight, received, rows, receive_counts, send_counts)
+        return received
+
+    def _launch(self, collective: Callable[..., Any], in_flight: InFlight | None, *arguments: object) -> None:
+        if in_flight is None:
+            collective(*arguments, group=self._group)
+        else:
+            in_flight.add(collective(*arguments, group=self._group, async_op=True), arguments)
 
 
 class InvariantCollectives(Collectives):
@@ -131,13 +196,13 @@ def connect_ranks(
         groups = ProcessGroups(
             collectives, pipeline, Collectives(whole) if settings.attn_dp_size > 1 else None
         )
-        _open_connections(groups, device)
+        _open_connections(groups, device, settings.moe_a2a_backend != "none")
     except RuntimeError as error:
         raise SetupError(_describe_failure(error, settings, ranks, on_gpu)) from None
     return groups
 
 
-def _open_connections(groups: ProcessGroups, device: torch.device) -> None:
+def _open_connections(groups: ProcessGroups, device: torch.device, has_all_to_all: bool) -> None:
     """Runs each kind of exchange once, because NCCL connects two ranks only when they first exchange data.
 
     A pipeline whose first exchange is a large step of the warm-up never becomes ready. Connecting here also
@@ -146,6 +211,8 @@ def _open_connections(groups: ProcessGroups, device: torch.device) -> None:
     (collectives, pipeline, experts), probe = groups, torch.zeros(1, device=device)
     if experts:
         experts.reduce_scatter_rows(experts.all_gather_rows(probe[None]))
+    if experts and has_all_to_all:
+        experts.exchange_counts(probe.new_zeros(experts.size, dtype=torch.int64))
     if not collectives.is_alone:
         collectives.all_gather(collectives.all_reduce(probe))
     if pipeline:

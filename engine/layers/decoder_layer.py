@@ -48,6 +48,15 @@ class DecoderLayer(Layer):
         output = self.mlp.forward(update, residual, self._add_residual)
         return output if output is None or self._add_residual else self._reduce(output, self.post_mlp_norm)
 
+    @property
+    def moe_block(self) -> FusedMoe | None:
+        """The layer's MoE block. Two-batch overlap runs it in phases, in place of `forward_mlp`."""
+        return self.mlp if isinstance(self.mlp, FusedMoe) else None
+
+    def finish_moe(self, output: Tensor, residual: Tensor) -> Tensor | None:
+        """Takes this rank's part of the output of `moe_block`, and returns the next `update`."""
+        return self._reduce(output, self.post_mlp_norm)
+
     def _reduce(self, output: Tensor, norm: RmsNorm | None) -> Tensor:
         output = self.ctx.collectives.all_reduce(output)
         return norm.forward(None, output) if norm else output

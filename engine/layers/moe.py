@@ -109,17 +109,23 @@ class FusedMoe(Layer):
     def forward_unfused(
         self, update: Tensor | None, residual: Tensor, shortcut: Tensor | None = None
     ) -> Tensor:
-        """Runs a layer whose router, routed experts and shared experts do not all read the same input.
+        """Runs a layer whose router, routed experts and shared experts do not all read the same input."""
+        inputs = self.expert_inputs(update, residual, shortcut)
+        if self.ctx.dispatcher:
+            return self.ctx.dispatcher.run_experts(self.method.kernel, *inputs)
+        return self.method.kernel.forward(*inputs)
+
+    def expert_inputs(
+        self, update: Tensor | None, residual: Tensor, shortcut: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Runs the norms and the shared experts, and returns the arguments of `MoeKernel.forward`.
 
         If `shortcut` is given, the router and the routed experts read it in place of the normalised residual.
         """
         x, shared_experts = self.norm.forward(update, residual), self._bind_shared_experts()
         shared = shared_experts.forward(self.ctx.kernels, x) if shared_experts else None
         router_input = self.router_norm.forward(None, residual) if self.router_norm else None
-        x = x if shortcut is None else shortcut
-        if self.ctx.dispatcher:
-            return self.ctx.dispatcher.run_experts(self.method.kernel, x, shared, router_input)
-        return self.method.kernel.forward(x, shared, router_input)
+        return x if shortcut is None else shortcut, shared, router_input
 
     def _bind_shared_experts(self) -> SharedExperts | None:
         """Returns the shared experts' kernels. It runs in each step, because LoRA binds after `finish`."""

@@ -21,9 +21,12 @@ from ...common.protocol.engine import EngineStats
 from ...common.protocol.images import ImageSpec
 from ..core import Engine, Executor
 from ..data_parallel.agreement import StepAgreement
-from ..data_parallel.dispatch import GatherDispatcher
+from ..data_parallel.all_to_all import AllToAllDispatcher
+from ..data_parallel.dispatch import GatherDispatcher, TokenDispatcher
 from ..data_parallel.engine import DpAttentionEngine
-from ..distributed.collectives import ProcessGroups, connect_ranks
+from ..data_parallel.expert_load import ExpertLoad
+from ..data_parallel.overlap_rule import OverlapRule
+from ..distributed.collectives import Collectives, ProcessGroups, connect_ranks
 from ..distributed.executor import BroadcastExecutor
 from ..kernels.selection import choice_of_kernels
 from ..kv_cache import tensors
@@ -186,6 +189,9 @@ def _load(
     runner = ModelRunner(
         model, config.ctx.kernels, kv, layout, plan.rows, row_pages, pipeline, limits.draft_tokens
     )
+    if settings.enable_two_batch_overlap and groups.experts:
+        thresholds = settings.tbo_decode_token_threshold, settings.tbo_prefill_token_threshold
+        runner.overlap_rule = OverlapRule(*thresholds, source.config.arch.state is not None)
     runner.images = load_images(config, model.ctx, ranks, pipeline, plan.rows + 1, limits.context_length)
     vision = config.files.vision if runner.images else None
     limits = limits if vision else replace(limits, images=None)
@@ -228,6 +234,17 @@ def _load(
     )
 
 
+def _build_dispatcher(config: RankConfig, collectives: Collectives) -> TokenDispatcher:
+    """Returns what moves tokens between this rank and the experts of all ranks, under DP attention."""
+    settings, sharding, load = config.settings, config.ctx.sharding, None
+    moe = sharding.config.arch.moe
+    if moe and settings.enable_expert_distribution_metrics and sharding.tp_rank == 0:
+        load = ExpertLoad(moe.routing.num_experts, config.device)
+    if settings.moe_a2a_backend == "none":
+        return GatherDispatcher(collectives, sharding, load)
+    return AllToAllDispatcher(collectives, sharding, load, in_decode=settings.deepep_mode == "normal")
+
+
 def _load_weights(
     config: RankConfig, plan: MemoryPlan, ranks: Ranks, groups: ProcessGroups, threads: int
 ) -> tuple[CausalLM, str]:
@@ -238,7 +255,7 @@ def _load_weights(
     cos_sin = [table.to(config.device) for table in config.cos_sin(positions)]
     ctx = replace(config.ctx, checkpoint=checkpoint, collectives=groups.tensor_parallel, cos_sin=cos_sin)
     if groups.experts:
-        ctx = replace(ctx, dispatcher=GatherDispatcher(groups.experts, ctx.sharding))
+        ctx = replace(ctx, dispatcher=_build_dispatcher(config, groups.experts))
     is_first_on_host = ranks.rank % config.settings.ranks_per_host == 0
     # On the CPU, converting weights takes thousands of parallel operations, as a forward pass does.
     before_read = AdaptiveThreads(threads).adjust if ctx.device.type == "cpu" else lambda: None

@@ -71,10 +71,15 @@ class AdapterBank:
             rows, values = upload(np.array([list(changed), indices], np.int32), self._ctx.device)
             self._row_adapters[rows] = values
 
-    def select(self, rows: Tensor) -> None:
-        """Sets the row of each token for the GEMMs that follow."""
+    def select(self, rows: Tensor) -> AdapterWork:
+        """Sets the row of each token for the GEMMs that follow. The result is for `resume`."""
         token_adapters = self._row_adapters.index_select(0, rows)
         self._state.work = self._ctx.kernels.group_by_adapter(token_adapters, len(self._indices))
+        return self._state.work
+
+    def resume(self, work: AdapterWork) -> None:
+        """Returns to the tokens of an earlier `select`, when the two halves of a batch take turns."""
+        self._state.work = work
 
     def _stack(self, matrix: MatrixShard, rank: int) -> AdapterStack:
         """Slices all adapters as `matrix` is sliced, so a row-parallel layer's all-reduce sums them too."""

@@ -20,6 +20,7 @@ from .causal_lm import CausalLM
 from .config import ArchConfig
 from .heads.target_states import TargetStates
 from .tensor_dump import HiddenStates
+from .two_batch_overlap import run_layers_overlapped
 
 
 class Decoder(CausalLM):
@@ -113,6 +114,9 @@ class Decoder(CausalLM):
         tokens, before the tokens outside `logits_indices` are dropped. A NaN in a token's KV shows in that
         token's row.
         """
+        if batch.halves:
+            update = run_layers_overlapped(self, residual, batch, kv, after_layer, target_states)
+            return self._finish(update, residual, logits_indices, check_for_nan, target_states)
         batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
         # With DP attention the other ranks expect all of this rank's tokens in every MoE layer.
@@ -157,6 +161,17 @@ class Decoder(CausalLM):
             if capture and index in capture.layers:
                 self.final_norm.forward(update, output := residual.clone())  # run only for its residual add
                 capture.outputs[index] = output.to(capture.device)
+        return self._finish(update, residual, logits_indices, check_for_nan, target_states)
+
+    def _finish(
+        self,
+        update: Tensor | None,
+        residual: Tensor,
+        logits_indices: Tensor | None,
+        check_for_nan: Callable[[Tensor], None],
+        target_states: TargetStates | None,
+    ) -> Tensor:
+        """Ends `forward` after the last layer."""
         hidden = self.final_norm.forward(update, residual)
         if target_states:
             target_states.record_output(residual, hidden)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from ..data_parallel.expert_load import read_counts
 from ..sampling.logprobs import AsyncLogprobs, read_by_row
 from ..scheduler.output import RunnerOutput, TokenSpan
 
@@ -26,6 +27,7 @@ class AsyncRunnerOutput:
     image_errors: dict[bytes, str] = field(default_factory=dict)
     drafts: tuple[list[int], Tensor] | None = None  # request rows, and `RunnerOutput.drafts` for each
     draft_states: tuple[list[int], Tensor] | None = None  # request rows, and the bytes of each one's state
+    expert_load: Tensor | None = None  # from `ExpertLoad.download`
 
     def read(self, tokens: list[int]) -> RunnerOutput:
         """Builds the step's output. `tokens` is the host's copy of what `ModelRunner.sample` returned."""
@@ -49,6 +51,8 @@ class AsyncRunnerOutput:
         if self.draft_states is not None:
             rows, states = self.draft_states
             output.draft_states = dict(zip(rows, map(bytes, states.numpy()), strict=True))
+        if self.expert_load is not None:
+            output.experts = read_counts(self.expert_load)
         return output
 
 

@@ -109,6 +109,8 @@ class CapturedStep:
     def replay(self, host: HostBatch, wanted: Ints, after_layer: Callable[[int], None]) -> GraphOutput:
         """Launches the step, and calls `after_layer` between two graphs with the first one's last layer."""
         num_tokens, device = len(host.tokens), self._buffer.device
+        if self.shape.half_tables:
+            host = host.with_halves(self.shape.num_tokens)
         upload(host.pack(self.shape, self._scratch_row), device, into=self._buffer)
         if self._logits_indices is not None:
             indices = np.zeros(len(self._logits_indices), np.int32)

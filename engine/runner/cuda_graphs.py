@@ -12,6 +12,7 @@ from collections.abc import Callable, Container
 import torch
 from torch import Tensor
 
+from ..data_parallel.overlap_rule import OverlapRule, halves_of
 from ..kernels.attention.interface import Ints
 from ..kernels.interface import Kernels
 from ..models.config import ModelConfig
@@ -64,6 +65,18 @@ def draft_pass_shapes(kernels: Kernels, max_spans: int, span_length: int) -> lis
     """Returns the shapes for the passes of a drafter, in which every span has `span_length` tokens."""
     sizes = [min(size, max_spans) for size in _up_to(_DRAFT_PASS_SPANS, max_spans)]
     return [_shape(kernels, size * span_length, size, 0, span_length) for size in sizes]
+
+
+def with_overlap(kernels: Kernels, shape: BatchShape, max_running: int, rule: OverlapRule) -> BatchShape:
+    """Gives a decode shape the tables of two halves, if `rule` asks for two-batch overlap at its size."""
+    num_tokens, max_decode_len = shape.num_tokens, shape.max_decode_len
+    if not rule.overlaps_graph(num_tokens, has_drafts=max_decode_len > 1):
+        return shape
+    half_tables = [
+        _shape(kernels, half.stop - half.start, max_running, 0, max_decode_len).tables
+        for half in halves_of(num_tokens)
+    ]
+    return BatchShape(num_tokens, False, shape.tables, max_decode_len, half_tables)
 
 
 def _up_to(buckets: tuple[int, ...], size: int) -> tuple[int, ...]:

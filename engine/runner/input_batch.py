@@ -7,7 +7,7 @@ also has the helpers for copies that do not wait for the device.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import le
 
@@ -15,13 +15,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.attention.interface import AttentionBackend, ForwardBatch, Ints, Sequences, TableShape
+from ..data_parallel.overlap_rule import halves_of
+from ..kernels.attention.interface import (
+    AttentionBackend,
+    ForwardBatch,
+    HalfBatch,
+    Ints,
+    Sequences,
+    TableShape,
+)
 from ..kernels.interface import Kernels
 from ..scheduler.output import SchedulerOutput
 
 # CUDA stages a transfer of up to this size from pageable memory without waiting for the stream. That costs
 # the host less than pinned memory does.
 _MAX_PAGEABLE_BYTES = 2**16
+
+TableShapes = dict[AttentionBackend, list[TableShape]]
+Tables = dict[AttentionBackend, Sequence[Ints]]
 
 
 class BatchShape:
@@ -31,13 +42,17 @@ class BatchShape:
         self,
         num_tokens: int,
         has_prefill: bool,
-        tables: dict[AttentionBackend, list[TableShape]],
+        tables: TableShapes,
         max_decode_len: int = 0,
+        half_tables: Sequence[TableShapes] = (),
     ) -> None:
         self.num_tokens, self.has_prefill, self.tables = num_tokens, has_prefill, tables
         self.max_decode_len = max_decode_len  # see `Sequences`
+        self.half_tables = half_tables  # with two-batch overlap, each half has tables of its own too
         # The buffer holds the tokens, their positions, their rows, and then each back end's tables.
         self.sizes = [num_tokens] * 3 + [math.prod(shape) for shape in chain(*tables.values())]
+        for of_half in half_tables:
+            self.sizes += [math.prod(shape) for shape in chain(*of_half.values())]
         self.sections, self.buffer_size = [], 0
         for size in self.sizes:
             self.sections.append(slice(self.buffer_size, self.buffer_size + size))
@@ -47,10 +62,17 @@ class BatchShape:
         """Returns a batch whose tensors are views of `buffer`."""
         views = (buffer[section] for section in self.sections)
         tokens, positions, rows = next(views), next(views), next(views)
-        metadata = {
-            backend: [next(views).view(shape) for shape in shapes] for backend, shapes in self.tables.items()
-        }
-        return ForwardBatch(tokens, positions, rows, metadata, page_table, sequences)
+
+        def take(tables: TableShapes) -> dict[AttentionBackend, list[Tensor]]:
+            return {
+                backend: [next(views).view(shape) for shape in shapes] for backend, shapes in tables.items()
+            }
+
+        batch = ForwardBatch(tokens, positions, rows, take(self.tables), page_table, sequences)
+        if self.half_tables:
+            halves = zip(halves_of(self.num_tokens), self.half_tables, strict=True)
+            batch.halves = [HalfBatch(half, take(tables), sequences.within(half)) for half, tables in halves]
+        return batch
 
 
 @dataclass
@@ -59,10 +81,11 @@ class HostBatch:
 
     tokens: Ints
     sequences: Sequences
-    tables: dict[AttentionBackend, Sequence[Ints]]
+    tables: Tables
     arrays: list[Ints]  # everything that is packed, in the order of `BatchShape.sections`
     # With DP attention, the most tokens on any attention rank. All ranks replay the graph for that many.
     agreed_tokens: int = 0
+    half_tables: Sequence[Tables] = ()
 
     @classmethod
     def of(cls, output: SchedulerOutput, kernels: Kernels) -> "HostBatch":
@@ -90,6 +113,22 @@ class HostBatch:
     def has_prefill(self) -> bool:
         return len(self.tokens) > len(self.sequences.rows) and not self.sequences.is_decode.all()
 
+    def with_halves(self, num_tokens: int) -> "HostBatch":
+        """Adds the tables for two-batch overlap. `num_tokens` includes a CUDA graph's padding.
+
+        The whole batch keeps its own tables, because a draft head writes its KV for all tokens at once.
+        """
+        arrays, half_tables = list(self.arrays), []
+        for half in halves_of(num_tokens):
+            sequences = self.sequences.within(half)
+            tables: Tables = {
+                backend: backend.build_metadata(sequences) if len(sequences.rows) else [t[:0] for t in whole]
+                for backend, whole in self.tables.items()
+            }
+            arrays += chain(*tables.values())
+            half_tables.append(tables)
+        return replace(self, arrays=arrays, half_tables=half_tables)
+
     def fits(self, shape: BatchShape) -> bool:
         return all(map(le, [array.size for array in self.arrays], shape.sizes))
 
@@ -103,8 +142,11 @@ class HostBatch:
 
     def to_device(self, page_table: Tensor) -> ForwardBatch:
         """Copies the batch to the page table's device without padding, for a step that runs eagerly."""
-        shapes = {backend: [table.shape for table in tables] for backend, tables in self.tables.items()}
-        shape = BatchShape(len(self.tokens), self.has_prefill, shapes)
+        shapes, *half_shapes = (
+            {backend: [table.shape for table in tables] for backend, tables in each.items()}
+            for each in (self.tables, *self.half_tables)
+        )
+        shape = BatchShape(len(self.tokens), self.has_prefill, shapes, half_tables=half_shapes)
         return shape.unpack(upload(self.pack(shape, 0), page_table.device), page_table, self.sequences)
 
 

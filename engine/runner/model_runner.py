@@ -17,6 +17,7 @@ from torch import Tensor
 from ...common.kv_layout import KvLayout
 from ...common.protocol.engine import Sampling, Scoring
 from ..data_parallel.dispatch import PassSizes
+from ..data_parallel.overlap_rule import OverlapRule
 from ..distributed.pipeline import Pipeline
 from ..kernels.attention.interface import ForwardBatch, Ints
 from ..kernels.interface import Kernels
@@ -67,8 +68,10 @@ class ModelRunner:
         self.logits = torch.empty(0)  # of the latest forward pass, one row for each token that samples
         self.speculation: SpeculationRunner | None = None  # the loader sets it if `max_drafts` is positive
         self.images: ImageInputs | None = None  # the loader sets it for a model that takes images
+        self.overlap_rule: OverlapRule | None = None  # the loader sets it for two-batch overlap
         self.graph_shapes: list[BatchShape] = []
         self._model = model
+        self._expert_load = model.ctx.dispatcher.load if model.ctx.dispatcher else None
         self._kernels = kernels
         self._kv = kv
         self._pipeline = pipeline
@@ -133,6 +136,8 @@ class ModelRunner:
             if not any(size.num_tokens for size in step.rank_sizes):
                 return
             step = self._idle_step(step.rank_sizes)
+        if self._expert_load:
+            self._expert_load.begin_step()
         # A copy between two kernels idles the GPU briefly, so a decode step uploads the sampling parameters
         # first. A step with a prefill uploads them last, since an idle GPU may be waiting for its launch.
         prepares_first = len(step.spans[-1].tokens) == 1
@@ -167,6 +172,8 @@ class ModelRunner:
         replayed = graphs.replay(host, wanted, after_layer) if graphs else None
         if replayed is None:
             logits_indices = upload(wanted, self.device) if drops_tokens else None
+            if self.overlap_rule and self.overlap_rule.overlaps_step(step.rank_sizes):
+                host = host.with_halves(len(host.tokens))
             batch = host.to_device(self._page_table)
             hidden = self._run(batch, logits_indices, after_layer, received, check_for_nan, images)
         else:
@@ -178,6 +185,8 @@ class ModelRunner:
                 hidden = hidden.index_select(0, upload(wanted, self.device))
         if prepares and not prepares_first:
             self._sampling_metadata = self._sampler.prepare(step)
+        if self._expert_load:
+            self._output.expert_load = self._expert_load.download()
         if step.checkpoint_copies:  # They precede the step's last collective, which shows that it has ended.
             copy_pages(self._kv, step.checkpoint_copies)
         if self._pipeline and not self._has_logits:
@@ -258,6 +267,8 @@ class ModelRunner:
                 for count in token_counts:
                     x = self._empty_hidden(count).zero_()
                     layer.method.kernel.forward(x, None, x if layer.router_norm else None)
+                    if self._model.ctx.dispatcher:
+                        self._model.ctx.dispatcher.warm_up(layer.method.kernel, x)
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None) -> None:
@@ -412,9 +423,14 @@ class ModelRunner:
         states = speculation.new_target_states(len(tokens)) if speculation else None
         hidden = model.embed(tokens) if received is None else received
         capture = dump.new_capture(model.ctx.sharding.layers) if dump else None
+        counter = model.ctx.dispatcher if self._expert_load else None
+        if counter:
+            counter.is_counted = batch.rows != self.max_running  # Padding belongs to the scratch row.
         hidden = model.forward(
             hidden, batch, self._layers_kv, logits_indices, after_layer, check_for_nan, capture, states
         )
+        if counter:
+            counter.is_counted = None
         if speculation:
             speculation.after_forward(tokens, batch, states)
         if dump and capture:

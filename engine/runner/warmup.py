@@ -12,7 +12,7 @@ from ..pdmux.executors import partition_gpu, run_graph_shapes_of_partitions
 from ..pdmux.green_contexts import stream_pairs
 from ..scheduler.config import PDMUX_PREFILL_TOKENS
 from ..speculation.draft_lengths import MAX_DRAFT_MODEL_REQUESTS, MAX_DRAFTING_REQUESTS
-from .cuda_graphs import graph_shapes, max_graph_tokens
+from .cuda_graphs import graph_shapes, max_graph_tokens, with_overlap
 from .model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ def warm_up_gpu(
     expert_tokens = []
     if settings.attn_dp_size > 1:
         shapes = [shape for shape in shapes if not shape.has_prefill]  # All ranks then run eagerly.
+        if rule := runner.overlap_rule:
+            shapes = [with_overlap(kernels, shape, rows, rule) for shape in shapes]
         most_tokens = settings.attn_dp_size * (max_prefill + rows)
         expert_tokens = [1, *ranks.gather([n + 1 for n in kernels.warmup_lengths(most_tokens)], list[int])[0]]
 

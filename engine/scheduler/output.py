@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from ...common.protocol.engine import Logprobs, Sampling, Scoring
+from ...common.protocol.engine import ExpertStats, Logprobs, Sampling, Scoring
 
 # Stands for a row's last sampled token while the step that samples it is in flight.
 LAST_SAMPLED = -1
@@ -130,6 +130,7 @@ class StepSize(Struct, array_like=True):
     num_tokens: int  # 0 in an idle step
     has_prefill: bool = False
     draft_passes: list[int] = field(default_factory=list)  # the number of requests in each pass of a drafter
+    has_images: bool = False
 
 
 class SchedulerOutput(Struct, array_like=True):
@@ -189,3 +190,4 @@ class RunnerOutput(Struct):
     # For each row with draft tokens, how many the drafter found and how many were accepted.
     drafts: dict[int, tuple[int, int]] = field(default_factory=dict)
     draft_states: dict[int, bytes] = field(default_factory=dict)  # see `Speculation.returned_states`
+    experts: ExpertStats | None = None  # this step's part of `EngineStats.experts`

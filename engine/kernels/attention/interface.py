@@ -75,6 +75,25 @@ class Sequences:
         firsts, rows, starts, counts = (column.repeat(pieces) for column in self)
         return Sequences(firsts + offsets, rows, starts + offsets, counts // pieces.repeat(pieces))
 
+    def within(self, tokens: slice) -> "Sequences":
+        """Returns the parts of the spans that lie in a range of the step's tokens, as a step of their own."""
+        firsts = np.maximum(self.query_starts, tokens.start)
+        counts = np.minimum(self.query_starts + self.query_lens, tokens.stop) - firsts
+        starts, is_kept = self.context_lens + firsts - self.query_starts, counts > 0
+        firsts, rows, starts, counts = (
+            column[is_kept] for column in (firsts - tokens.start, self.rows, starts, counts)
+        )
+        num_speculative = int(is_kept[: self.num_speculative].sum())
+        return Sequences(firsts, rows, starts, counts, num_speculative, self.max_decode_len)
+
+
+class HalfBatch(NamedTuple):
+    """One half of a `ForwardBatch` under two-batch overlap. The attention back ends take it for a step."""
+
+    tokens: slice  # of the whole batch
+    attention_metadata: dict["AttentionBackend", list[Tensor]]
+    sequences: Sequences
+
 
 class ImageFeatures(NamedTuple):
     """The vision tower's outputs, at the rows of a step's image tokens. The other rows are zero."""
@@ -113,6 +132,7 @@ class ForwardBatch:
     num_accepted: Tensor | None = None
     images: ImageFeatures | None = None  # None if no token can be an image's
     is_prefill_graph: bool = False  # whether a CUDA graph for steps with prefill is built with this batch
+    halves: Sequence[HalfBatch] = ()  # two of them if this pass uses two-batch overlap
     # A back end may keep here what it computes in one layer and reuses in the later layers of the same group.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -123,6 +143,19 @@ class ForwardBatch:
     def exact_sequences(self) -> Sequences:
         """Returns `sequences` with true context lengths. It waits for the device, so it is for the CPU."""
         return replace(self.sequences, context_lens=self.positions.cpu().numpy()[self.sequences.query_starts])
+
+    def of_half(self, half: HalfBatch) -> "ForwardBatch":
+        """Returns one of `halves` as a batch. It has copies, since Triton recompiles for unaligned views."""
+        tokens, positions, rows = (
+            each[half.tokens].clone() for each in (self.tokens, self.positions, self.rows)
+        )
+        batch = ForwardBatch(
+            tokens, positions, rows, half.attention_metadata, self.page_table, half.sequences
+        )
+        batch.num_accepted = self.num_accepted
+        if self.rope_positions is not None:
+            batch.rope_positions = self.rope_positions[half.tokens].clone()
+        return batch
 
     def by_group(self, groups: int) -> list["ForwardBatch"]:
         """Returns a batch for each KV cache group, with only that group's columns of the page table."""

@@ -41,12 +41,22 @@ class Gemma4DecoderLayer(DecoderLayer):
 
     def forward_mlp(self, update: Tensor | None, residual: Tensor) -> None:
         output = self.mlp.forward(update, residual, add_residual=False)
+        self._add_outputs(output, self.moe.forward_unfused(None, residual) if self.moe else None, residual)
+
+    @property
+    def moe_block(self) -> FusedMoe | None:
+        return self.moe
+
+    def finish_moe(self, output: Tensor, residual: Tensor) -> None:
+        self._add_outputs(self.mlp.forward(None, residual, add_residual=False), output, residual)
+
+    def _add_outputs(self, output: Tensor | None, routed: Tensor | None, residual: Tensor) -> None:
+        """Ends the layer, given this rank's parts of the MLP's `output` and of the MoE block's."""
         assert output is not None and self.post_mlp_norm
-        if self.moe:
+        if routed is not None:
             mlp_norm, moe_norm = self.branch_norms
             dense = self._reduce(output, mlp_norm)
-            routed = self._reduce(self.moe.forward_unfused(None, residual), moe_norm)
-            output = self.post_mlp_norm.forward(routed, dense)
+            output = self.post_mlp_norm.forward(self._reduce(routed, moe_norm), dense)
         else:
             output = self._reduce(output, self.post_mlp_norm)
         residual.add_(output).mul_(self.scalar)

@@ -100,6 +100,23 @@ def test_experts_with_biases_scales_and_another_activation(dtype, activation, to
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "tuned"),
+    [(1, False), (7, False), *(pytest.param(n, True, marks=pytest.mark.gpu) for n in (1, 90, 601))],
+)
+def test_experts_that_one_rank_has_chosen_run_on_another(dtype, tokens, tuned):
+    routing, sizes = ROUTINGS["groups by two, with a bias"], {"hidden": 256, "width": 128} if tuned else SMALL
+    x, spec, experts = expert_case(routing, tokens, dtype, own=range(3, 9), **sizes)
+    kernels = TritonKernels(DEVICE, dtype)
+    chosen = TritonMoe(kernels, spec, experts._replace(first=0), tuned).choose_experts(x)
+    expected = TorchKernels().moe(spec, experts).choose_experts(x)
+    assert torch.equal(chosen.experts, expected.experts)
+    torch.testing.assert_close(chosen.weights, expected.weights, atol=1e-4, rtol=1e-4)
+    output = TritonMoe(kernels, spec, experts, tuned).forward_chosen(x, chosen)
+    assert_close(output, expected_output(x, spec, experts))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("zero_experts", [5, 0], ids=["first rank", "another rank"])
 def test_zero_experts_return_their_input_on_one_rank(dtype, zero_experts):
     x, spec, experts = expert_case(Routing(11, 3, scale=6.0), 5, dtype, own=range(3, 6), **SMALL)

@@ -153,9 +153,11 @@ def main():
         experts = ExpertWeights(0, floats(2, 2 * width, hidden), floats(2, hidden, width), *biases)
         for count in rows:
             kernels.moe(spec, experts).forward(floats(count, hidden), floats(count, hidden))
+        return kernels.moe(spec, experts)
 
     # With 520 outputs, the down GEMM of many tokens stays in plain Triton while the gate-up GEMM uses Gluon.
-    moe(Routing(16, 4, True, True, 2.5, 4, 2), 520, 128, (1, 8, 200), correction_bias=torch.zeros(16))
+    layer = moe(Routing(16, 4, True, True, 2.5, 4, 2), 520, 128, (1, 8, 200), correction_bias=torch.zeros(16))
+    layer.forward_chosen(floats(8, 520), layer.choose_experts(floats(8, 520)))
     # These are the shapes of gpt-oss, of Gemma 4, and of LongCat-Flash on one of eight ranks.
     routing, clamped = Routing(32, 4, renormalize=True), ExpertActivation("clamped_swiglu", 1.702, 7.0)
     moe(routing, 2880, 2880, [32], (floats(2, 5760), floats(2, 2880)), activation=clamped)
