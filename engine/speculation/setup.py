@@ -81,7 +81,7 @@ def scratch_bytes(config: RankConfig, limits: SchedulerConfig, num_partitions: i
 def _copies_lm_head(config: RankConfig) -> bool:
     """Whether drafts come from an INT8 copy of the LM head, which halves the largest read of an MTP pass.
 
-    For Qwen3.5-27B the copy takes 1.3 GB and shortens a round by 5%. Its error reaches only the drafts.
+    For Qwen3.5-27B the copy takes 1.3 GB, and a round reads 3.8 GB less. Its error reaches only the drafts.
     """
     is_mtp = config.settings.speculative_algorithm in ("NEXTN", "EAGLE")
     return is_mtp and config.ctx.quant is not ONLINE_FP8 and has_tuned_kernels(config.device, config.dtype)
