@@ -19,9 +19,7 @@ def report(*accesses):
     return "========= Error: Race reported between " + "\n=========     and ".join(lines) + "\n========= \n"
 
 
-STARTING, OURS = (
-    f"hopper.py:{line_of(text)}" for text in ("def _start_warpgroups(", "gl.convert_layout(acc")
-)
+STARTING, OURS = (f"hopper.py:{line_of(text)}" for text in ("def _start_warpgroups(", "mbarrier.init(full"))
 
 
 def test_the_false_report_about_warp_specialisation_is_ignored():
