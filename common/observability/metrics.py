@@ -166,12 +166,16 @@ def _expert_metrics(labels: list[str], replicas: list[tuple[list[str], ExpertSta
         "Bytes that an attention rank's first TP rank has sent in dispatch and combine",
         labels=[*labels, "path"],
     )
+    overlapped = CounterMetricFamily(
+        "twostroke_overlapped_steps_total", "Steps that used two-batch overlap", labels=labels
+    )
     for rank, stats in replicas:
+        overlapped.add_metric(rank, stats.overlapped_steps)
         for expert, count in enumerate(stats.tokens):
             tokens.add_metric([*rank, str(expert)], count)
         for path, count in stats.sent_bytes.items():
             sent.add_metric([*rank, path], count)
-    yield from (tokens, sent)
+    yield from (tokens, sent, overlapped)
 
 
 def _timing_metrics(labels: list[str], replicas: list[tuple[list[str], Timings]]) -> Iterator[Metric]:

@@ -295,10 +295,12 @@ class ExpertStats(Struct, frozen=True):
 
     tokens: list[int]  # routed to each expert
     sent_bytes: dict[str, int]  # by the first TP rank to other ranks, for each path of dispatch and combine
+    overlapped_steps: int  # those that used two-batch overlap
 
     def plus(self, other: "ExpertStats") -> "ExpertStats":
         tokens = [ours + theirs for ours, theirs in zip(self.tokens, other.tokens, strict=True)]
-        return ExpertStats(tokens, {path: n + other.sent_bytes[path] for path, n in self.sent_bytes.items()})
+        sent_bytes = {path: count + other.sent_bytes[path] for path, count in self.sent_bytes.items()}
+        return ExpertStats(tokens, sent_bytes, self.overlapped_steps + other.overlapped_steps)
 
 
 class EngineStats(Struct):

@@ -37,6 +37,8 @@ def run_layers_overlapped(
     """Replaces the loop over the layers in `Decoder.forward`, and returns the last layer's `update`."""
     dispatcher, adapters, halves = model.ctx.dispatcher, model.adapters, []
     assert dispatcher
+    if dispatcher.load:
+        dispatcher.load.count_overlapped_step()
     for index, half in enumerate(batch.halves):
         tokens = half.tokens
         states = target_states and replace(target_states, tensor=target_states.tensor[tokens])

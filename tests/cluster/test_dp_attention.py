@@ -51,6 +51,16 @@ TP2 = ("--tp-size", 2)
 DP2 = ("--tp-size", 2, "--dp-size", 2, "--enable-dp-attention")
 DP4 = ("--tp-size", 4, "--attn-dp-size", 4, "--ep-size", 4)
 DP2_TP2 = ("--tp-size", 4, "--attn-dp-size", 2, "--ep-size", 2)
+ALL_TO_ALL = ("--moe-a2a-backend", "deepep", "--enable-expert-distribution-metrics")
+# With these thresholds some steps are cut into halves, and others are not.
+OVERLAP = (
+    "--enable-two-batch-overlap",
+    "--tbo-decode-token-threshold",
+    2,
+    "--tbo-prefill-token-threshold",
+    9,
+)
+OVERLAP += ("--enable-expert-distribution-metrics",)
 
 
 def assert_greedy_answers(server, model, count=8, is_right=is_greedy_answer):
@@ -58,6 +68,18 @@ def assert_greedy_answers(server, model, count=8, is_right=is_greedy_answer):
     assert is_right(model, PROMPTS[2], generate(server, PROMPTS[2], count))
     for prompt, answer in zip(PROMPTS, generate_together(server, PROMPTS, count), strict=True):
         assert len(answer) == count and is_right(model, prompt, answer)
+
+
+def assert_expert_metrics(worker, flags, has_prefill=True):
+    """Checks that the worker has used all-to-all and two-batch overlap if and only if its flags say so."""
+    sent = read_samples(worker.url, "twostroke_moe_sent_bytes_total")
+    assert bool(sent) == ("--enable-expert-distribution-metrics" in flags)
+    if sent:
+        uses_all_to_all = ALL_TO_ALL[0] in flags and (has_prefill or "normal" in flags)
+        assert any(count for labels, count in sent.items() if "all_to_all" in labels) == uses_all_to_all
+        # Two samples of one prompt decode in the same steps, which separate requests may not have done.
+        assert worker.post("/generate", greedy(PROMPTS[1], 4, n=2, temperature=1))[0] == 200
+        assert bool(worker.metric("twostroke_overlapped_steps_total")) == (OVERLAP[0] in flags)
 
 
 def with_one_expert_in_use(folder, family):
@@ -76,16 +98,25 @@ def with_one_expert_in_use(folder, family):
         ("deepseek_v3", DP2, TP2, True),
         ("qwen3_moe", DP4, TP2, False),
         ("qwen3_moe", TP2, DP2, True),
-        ("gpt_oss", DP2, DP2_TP2, False),
-        ("gpt_oss", DP4, (), True),
+        ("gpt_oss", DP2 + ALL_TO_ALL + OVERLAP, DP2_TP2 + OVERLAP, False),
+        ("gpt_oss", DP4 + ALL_TO_ALL, (), True),
+        ("deepseek_v3", DP2 + ALL_TO_ALL + OVERLAP, DP4 + ALL_TO_ALL + OVERLAP, False),
+        (
+            "qwen3_moe",
+            DP4 + ALL_TO_ALL + OVERLAP,
+            (*DP2, *ALL_TO_ALL, *OVERLAP, "--deepep-mode", "normal"),
+            True,
+        ),
     ],
     ids=[
         "deepseek-tp2-dp4",
         "deepseek-dp2-tp2",
         "qwen-dp4-tp2",
         "qwen-tp2-dp2",
-        "oss-dp2-dp2",
-        "oss-dp4-tp1",
+        "oss-dp2-dp2-overlap",
+        "oss-dp4-tp1-all-to-all",
+        "deepseek-dp2-dp4-overlap",
+        "qwen-dp4-dp2-overlap",
     ],
 )
 def test_a_cluster_gives_transformers_tokens(tiny_model, tmp_path, family, prefill, decode, has_one_expert):
@@ -98,6 +129,15 @@ def test_a_cluster_gives_transformers_tokens(tiny_model, tmp_path, family, prefi
             assert all(read_samples(worker.url, "twostroke_generation_tokens_total").values())
         assert cluster.decode.metric("twostroke_prompt_tokens_computed_total") == 0
         wait_until_empty(cluster.prefill, cluster.decode)
+        if has_one_expert and ALL_TO_ALL[0] in prefill:
+            tokens = read_samples(cluster.prefill.url, "twostroke_expert_tokens_total")
+            num_layers = {"qwen3_moe": 1, "gpt_oss": 4}[family]  # Each MoE layer has one expert in use.
+            in_use = {labels.partition("expert=")[2] for labels, count in tokens.items() if count}
+            assert len(in_use) <= num_layers
+            computed = cluster.prefill.metric("twostroke_prompt_tokens_computed_total")
+            assert sum(tokens.values()) == num_layers * computed
+        for worker, own_flags in ((cluster.prefill, prefill), (cluster.decode, decode)):
+            assert_expert_metrics(worker, own_flags, has_prefill=worker is cluster.prefill)
 
 
 def test_with_mla_two_attention_ranks_hold_twice_the_tokens_of_tp_2_and_pages_are_sent_once(tiny_model):
@@ -132,7 +172,10 @@ def test_a_worker_spans_two_hosts(tiny_model, family, role):
         assert all(read_samples(worker.url, "twostroke_kv_transfer_bytes_total").values())
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("deepseek_v3", DP2_TP2), ("qwen3_5_moe_text", DP2)])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("deepseek_v3", DP2_TP2 + OVERLAP), ("qwen3_5_moe_text", DP2 + ALL_TO_ALL + OVERLAP)],
+)
 def test_an_mtp_head_shares_its_experts_and_drafts_as_on_one_rank(tiny_model, tmp_path, family, sizes):
     """A random head's drafts are often accepted at a high temperature, since both sample with one seed."""
     head = with_mtp_head(tiny_model(family), family, tmp_path)
@@ -148,6 +191,7 @@ def test_an_mtp_head_shares_its_experts_and_drafts_as_on_one_rank(tiny_model, tm
         assert accepted > 5 and (answers, accepted) == sample_and_count_accepted(one_rank)
         assert_greedy_answers(worker, head.target)
         assert all(read_samples(worker.url, "twostroke_spec_drafts_total").values())
+        assert_expert_metrics(worker, sizes)
         wait_until_empty(worker)
 
 
@@ -157,7 +201,7 @@ def test_quantised_experts_lora_ngram_drafts_and_the_host_cache_work(tmp_path):
     quantized, dequantized = quantized_models.write_quantized(source, tmp_path, scheme)
     adapter = write_adapter(dequantized, tmp_path / "adapter", r=4, target_modules=ATTENTION)
     flags = ("--lora-paths", f"tuned={adapter}", "--speculative-algorithm", "NGRAM")
-    flags += ("--enable-hierarchical-cache", "--max-total-tokens", 128)
+    flags += ("--enable-hierarchical-cache", "--max-total-tokens", 128, *ALL_TO_ALL, *OVERLAP)
     with start("serve", "--model", quantized, *CPU, *DP2, *flags) as worker:
         for prompt in [PROMPTS[1] * 6, PROMPTS[4], PROMPTS[1] * 6]:  # Each evicts the one before it.
             body = greedy([prompt] * 2, 8) | {"lora_path": [None, "tuned"]}
@@ -175,6 +219,7 @@ def test_up_serves_images_with_a_hybrid_model(vision_model):
     files = [base64.b64encode(image.data).decode() for image in prompt.images]
     body = greedy(prompt.tokens, 6) | {"image_data": files, "mm_processor_kwargs": prompt.images[0].options}
     flags = ("--max-total-tokens", 2048, "--chunked-prefill-size", 16, *SPLIT)
+    flags += (*ALL_TO_ALL, "--enable-two-batch-overlap", "--tbo-prefill-token-threshold", 2)
     with start("up", "--model", model, *CPU, *DP2, *flags) as cluster:
         status, answer = cluster.post("/generate", body)
         assert status == 200 and vision_models.is_greedy_answer(model, prompt, answer["output_ids"])
@@ -220,8 +265,22 @@ def is_best_within_bf16_error(model, prompt, answer):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [("qwen3_moe", DP2), ("gpt_oss", DP2_TP2), ("deepseek_v3", DP2)],
-    ids=["qwen3_moe", "gpt_oss", "deepseek_v3_mtp"],
+    [
+        ("qwen3_moe", DP2),
+        ("gpt_oss", DP2_TP2),
+        ("deepseek_v3", DP2),
+        ("qwen3_moe", DP2 + ALL_TO_ALL + OVERLAP),
+        ("gpt_oss", DP2_TP2 + OVERLAP),
+        ("deepseek_v3", DP2 + ALL_TO_ALL + OVERLAP),
+    ],
+    ids=[
+        "qwen3_moe",
+        "gpt_oss",
+        "deepseek_v3_mtp",
+        "qwen3_moe_overlap",
+        "gpt_oss_overlap",
+        "deepseek_v3_mtp_overlap",
+    ],
 )
 def test_ranks_over_nccl_with_cuda_graphs_agree_with_transformers(tiny_model, tmp_path, family, sizes, dtype):
     model = path = tiny_model(family)
@@ -233,3 +292,4 @@ def test_ranks_over_nccl_with_cuda_graphs_agree_with_transformers(tiny_model, tm
         is_right = is_greedy_answer if dtype == "float32" else is_best_within_bf16_error
         assert_greedy_answers(worker, model, 24, is_right)
         assert len(re.findall("captured CUDA graphs for [1-9]", worker.log)) == sizes[1]
+        assert_expert_metrics(worker, sizes)

@@ -48,6 +48,11 @@ def transfer_config(connector, role):
         ("--max-model-len -1 --enable-auto-tool-choice --enable-prefix-caching --seed 1", ""),
         ("--tensor_parallel_size 4 -ep -q fp8", "--tp-size 4 --ep-size 4 --quantization fp8"),
         (
+            "-ep -dp 2 --all2all-backend deepep_low_latency --enable-dbo --dbo-decode-token-threshold 64",
+            "--ep-size 2 --tp-size 2 --enable-dp-attention --dp-size 2 --moe-a2a-backend torch "
+            "--enable-two-batch-overlap --tbo-decode-token-threshold 64",
+        ),
+        (
             "--trust-remote-code -O3 -cc.mode=3 --max-num-seqs 8 --mem-frac 0.5",
             "--max-running-requests 8 --mem-fraction-static 0.5",
         ),

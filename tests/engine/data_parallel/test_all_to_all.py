@@ -1,5 +1,10 @@
 """All-to-all experts and two-batch overlap give transformers' logits, and move only the routed tokens."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +12,7 @@ import torch
 from support.gpu.kernel_cases import DEVICE
 from support.harness.attention_ranks import ALWAYS_OVERLAP, on_ranks, ranks_over_gloo
 from support.harness.thread_ranks import PROMPTS as SHORT_PROMPTS
-from support.harness.thread_ranks import logits_on_ranks
+from support.harness.thread_ranks import ThreadCollectives, logits_on_ranks
 from support.models import quantized_models
 from support.models.tiny_models import random_prompts, reference_model, write_model
 from twostroke.common.config.engine import EngineSettings
@@ -95,6 +100,7 @@ def test_prefill_sends_a_token_once_to_each_rank_with_its_experts(tiny_model, ru
         chosen = router_logits.topk(3).indices.view(2, 24, 3)
         for part, step in zip(PARTS, stats, strict=True):
             assert step.tokens == chosen[:, part].flatten().bincount(minlength=8).tolist()
+            assert step.overlapped_steps == (rule is not None)
         num_sent += sum(
             len({*owners} - {rank}) for owners in (chosen[:, PARTS[1]] // 2).flatten(0, 1).tolist()
         )
@@ -103,6 +109,38 @@ def test_prefill_sends_a_token_once_to_each_rank_with_its_experts(tiny_model, ru
     assert num_sent < 0.7 * 160 * 3 and not any(each["gather"] for each in prefill)
     # That is what each rank sends in one ring all-reduce of all 8 tokens.
     assert decode == [{"all_to_all": 0, "gather": 2 * 8 * ROW_BYTES * 3 // 4}] * 4
+
+
+def test_without_dp_attention_each_layer_has_two_all_reduces_of_all_tokens(tiny_model, monkeypatch):
+    """So a decode step moves twice the bytes that the previous test has counted for an MoE layer."""
+    sizes, all_reduce = [], ThreadCollectives.all_reduce
+
+    def counting_all_reduce(collectives, part):
+        sizes.extend([part.nbytes] * (collectives.rank == 0))
+        return all_reduce(collectives, part)
+
+    monkeypatch.setattr(ThreadCollectives, "all_reduce", counting_all_reduce)
+    logits_on_ranks(tiny_model("qwen3_moe"), 4, ep_size=4)
+    decode_bytes = len(SHORT_PROMPTS) * ROW_BYTES
+    assert sizes[8:] == [decode_bytes] * 4  # The first two steps are prefill chunks.
+
+
+@pytest.mark.gpu
+def test_a_profile_shows_communication_and_compute_on_separate_streams(tiny_model, tmp_path):
+    command = [sys.executable, "-m", "support.gpu.overlap_profile", tiny_model("qwen3_moe"), tmp_path]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
+    try:
+        assert [rank.wait(90) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    # Each half has an all-to-all of counts, tokens, routing and outputs, or a gather and a scatter.
+    for step, num_collectives in (("prefill", 8), ("decode", 4)):
+        events = json.loads((tmp_path / f"{step}-0.json").read_text())["traceEvents"]
+        kernels = [(each["name"], each["args"]["stream"]) for each in events if each.get("cat") == "kernel"]
+        communication = [stream for name, stream in kernels if name.startswith("nccl")]
+        compute = {stream for name, stream in kernels if name.startswith("_")}  # the Triton kernels
+        assert len(communication) >= num_collectives and compute and compute.isdisjoint(communication)
 
 
 @pytest.mark.parametrize("group", quantized_models.GROUPS)

@@ -3,20 +3,23 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
+import torch
 from torch.distributed import HashStore, PrefixStore
 
+from twostroke.common.config.engine import EngineSettings
+from twostroke.common.distributed.ranks import Ranks
 from twostroke.common.protocol.engine import Sampling
 from twostroke.engine.data_parallel.agreement import size_of_step
 from twostroke.engine.data_parallel.overlap_rule import OverlapRule
 from twostroke.engine.distributed.collectives import Collectives, _gloo_group
 from twostroke.engine.kv_cache import tensors
 from twostroke.engine.loader.load import _build_dispatcher
+from twostroke.engine.loader.rank_config import build_rank_config
 from twostroke.engine.runner.model_runner import ModelRunner
 from twostroke.engine.scheduler.output import PageUpdate, SchedulerOutput, TokenSpan
-
-from .draft_head import configure
 
 ROWS, _ROW_PAGES = 8, 4
 ALWAYS_OVERLAP = OverlapRule(2, 2, has_recurrent_state=False)
@@ -59,7 +62,8 @@ def _span(row, prompt, part):
 
 
 def rank_config(model, rank, size, attn_dp_size, device="cpu", dtype="float32", **settings):
-    config = configure(device, model_path=model, dtype=dtype)
+    base = EngineSettings(model_path=model, dtype=dtype)
+    config = build_rank_config(base, Ranks(), torch.device(device), Path(model) / "digests")
     sizes = {"tp_size": size, "ep_size": size, "attn_dp_size": attn_dp_size}
     settings = {"enable_expert_distribution_metrics": True, "moe_a2a_backend": "torch"} | settings
     return config.resized(replace(config.settings, **sizes, **settings), rank)
