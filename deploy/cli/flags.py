@@ -65,7 +65,7 @@ def build_settings(kind: type[S], given: dict[str, Any]) -> S:
             value = given[declared.name]
             if declared.type == tuple[WorkerUrl, ...]:
                 value = tuple(_parse_worker_url(flag_of(declared.name), *words) for words in value)
-            elif declared.type in (tuple[str, ...], tuple[float, ...]):
+            elif declared.type in (tuple[str, ...], tuple[int, ...], tuple[float, ...]):
                 value = tuple(value)
             elif declared.type is AllowedPeers:
                 value = AllowedPeers(tuple(network for each in value for network in each.networks))
@@ -127,6 +127,8 @@ def argparse_options(declared: Field[Any]) -> dict[str, Any]:
     if kind == tuple[str, ...]:
         is_allow_list = declared.name.startswith("allowed_")
         return {"action": "extend", "nargs": "+", "metavar": "TEXT" if is_allow_list else "KEY=VALUE"}
+    if kind == tuple[int, ...]:
+        return {"action": "extend", "nargs": "+", "type": int, "metavar": "N"}
     if kind == tuple[float, ...]:
         return {"action": "extend", "nargs": "+", "type": _with_error_text(_parse_float), "metavar": "X"}
     if kind is AllowedPeers:

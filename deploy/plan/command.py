@@ -1,31 +1,30 @@
-"""Runs `twostroke plan`: measures a profile if asked to, searches for a layout, and prints the result."""
+"""Runs `twostroke plan`: measures a profile if asked to, runs a search or a comparison, and prints it."""
 
 import gc
 import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 
 import uvloop
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from ...common.errors import SetupError
-from ...common.protocol.engine import MAX_REPLICAS
 from ..bench.outputs import check_outputs, check_writable, write_json
-from ..bench.results import SLO_ATTAINMENT_TARGET
+from ..process.child import Child
+from ..process.parent import MoeSizes
 from ..process.signals import allow_many_connections
-from ..ray.settings import MAX_POOL
+from . import output
+from .comparison import Comparison
+from .dp_attention import DpAttention
 from .fit import fit
-from .prediction import Layout
 from .probe import measure_timings
 from .profile import Profile, profile_text, read_profile
-from .search import Candidate, Search, recommend
+from .search import Search, Simulator, recommend
 from .settings import PlanSettings
-from .sizing import Load, Slo
+from .sizing import Slo
 from .trace_file import read_trace
+from .traffic import TRAFFIC
 from .workload import Workload, busiest_window, mean_load, synthetic_workload
 
 
@@ -40,23 +39,28 @@ def run_command(settings: PlanSettings) -> None:
         print(f"Wrote {settings.profile}", file=sys.stderr)
     if not settings.has_workload:
         return
-    profile = read_profile(settings.profile)
-    slo = Slo(settings.first_token_limit_ms / 1000, settings.gap_limit_ms / 1000)
+    status = console.status("Simulating")
+    simulator = _build_simulator(settings, lambda what: status.update(f"Simulating {what}"))
+    if settings.compare_devices:
+        with status:
+            rows = _compare(simulator, settings)
+        if settings.json != "-":
+            output.print_comparison(rows, simulator, settings)
+        write_json(settings.json, output.comparison_as_json(rows))
+        return
+    profile, slo = simulator.profile, simulator.slo
     workload = (
         Workload(mean_load(traced), traced, slice(None)) if traced else _synthetic(settings, profile, slo)
     )
-    link_bytes_per_s = (settings.link_gbps or math.inf) * 1e9 / 8
-    with console.status("Simulating") as status:
-        candidates = Search(
-            profile, workload, slo, link_bytes_per_s, lambda what: status.update(f"Simulating {what}")
-        ).run()
+    with status:
+        candidates = Search(simulator, workload).run()
     if settings.json != "-":
-        _print_table(workload.load, candidates, settings)
-    write_json(settings.json, _as_json(workload.load, candidates))
+        output.print_search(workload.load, candidates, simulator, settings)
+    write_json(settings.json, output.search_as_json(workload.load, candidates))
     if settings.plot:
         from .plot import write_plot
 
-        write_plot(settings.plot, _describe(workload.load), candidates, slo)
+        write_plot(settings.plot, output.describe_load(workload.load), candidates, slo)
     if recommend(candidates) is None:
         sys.exit(1)
 
@@ -85,75 +89,39 @@ def _synthetic(settings: PlanSettings, profile: Profile, slo: Slo) -> Workload:
     return synthetic_workload(profile, slo, settings.rate, settings.input_len, settings.output_len)
 
 
-def _describe(load: Load) -> str:
-    means = f"{load.prompt_tokens:,.0f} tokens in and {load.output_tokens:,.0f} out on average"
-    return f"{load.requests_per_s:,.4g} requests/s, {means}"
-
-
-def _print_table(load: Load, candidates: Sequence[Candidate], settings: PlanSettings) -> None:
-    print(_describe(load))
-    table = Table("Devices", "Layout", "Good", "TTFT, ms", "ITL, ms", box=box.SIMPLE_HEAD)
-    for column in (table.columns[0], *table.columns[2:]):
-        column.justify = "right"
-    for candidate in candidates:
-        ttft, itl = candidate.result.first_token_ms, candidate.result.gap_ms
-        table.add_row(
-            str(candidate.layout.devices),
-            str(candidate.layout),
-            f"{math.floor(100 * candidate.result.good_share)}%",
-            f"{ttft.p50:,.0f} / {ttft.p90:,.0f}" if ttft else "",
-            f"{itl.p50:,.1f} / {itl.p99:,.1f}" if itl else "",
+def _build_simulator(settings: PlanSettings, progress: Callable[[str], None]) -> Simulator:
+    profile, dp_attention = read_profile(settings.profile), None
+    if settings.attn_dp_size > 1:
+        dp_attention = DpAttention(
+            profile,
+            uvloop.run(_probe_model(settings)),
+            settings.attn_dp_size,
+            has_all_to_all=settings.moe_a2a_backend != "none",
+            bytes_per_s=settings.interconnect_gbps * 1e9 / 8,
+            latency_s=settings.collective_latency_us / 1e6,
         )
-    Console().print(table)
-    print("TTFT is shown as p50 / p90, and ITL as p50 / p99. An unsplit worker runs both prefill and decode.")
-    print(
-        f"{SLO_ATTAINMENT_TARGET:.0%} of the requests must be good: TTFT within "
-        f"{settings.first_token_limit_ms:g} ms, p99 ITL within {settings.gap_limit_ms:g} ms."
-    )
-    if (chosen := recommend(candidates)) is None:
-        print("None of these layouts meets the limits, and more workers are unlikely to help. Raise a limit.")
-    else:
-        print(f"Recommended: {_advice(chosen.layout)}")
+        profile = dp_attention.rank_profile()
+    slo = Slo(settings.first_token_limit_ms / 1000, settings.gap_limit_ms / 1000)
+    return Simulator(profile, slo, (settings.link_gbps or math.inf) * 1e9 / 8, dp_attention, progress)
 
 
-def _advice(layout: Layout) -> str:
-    """Describes the layout, with the command that starts it."""
-    if layout.prefill and max(layout.prefill, layout.decode) > MAX_POOL:
-        return (
-            f"{layout}. `twostroke up` starts at most {MAX_POOL} workers of a role, "
-            "so use the Helm chart, or start the workers and `twostroke router` yourself"
-        )
-    if layout.prefill:
-        return f"{layout} (twostroke up --prefill {layout.prefill} --decode {layout.decode})"
-    servers = math.ceil(layout.decode / MAX_REPLICAS)
-    replicas = math.ceil(layout.decode / servers)
-    command = "twostroke serve" + f" --dp-size {replicas}" * (replicas > 1)
-    command += f" --chunked-prefill-size {layout.chunked_prefill_size}" * bool(layout.chunked_prefill_size)
-    if servers > 1:
-        command = f"--dp-size is at most {MAX_REPLICAS}, so balance the load over {servers} of: {command}"
-    return f"no disaggregation ({command})"
+async def _probe_model(settings: PlanSettings) -> MoeSizes:
+    probe = Child("the model probe", "process.model_probe", settings.engine_flags)
+    try:
+        return await probe.ready(MoeSizes)
+    finally:
+        await probe.stop()
 
 
-def _as_json(load: Load, candidates: Sequence[Candidate]) -> dict[str, object]:
-    """Returns the `--json` output, whose field names are public."""
-
-    def describe(candidate: Candidate) -> dict[str, object]:
-        figures = {
-            name: getattr(candidate.result, name) for name in ("good_share", "first_token_ms", "gap_ms")
-        }
-        layout = candidate.layout
-        pools = {"prefill": layout.prefill, "decode": layout.decode} if layout.prefill else {}
-        sizes = {
-            "devices": layout.devices,
-            "prefill": 0,
-            "decode": 0,
-            "unsplit": 0 if pools else layout.decode,
-        }
-        return sizes | pools | {"chunked_prefill_size": layout.chunked_prefill_size} | figures
-
-    chosen = recommend(candidates)
-    return {
-        "workload": asdict(load),
-        "recommended": chosen and describe(chosen),
-        "tried": [*map(describe, candidates)],
-    }
+def _compare(simulator: Simulator, settings: PlanSettings) -> list[output.ComparisonRow]:
+    names: list[str] = [settings.traffic] if settings.traffic else list(TRAFFIC)
+    for name in names:
+        try:
+            simulator.check_slo_is_reachable(TRAFFIC[name].draw(1.0).arrivals)
+        except SetupError as error:
+            raise SetupError(f"for {name} traffic, {error}") from None
+    rows = []
+    for name in names:
+        comparison = Comparison(simulator, TRAFFIC[name])
+        rows += [output.ComparisonRow(name, n, *comparison.run(n)) for n in sorted(settings.compare_devices)]
+    return rows

@@ -11,6 +11,7 @@ from ...transfer.transports.interface import ByteRange, Channel, WriteCallback, 
 from ..simulator.model import LAYOUT, NUM_LAYER_SLICES
 from ..simulator.timeline import Timeline
 from ..simulator.worker import SimulatedWorker
+from .dp_attention import DpAttention, StepWork
 from .profile import Profile
 
 
@@ -66,7 +67,10 @@ class ProfiledExecutor:
 
     needs_polling = False
 
-    def __init__(self, worker: SimulatedWorker, profile: Profile, device: Device) -> None:
+    def __init__(
+        self, worker: SimulatedWorker, profile: Profile, device: Device, dp_attention: DpAttention | None
+    ) -> None:
+        self._dp_attention = dp_attention
         self.slowdown = 1.0  # of the current step, while the other role uses the device too
         self._worker, self._profile, self._device = worker, profile, device
         self._slowdowns, self._wait_s = [1.0], 0.0
@@ -98,7 +102,13 @@ class ProfiledExecutor:
         self._num_sampled = sum(span.sampling is not None for span in plan.spans)
         self._layer_slices_done, self._parts_left = 0, NUM_LAYER_SLICES if plan.reports_layer_progress else 1
         self.slowdown = self._worker.world.random.choice(self._slowdowns)
-        step_s = self._profile.step_s(batch_size, context_tokens, prefill_tokens, query_key_pairs)
+        work = StepWork(batch_size, context_tokens, prefill_tokens, query_key_pairs)
+        if (group := self._worker.group) and (costs := self._dp_attention):
+            group.enter_step(self._worker.spec.dp_rank, work, lambda parts: self._start(costs.step_s(parts)))
+        else:
+            self._start(self._profile.step_s(*work))
+
+    def _start(self, step_s: float) -> None:
         self._part_s = step_s / self._parts_left
         self._device.start(self, self._part_s + self._device.is_busy * self._wait_s / self.slowdown)
 

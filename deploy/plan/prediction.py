@@ -25,6 +25,7 @@ from ...router.workers.worker import Worker
 from ...transfer.rank_agent import Checksummer, RankAgent
 from ..bench.results import Trace
 from ..bench.workload import Arrival
+from ..simulator.attention_group import AttentionGroup
 from ..simulator.model import IDENTITY, LAYOUT, MODEL_NAME, VOCAB_SIZE, stand_in_specs
 from ..simulator.router import SimulatedRouter
 from ..simulator.timeline import Process
@@ -32,6 +33,7 @@ from ..simulator.worker import SimulatedWorker, WorkerSpec
 from ..simulator.world import World, logs_silenced
 from ..worker.build_handoff import Handoff
 from .devices import Device, ProfiledExecutor, ProfiledTransport
+from .dp_attention import DpAttention, StepWork
 from .profile import Profile
 from .workload import BLOCK_TOKENS
 
@@ -47,12 +49,13 @@ class Layout:
 
     prefill: int  # With 0, the cluster is not disaggregated, and the `decode` workers run both phases.
     decode: int
-    chunked_prefill_size: int | None = None  # overrides the profile's
+    chunked_prefill_size: int | None = None  # overrides the profile's, and is for one attention rank
     is_shared: bool = False  # One prefill worker and one decode worker share a device.
+    ranks: int = 1  # the attention ranks of each worker, each on its own device
 
     @property
     def devices(self) -> int:
-        return 1 if self.is_shared else self.prefill + self.decode
+        return 1 if self.is_shared else (self.prefill + self.decode) * self.ranks
 
     def __str__(self) -> str:
         if self.prefill:
@@ -62,11 +65,20 @@ class Layout:
 
 
 def predict(
-    profile: Profile, layout: Layout, arrivals: Sequence[Arrival], link_bytes_per_s: float = math.inf
+    profile: Profile,
+    layout: Layout,
+    arrivals: Sequence[Arrival],
+    link_bytes_per_s: float = math.inf,
+    dp_attention: DpAttention | None = None,
+    patience_s: float = math.inf,
 ) -> list[Trace]:
-    """Returns the token times of each request, as `twostroke bench` would record them."""
+    """Returns the token times of each request, as `twostroke bench` would record them.
+
+    With `dp_attention`, the profile must be its `rank_profile`. A request fails if it has not ended
+    `patience_s` after the last arrival, which keeps the simulation of an overloaded cluster short.
+    """
     with logs_silenced():
-        cluster = ProfiledCluster(profile, layout, link_bytes_per_s)
+        cluster = ProfiledCluster(profile, layout, link_bytes_per_s, dp_attention)
         world, traces, due_s = cluster.world, [], cluster.world.now
         for number, arrival in enumerate(arrivals):
             due_s += (arrival.timestamp - arrivals[max(0, number - 1)].timestamp) / 1000
@@ -75,19 +87,33 @@ def predict(
             due_s = min(due_s, world.now + _MAX_IDLE_S)
             traces.append(trace := Trace(due_s))
             world.at(due_s, partial(cluster.submit, number, arrival, trace))
-        while cluster.num_finished < len(arrivals):
+        while cluster.num_finished < len(arrivals) and world.now < due_s + patience_s:
             world.run(1.0)
+    for trace in traces:
+        if not trace.ended_s:
+            trace.ended_s, trace.error = world.now, "it had not ended when the simulation did"
     return traces
 
 
 class ProfiledCluster(SimulatedRouter):
     """A simulated router with the workers of a layout. It is ready for requests once it is constructed."""
 
-    def __init__(self, profile: Profile, layout: Layout, link_bytes_per_s: float = math.inf) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        layout: Layout,
+        link_bytes_per_s: float = math.inf,
+        dp_attention: DpAttention | None = None,
+    ) -> None:
         world, specs = World(seed=0), _worker_specs(profile, layout)
         shared_device = Device(world) if layout.is_shared else None
+        group: AttentionGroup[StepWork] | None = None
         for spec in specs:
-            _start_worker(SimulatedWorker(world, spec), profile, shared_device, link_bytes_per_s)
+            if layout.ranks > 1 and not spec.dp_rank:
+                group = AttentionGroup(world, layout.ranks)
+            worker = SimulatedWorker(world, spec, group)
+            executor = ProfiledExecutor(worker, profile, shared_device or Device(world), dp_attention)
+            _start_worker(worker, executor, ProfiledTransport(worker, profile, link_bytes_per_s))
         settings = RouterSettings(local_prefill_tokens=profile.local_prefill_tokens)
         super().__init__(world, Process(world), "router", settings, specs)
         self.num_finished = 0
@@ -134,14 +160,10 @@ class _NoGrammars(Grammars):
         self.eos_token_ids = frozenset()
 
 
-def _start_worker(
-    worker: SimulatedWorker, profile: Profile, shared_device: Device | None, link_bytes_per_s: float
-) -> None:
-    world, transport = worker.world, ProfiledTransport(worker, profile, link_bytes_per_s)
+def _start_worker(worker: SimulatedWorker, executor: ProfiledExecutor, transport: ProfiledTransport) -> None:
     no_checksums = cast(Checksummer, None)  # The workers' settings leave checksums off.
     agent = RankAgent(LAYOUT, Ranks(), 1, transport, no_checksums, worker.post)
-    handoff = Handoff(worker.spec.settings, IDENTITY, agent, transport, worker, worker, world.clock)
-    executor = ProfiledExecutor(worker, profile, shared_device or Device(world))
+    handoff = Handoff(worker.spec.settings, IDENTITY, agent, transport, worker, worker, worker.world.clock)
     worker.start(executor, handoff, _NoGrammars(), _FIRST_TICK_S)
 
 
@@ -161,7 +183,7 @@ def _worker_specs(profile: Profile, layout: Layout) -> list[WorkerSpec]:
     for role, count in counts.items():
         settings = WorkerSettings(engine=engine, disaggregation_mode=role, watchdog_timeout=math.inf)
         specs += [WorkerSpec(f"{role}-{index}", role, num_pages, config, settings) for index in range(count)]
-    return specs
+    return [rank for spec in specs for rank in spec.divided(layout.ranks)]
 
 
 def _prompt(number: int, arrival: Arrival) -> list[int]:

@@ -79,6 +79,10 @@ async def _workers_at(session: aiohttp.ClientSession, url: str) -> tuple[list[Wo
     roles = [worker.disaggregation_mode for worker in workers]
     if is_router and "null" in roles:
         raise SetupError(f"{url} has one worker for both phases; start `up` with --prefill 1, or use `serve`")
+    if any(worker.attn_dp_size > 1 for worker in workers):
+        raise SetupError(
+            f"{url} has DP attention; measure a worker without it, and give --attn-dp-size to `plan` instead"
+        )
     if roles != (["prefill", "decode"] if is_router else ["null"]) or workers[0].dp_size > 1:
         raise SetupError(
             f"--measure needs one `serve` worker without --dp-size, or a router with one of each role, "

@@ -63,13 +63,25 @@ class Simulated(msgspec.Struct, tag=True):
     decode: int
 
 
+class MoeSizes(msgspec.Struct, frozen=True, tag=True):
+    """The model probe's result: the sizes of an MoE model on one GPU of a worker without DP attention."""
+
+    expert_bytes: int  # of the routed experts
+    dense_bytes: int  # of the other weights that a step reads
+    num_layers: int  # that have experts
+    num_experts: int
+    top_k: int
+    token_bytes: int  # of one token's hidden state
+    kv_share: float  # the part of each KV page that the GPU holds
+
+
 class Fatal(msgspec.Struct, tag=True):
     """The message of a `SetupError`. The child then exits with a non-zero status, and prints nothing."""
 
     message: str
 
 
-Report = Progress | EngineReady | Following | Serving | GpusFound | Simulated | Fatal
+Report = Progress | EngineReady | Following | Serving | GpusFound | Simulated | MoeSizes | Fatal
 
 
 class Parent:

@@ -4,7 +4,6 @@
 `up`, and can be killed at any time.
 """
 
-import math
 import os
 import sys
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ...common.errors import SetupError
 from ..bench.settings import Lengths
 from ..bench.workload import Arrival
 from ..plan.profile import Profile
-from ..plan.search import Search
+from ..plan.search import Search, Simulator
 from ..plan.sizing import Load, Slo
 from ..plan.workload import BLOCK_TOKENS, synthetic_workload
 from ..process.parent import Fatal, Parent, Simulated
@@ -43,7 +42,7 @@ def simulate(profile: Profile, load: Load, slo: Slo) -> Simulated:
         load=replace(workload.load, cached_tokens=load.cached_tokens),
         arrivals=[*map(with_prefix, workload.arrivals)],
     )
-    found = Search(profile, workload, slo, math.inf, lambda _: None).find_disaggregated()
+    found = Search(Simulator(profile, slo), workload).find_disaggregated()
     if not found.meets_slo:
         raise SetupError("none of the simulated layouts meets the TTFT and ITL limits")
     return Simulated(found.layout.prefill, found.layout.decode)

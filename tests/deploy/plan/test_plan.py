@@ -20,8 +20,9 @@ from twostroke.common.net.tls import server_context
 from twostroke.deploy.bench.settings import Lengths
 from twostroke.deploy.bench.workload import Arrival, draw_arrivals
 from twostroke.deploy.cli.main import parse
-from twostroke.deploy.plan.command import _advice, run_command
+from twostroke.deploy.plan.command import run_command
 from twostroke.deploy.plan.fit import Batch, Burst, Contention, Timings, fit
+from twostroke.deploy.plan.output import _advice
 from twostroke.deploy.plan.prediction import Layout, predict
 from twostroke.deploy.plan.profile import Profile, Sharing, profile_text, read_profile
 from twostroke.deploy.plan.sizing import Load, Slo, pool_sizes
