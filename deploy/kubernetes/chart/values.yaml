@@ -26,6 +26,8 @@ workers:
   gpuResource: nvidia.com/gpu
   hosts: 1  # pods per worker; more than 1 needs LeaderWorkerSet
   stages: 1  # the pipeline parallel (PP) size; a worker's GPUs are divided among the stages
+  attnDpSize: 1  # with DP attention, the attention ranks among which an MoE worker's GPUs are divided
+  epSize: 1  # the expert parallel (EP) size; `--moe-a2a-backend` in `args` sets it to all GPUs of a stage
   resources: {}  # container resources other than GPUs and RDMA devices
   sharedMemory: 2Gi
   startupSeconds: 1800  # the time allowed to download and load the model, after which the pod restarts

@@ -88,6 +88,24 @@ def test_pipeline_stages_divide_the_gpus_of_a_worker(helm):
 
 
 @pytest.mark.system
+def test_attention_ranks_span_hosts_and_the_router_may_reach_those_of_every_pod(helm):
+    decode = {"hosts": 2, "attnDpSize": 16, "args": ["--moe-a2a-backend=torch"]}
+    objects = objects_of(
+        helm, {"workers": {"gpus": 8}, "prefill": {"attnDpSize": 2, "epSize": 4}, "decode": decode}
+    )
+    follower = objects["LeaderWorkerSet", "decode"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    settings = [
+        settings_of(pod) for pod in (pods_in(objects)["prefill"], pods_in(objects)["decode"], follower)
+    ]
+    sizes = [(each.engine.tp_size, each.engine.attn_dp_size, each.engine.ep_size) for each in settings]
+    assert sizes == [(8, 2, 4), (16, 16, 16), (16, 16, 16)]
+    policy = objects["NetworkPolicy", "workers"]["spec"]
+    assert policy["podSelector"]["matchLabels"].items() <= follower["metadata"]["labels"].items()
+    (from_routers,), ports = policy["ingress"][1]["ports"], settings[2].token_port
+    assert from_routers["port"] <= ports.first and ports.last <= from_routers["endPort"]
+
+
+@pytest.mark.system
 def test_the_routers_rollout_waits_for_the_slowest_pool(helm):
     objects = objects_of(helm, {"decode": {"startupSeconds": 7200}})
     assert objects["Deployment", "router"]["spec"]["progressDeadlineSeconds"] > 7200
@@ -132,6 +150,8 @@ def test_an_empty_peer_list_admits_nobody(helm):
         ({"workers": {"args": ["--port", 1]}}, "cannot hold --port"),
         ({"workers": {"args": ["--pp-size=2"]}}, "set `stages`"),
         ({"decode": {"gpus": 4, "stages": 3}}, "3 stages cannot divide the 4 GPUs of a decode worker"),
+        ({"decode": {"gpus": 4, "attnDpSize": 3}}, "attnDpSize 3 cannot divide the TP size 4 of a decode"),
+        ({"prefill": {"gpus": 4, "stages": 2, "attnDpSize": 2}}, "both attnDpSize and stages"),
         ({"router": {"podSpec": {"volumes": []}}}, "cannot hold volumes"),
         ({"rdma": {"networks": "fabric"}}, "need rdma.enabled"),
         ({"decode": {"args": ["--speculative-algorithm", "NEXTN"]}}, "only one pool has an MTP"),

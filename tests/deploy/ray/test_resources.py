@@ -51,6 +51,8 @@ def hosts_of(flags, nodes, role="decode"):
         ("--tp 2 --dp-size 2", CPUS + GPUS, "4 GPU and 4 CPU on one node"),
         ("--tp 2 --gpu-id-step 0", GPUS, "1 GPU and 2 CPU on one node"),
         ("--tp 16 --nnodes 2", GPUS, "8 GPU and 8 CPU on each of 2 nodes"),
+        ("--tp 4 --dp-size 4 --enable-dp-attention", GPUS, "4 GPU and 4 CPU on one node"),
+        ("--tp 16 --dp-size 16 --enable-dp-attention --nnodes 2", GPUS, "8 GPU and 8 CPU on each of 2 nodes"),
         ("--tp 2 --pp 4 --nnodes 2", GPUS, "4 GPU and 4 CPU on each of 2 nodes"),
     ],
 )
@@ -86,6 +88,13 @@ def test_the_hosts_of_a_worker_listen_at_their_nodes_and_meet_at_the_first():
         assert (host.engine.device, host.engine.dist_init_addr) == ("cuda", Address("10.0.0.1", 7000))
         assert (host.port, host.ssl_certfile, host.ssl_ca_certs) == (ANY_PORT, None, None)
         assert host.disaggregation_transfer_backend is None
+
+
+def test_every_host_gets_the_sizes_of_dp_attention():
+    hosts = hosts_of("--tp 16 --dp-size 8 --enable-dp-attention --moe-a2a-backend torch --nnodes 2", GPUS)
+    assert [(each.dp_size, each.engine.attn_dp_size, each.engine.ep_size) for each in hosts] == [
+        (1, 8, 16)
+    ] * 2
 
 
 def test_a_cpu_worker_has_memory_in_proportion_to_its_cpus():

@@ -18,6 +18,15 @@
 {{- if and .own.gpus (mod $ranks .own.stages) }}
 {{- fail (printf "%d stages cannot divide the %d GPUs of a %s worker" (int .own.stages) $ranks .role) }}
 {{- end }}
+{{- $tpSize := max 1 (div $ranks .own.stages) }}
+{{- range $name, $size := pick .own "attnDpSize" "epSize" }}
+{{- if and $.own.gpus (mod $tpSize $size) }}
+{{- fail (printf "%s %d cannot divide the TP size %d of a %s worker" $name (int $size) $tpSize $.role) }}
+{{- end }}
+{{- end }}
+{{- if and (gt (int .own.attnDpSize) 1) (gt (int .own.stages) 1) }}
+{{- fail (printf "a %s worker cannot have both attnDpSize and stages" .role) }}
+{{- end }}
 {{- $image := required "image.worker is required: build deploy/Dockerfile, and push it" $values.image.worker }}
 {{- $context := merge (dict "port" (include "twostroke.workerPort" .)) (pick . "root" "own") -}}
 metadata:
@@ -56,7 +65,13 @@ spec:
         - --host=$(POD_IP)
         - --token-port={{ add1 $context.port }}-{{ include "twostroke.lastTokenPort" . }}
         - --device={{ if .own.gpus }}cuda{{ else }}cpu{{ end }}
-        - --tp-size={{ max 1 (div $ranks .own.stages) }}
+        - --tp-size={{ $tpSize }}
+        {{- if gt (int .own.attnDpSize) 1 }}
+        - --attn-dp-size={{ int .own.attnDpSize }}
+        {{- end }}
+        {{- if gt (int .own.epSize) 1 }}
+        - --ep-size={{ int .own.epSize }}
+        {{- end }}
         {{- if gt (int .own.stages) 1 }}
         - --pp-size={{ int .own.stages }}
         {{- end }}
