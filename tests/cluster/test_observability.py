@@ -17,7 +17,16 @@ from support.servers.otlp_collector import over_http
 from support.servers.processes import open_request, read_samples, run, start, wait_until
 from support.system import namespaces
 from support.system.browser import chromium
-from support.system.monitoring import ALERTS, DASHBOARD, METRICS_PAGE, prometheus, promtool
+from support.system.monitoring import (
+    ALERTS,
+    DASHBOARD,
+    METRICS_PAGE,
+    RANK_PANELS,
+    filled,
+    legends_of,
+    prometheus,
+    promtool,
+)
 from support.system.trace_viewer import trace_viewer
 
 pytestmark = pytest.mark.system  # a network namespace, Prometheus, otel-tui, tmux and Chromium
@@ -210,14 +219,10 @@ def test_status_prints_the_pools(cluster):
         assert f"{role}: 1 of 1 usable" in result.stdout and worker.url in result.stdout
 
 
-def filled(expression):
-    """Replaces Grafana's variables in a dashboard query."""
-    variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
-    return re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
-
-
 def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real_series(cluster):
-    expressions = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+    """`test_attention_rank_load.py` checks the other panels, on workers that have ranks and experts."""
+    panels = [panel for panel in DASHBOARD["panels"] if panel not in RANK_PANELS]
+    expressions = [target["expr"] for panel in panels for target in panel.get("targets", ())]
     queries = [*map(filled, expressions)]
     for rule in ALERTS.values():
         cluster.query(rule["expr"])
@@ -227,12 +232,8 @@ def test_every_query_of_the_dashboard_and_every_metric_of_the_rules_finds_a_real
     assert ask(cluster.url)[0] == 200
     for query in queries:  # a rate needs two scrapes
         wait_until(lambda query=query: cluster.query(query), what=query)
-    for panel in DASHBOARD["panels"]:
-        legends = [
-            re.sub(r"{{(\w+)}}", lambda found, each=series: each["metric"][found[1]], target["legendFormat"])
-            for target in panel.get("targets", ())
-            for series in cluster.query(filled(target["expr"]))
-        ]
+    for panel in panels:
+        legends = legends_of(panel, cluster.query)
         assert len(set(legends)) == len(legends), panel["title"]
 
 

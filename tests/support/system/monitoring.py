@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
@@ -14,11 +15,27 @@ from ..servers.processes import get_json, status_of, wait_until
 ROOT = Path(__file__).parents[3]
 RULES = ROOT / "deploy" / "monitoring" / "alerts.yml"
 DASHBOARD = json.loads(RULES.with_name("dashboard.json").read_text())
+RANK_PANELS = DASHBOARD["panels"][-5:]  # Their labels and series need workers with DP attention.
 ALERTS = {
     rule["alert"]: rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]
 }
 ALERTS_PAGE = (ROOT / "docs" / "operate" / "monitoring.md").read_text()
 METRICS_PAGE = (ROOT / "docs" / "reference" / "metrics.md").read_text()
+
+
+def filled(expression):
+    """Replaces Grafana's variables in a dashboard query."""
+    variables = {"$job": "a", "$instance": ".+", "$__rate_interval": "5m"}
+    return re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
+
+
+def legends_of(panel, query):
+    """Returns the legend of each series that a panel would show."""
+    return [
+        re.sub(r"{{(\w+)}}", lambda found, each=series: each["metric"][found[1]], target["legendFormat"])
+        for target in panel.get("targets", ())
+        for series in query(filled(target["expr"]))
+    ]
 
 
 def promtool(*arguments, text=None):
