@@ -13,7 +13,7 @@ from collections import defaultdict
 from ..servers.clusters import CPU, SPLIT
 from ..servers.processes import read_samples
 from .cluster import ChaosCluster, write_wide_model
-from .faults import DURATIONS_S, plan
+from .faults import DURATIONS_S, RANK_DURATIONS_S, plan
 from .runner import ChaosRun
 
 
@@ -35,7 +35,7 @@ def show_faults(chaos):
     pauses = longest_pauses(chaos)
     print("| Fault | Times | In a transfer | Noticed within | Longest TTFT | Longest ITL |")
     print("|---" * 6 + "|")
-    for kind in DURATIONS_S:
+    for kind in DURATIONS_S | RANK_DURATIONS_S:
         if records := [record for record in chaos.records if record.fault.kind == kind]:
             noticed = f"{max(record.noticed_s for record in records):.2f} s" if records[0].noticed_s else ""
             caught = sum(record.kv_bytes > 0 for record in records)
@@ -52,15 +52,18 @@ def main():
         "--seed", type=int, default=0, help="fixes the requests and faults, but not their timing"
     )
     parser.add_argument("--split", action="store_true", help="hand short prompts off too")
+    parser.add_argument("--dp-attention", action="store_true", help="give two workers attention ranks")
     arguments = parser.parse_args()
     router = SPLIT if arguments.split else ()
+    options = {"router": router, "dp_attention": arguments.dp_attention}
+    family = "qwen3_moe" if arguments.dp_attention else "mistral"
     share = math.ceil(arguments.requests / arguments.faults)
     with (
         tempfile.TemporaryDirectory() as folder,
-        ChaosCluster(write_wide_model(folder), arguments.transport, *CPU, router=router) as cluster,
+        ChaosCluster(write_wide_model(folder, family), arguments.transport, *CPU, **options) as cluster,
         contextlib.closing(ChaosRun(cluster, arguments.seed, share)) as chaos,
     ):
-        for fault in plan(arguments.seed, arguments.faults):
+        for fault in plan(arguments.seed, arguments.faults, arguments.dp_attention):
             chaos.inject(fault)
             record = chaos.records[-1]
             print(

@@ -13,13 +13,15 @@ from ..system import namespaces
 
 PREFILLS, DECODES = ("prefill 0", "prefill 1"), ("decode 0", "decode 1")
 WORKERS = PREFILLS + DECODES
+DP_WORKERS = ("prefill 0", "decode 0")  # With `dp_attention`, these have two attention ranks.
 PAGE_BYTES = 16_384
+_DP_FLAGS = ("--tp-size", 2, "--attn-dp-size", 2, "--moe-a2a-backend", "torch")
 _KV_PORTS = range(16_000, 16_200)
 
 
-def write_wide_model(folder):
+def write_wide_model(folder, family="mistral"):
     """Writes a model whose pages are large enough to be seen in flight on a slow link."""
-    return write_model(folder, "mistral", head_dim=32)
+    return write_model(folder, family, head_dim=32)
 
 
 class Worker:
@@ -30,6 +32,7 @@ class Worker:
         address, port = host.host if host else "127.0.0.1", free_port()
         self.url = f"http://{address}:{port}"
         self._flags = (*flags, "--host", address, "--port", port)
+        self.has_dp_attention = "--attn-dp-size" in flags
         self._stack = stack
         self.start()
 
@@ -40,6 +43,11 @@ class Worker:
     @property
     def processes(self):
         return [psutil.Process(self.server.pid), *self.server.descendants()]
+
+    @property
+    def second_rank(self):
+        (process,) = psutil.Process(self.server.engine_pid).children()
+        return process
 
     def kv_bytes_in_flight(self, decode):
         """Returns the unacknowledged bytes on this worker's KV connections to the decode worker."""
@@ -60,7 +68,7 @@ class ChaosCluster(contextlib.ExitStack):
     the router's namespace until the cluster is closed.
     """
 
-    def __init__(self, model, backend, *device_flags, own_hosts=True, router=SPLIT):
+    def __init__(self, model, backend, *device_flags, own_hosts=True, router=SPLIT, dp_attention=False):
         super().__init__()
         # The pools are small, so that a page which was freed too early is soon another request's.
         engine = ("--model", model, *device_flags, "--max-total-tokens", 8192, "--chunked-prefill-size", 256)
@@ -75,7 +83,8 @@ class ChaosCluster(contextlib.ExitStack):
                 hosts, ports = self.switch.hosts, f"{_KV_PORTS[0]}-{_KV_PORTS[-1]}"
                 flags += ("--allow-unauthenticated", "--disaggregation-transfer-port", ports)
             self.workers = {
-                name: Worker(name, flags, host, self) for name, host in zip(WORKERS, hosts, strict=True)
+                name: Worker(name, flags + _DP_FLAGS * (dp_attention and name in DP_WORKERS), host, self)
+                for name, host in zip(WORKERS, hosts, strict=True)
             }
             self.single = self.enter_context(start("serve", *engine))
             self._routing = self.enter_context(contextlib.ExitStack())
@@ -91,13 +100,13 @@ class ChaosCluster(contextlib.ExitStack):
         wait_until(lambda: len(self.loads()) == len(WORKERS), START_TIMEOUT_S, "the workers")
 
     def loads(self):
-        """Returns the number of open requests on each healthy worker."""
-        listed = {worker["url"]: worker for worker in get_json(f"{self.router.url}/workers")["workers"]}
-        return {
-            worker: listed[worker.url]["load"]
-            for worker in self.workers.values()
-            if listed[worker.url]["is_healthy"]
-        }
+        """Returns the number of open requests on each healthy worker, summed over its attention ranks."""
+        listed, loads = get_json(f"{self.router.url}/workers")["workers"], {}
+        for worker in self.workers.values():
+            ranks = [rank for rank in listed if rank["url"] == worker.url]
+            if all(rank["is_healthy"] for rank in ranks):
+                loads[worker] = sum(rank["load"] for rank in ranks)
+        return loads
 
     def assert_none_crashed(self):
         for worker in self.workers.values():

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
-from .cluster import DECODES, PREFILLS, WORKERS
+from ..servers.processes import wait_until
+from .cluster import DECODES, DP_WORKERS, PREFILLS, WORKERS
 
 # The range of each fault's duration. A health check times out after 5 s, and a hand-off after 10 s.
 DURATIONS_S = {
@@ -22,7 +23,18 @@ DURATIONS_S = {
     "long cut": (11, 15),
     "unplug": (7, 14),
 }
-LOSSES = ("kill", "kill a role", "long freeze", "unplug", "vanish")  # which the router must notice
+# These hit one attention rank, and its worker must then end by itself.
+RANK_SIGNALS = {"kill a rank": signal.SIGKILL, "freeze a rank": signal.SIGSTOP}
+RANK_DURATIONS_S = dict.fromkeys(RANK_SIGNALS, (0.5, 3))
+LOSSES = (
+    "kill",
+    "kill a role",
+    "long freeze",
+    "unplug",
+    "vanish",
+    *RANK_SIGNALS,
+)  # The router must notice them.
+_EXIT_AFTER_THAW_S = 3
 
 
 class Fault(NamedTuple):
@@ -34,18 +46,21 @@ class Fault(NamedTuple):
     in_transfer: bool = False
 
 
-def plan(seed, count):
+def plan(seed, count, dp_attention=False):
     """Returns `count` faults that cycle through all kinds. Every second one is injected during a transfer."""
     rng = random.Random(seed)
-    kinds = list(itertools.islice(itertools.cycle(["kill", *DURATIONS_S]), count))
+    durations_s = (RANK_DURATIONS_S if dp_attention else {}) | DURATIONS_S
+    kinds = list(itertools.islice(itertools.cycle(["kill", *durations_s]), count))
     rng.shuffle(kinds)
     return [
-        Fault(kind, rng.choice(_victims(kind)), rng.uniform(*DURATIONS_S[kind]), in_transfer=number % 2 == 0)
+        Fault(kind, rng.choice(_victims(kind)), rng.uniform(*durations_s[kind]), in_transfer=number % 2 == 0)
         for number, kind in enumerate(kinds)
     ]
 
 
 def _victims(kind):
+    if kind in RANK_SIGNALS:
+        return [(name,) for name in DP_WORKERS]
     if kind.endswith("cut"):
         return [*itertools.product(PREFILLS, DECODES), WORKERS, WORKERS]
     return [PREFILLS, DECODES] if kind == "kill a role" else [(name,) for name in WORKERS]
@@ -72,6 +87,15 @@ def injected(kind, victims, switch):
         _signal(processes, signal.SIGSTOP)
         yield began
         _signal(processes, signal.SIGCONT)
+        for worker in victims if kind == "long freeze" else ():
+            if worker.has_dp_attention:  # Its ranks may each conclude that the other has been silent.
+                _restart_if_it_ends(worker)
+    elif kind in RANK_SIGNALS:
+        _signal([worker.second_rank for worker in victims], RANK_SIGNALS[kind])
+        yield began
+        for worker in victims:
+            assert worker.server.wait_exit(60) == 1, worker.server.log
+            worker.start()
     else:
         is_graceful = kind == "restart"
         if is_graceful:
@@ -82,6 +106,13 @@ def injected(kind, victims, switch):
         for worker in victims:
             assert worker.server.wait_exit(60) == (0 if is_graceful else -signal.SIGKILL), worker.server.log
             worker.start()
+
+
+def _restart_if_it_ends(worker):
+    deadline = time.monotonic() + _EXIT_AFTER_THAW_S
+    wait_until(lambda: worker.server.process.poll() is not None or time.monotonic() > deadline)
+    if worker.server.process.poll() is not None:
+        worker.start()
 
 
 def _signal(processes, number):
