@@ -55,4 +55,6 @@ def test_a_step_s_size_counts_drafts_as_decode_and_images_as_prefill():
     with_prompt = SchedulerOutput([*decodes, TokenSpan(1, 0, [5, 6], None)], speculation=plan)
     assert size_of_step(with_prompt) == StepSize(9, True, [2, 1, 1])
     images = ImageStep(spans=[ImageSpan(0, 9, 1, b"key", 0, 0, 1)])
-    assert size_of_step(SchedulerOutput([TokenSpan(0, 9, [5], None)], images=images)) == StepSize(1, True)
+    assert size_of_step(SchedulerOutput([TokenSpan(0, 9, [5], None)], images=images)) == StepSize(
+        1, True, has_images=True
+    )
