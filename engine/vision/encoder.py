@@ -26,7 +26,9 @@ from .tower import Gemma3Tower, Gemma4Tower, VisionTower
 _TOWERS = {"gemma3": Gemma3Tower, "gemma4": Gemma4Tower} | dict.fromkeys(QWEN_TYPES, QwenTower)
 # The tests cover these models. So they need no trial at start-up, which can take a minute on the CPU.
 _TESTED_TYPES = (*QWEN_TYPES, *GEMMA_TYPES, "idefics3", "smolvlm", "llava", "mistral3", "internvl")
-_TRIAL_SIZE = Size(448, 336)
+# The attention kernel may run only on a multiple of 64 patches. The first size gives one with Qwen's patches
+# of 14 or 16 pixels, and the second with Gemma 4's.
+_TRIAL_SIZES = (Size(512, 448), Size(448, 448))
 
 
 class ImageEncoder:
@@ -85,7 +87,10 @@ def load_encoder(config: VisionConfig, ctx: LayerContext) -> ImageEncoder | None
     model_type = config.hf.model_type
     try:
         tower = _TOWERS.get(model_type, VisionTower)(config, ctx)
-        if ctx.device.type == "cuda" or model_type not in _TESTED_TYPES:
+        if ctx.device.type == "cuda":
+            for size in _TRIAL_SIZES:
+                encode_blank_image(tower, size)
+        elif model_type not in _TESTED_TYPES:
             encode_blank_image(tower)
     except torch.OutOfMemoryError:
         raise
@@ -96,11 +101,11 @@ def load_encoder(config: VisionConfig, ctx: LayerContext) -> ImageEncoder | None
 
 
 @torch.inference_mode()
-def encode_blank_image(tower: VisionTower) -> None:
+def encode_blank_image(tower: VisionTower, size: Size = _TRIAL_SIZES[0]) -> None:
     """Encodes a small image, which shows that the tower works and compiles its kernels."""
     layout, spec = image_layout(tower.config.spec), tower.config.spec
     options = layout.options({}, is_low_detail=False)
-    text, grid = layout.expand(_TRIAL_SIZE, options)
+    text, grid = layout.expand(size, options)
     num_tokens = text.count(spec.special_tokens.get("image_token", layout.placeholder))
     image = PromptImage(0, num_tokens, bytes(32), grid, options)
-    tower.encode(tower.preprocess(Image.new("RGB", _TRIAL_SIZE, "teal"), image, num_tokens))
+    tower.encode(tower.preprocess(Image.new("RGB", size, "teal"), image, num_tokens))

@@ -119,16 +119,20 @@ def _tiling(size: int, itemsize: int) -> Tiling:
 def encoder_attention(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, bounds: Tensor, max_length: int, scale: float
 ) -> None:
-    """Implements `Kernels.encoder_attention`, with PyTorch's attention for tiles, windows and tiny images.
+    """Implements `Kernels.encoder_attention`. PyTorch's attention takes tiles, windows and some lengths.
 
-    With Triton 3.6 on Hopper, the kernel made an illegal memory access on a batch of sequences of which one
-    was shorter than a block of keys. The cause is not known, so it runs only on one longer sequence.
+    Triton 3.6's ptxas (12.8) miscompiles the last, partial block of keys on Hopper for heads of 72 or 80
+    features. The wgmma descriptors for the second block of features come from a uniform register that the
+    code for those keys never sets. After the loop it is 0, so the wrong shared memory is read without an
+    error. If the loop is skipped it is part of a pointer, and the access is illegal. So with such heads the
+    kernel runs only on whole blocks of keys.
     """
     _, heads, size = query.shape
     main = max(_MIN_FEATURES, 1 << size.bit_length() - 1)
     rest = max(_MIN_FEATURES, power_of_two(size - main)) if size > main else 0
     tiling = _tiling(size, query.itemsize)
-    if len(bounds) > 2 or max_length < tiling.block_n:
+    is_miscompiled = query.itemsize == 2 and 0 < rest < main and max_length % tiling.block_n > 0
+    if is_miscompiled or len(bounds) > 2 or max_length < tiling.block_n:
         reference.encoder_attention(query, key, value, out, bounds, max_length, scale)
         return
     _encoder_attention[(-(-max_length // tiling.block_m), heads, len(bounds) - 1)](

@@ -7,6 +7,7 @@ import torch
 
 from support.gpu.kernel_cases import DEVICE, assert_close, random
 from twostroke.engine.kernels.reference import vision as reference
+from twostroke.engine.kernels.vision import attention
 from twostroke.engine.kernels.vision.attention import encoder_attention
 from twostroke.engine.kernels.vision.rope import rotate_halves
 
@@ -35,6 +36,12 @@ def test_attention_within_each_sequence(size, dtype, lengths):
     for q, k, v, attended in zip(*(each.split(lengths) for each in (query, key, value, out)), strict=True):
         weights = (torch.einsum("qhd,khd->hqk", q.float(), k.float()) * 0.2).softmax(-1)
         assert_close(attended, torch.einsum("hqk,khd->qhd", weights, v.float()))
+
+
+@pytest.mark.parametrize("size", [72, 80])
+def test_the_case_that_ptxas_miscompiles_does_not_reach_the_kernel(size, monkeypatch):
+    monkeypatch.setattr(attention, "_encoder_attention", None)
+    test_attention_within_each_sequence(size, torch.float16, [100])
 
 
 @pytest.mark.parametrize(
