@@ -7,6 +7,7 @@ decide its format, because clients often give a wrong MIME type.
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,11 +19,15 @@ MAX_IMAGE_PIXELS = 2**26  # a photo of 64 megapixels fits
 MAX_IMAGE_SIDE = 2**15  # resizing a longer and thinner image would take far more memory than its pixels
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
-# Pillow walks a file's chunks in Python, and libjpeg passes over the whole image for each progressive scan.
+# Pillow walks a file's chunks in Python, and libjpeg passes over the whole image for each scan.
 # These limits stop a file that is made of little else. An encoder writes about ten scans.
 _MAX_READS = 2**16
 _MAX_SCANS = 128
-_START_OF_SCAN = b"\xff\xda"
+_TOO_MANY_CHUNKS = "the file is cut into too many chunks; save the image again"
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+# A JPEG's end, or a marker that a length follows. The others, such as restart markers, lie within a scan.
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_SEARCH_BYTES = 2**20  # a search holds the GIL
 
 # Pillow allocates for some formats while it opens them. It refuses twice this number before it does.
 Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS // 2
@@ -45,6 +50,7 @@ _OTHER_FORMATS = {
     "a video": (b"ftyp", b"\x1aE\xdf\xa3", b"AVI LIST"),
     "a TIFF image": (b"II*\x00", b"MM\x00*"),
     "a PDF document": (b"%PDF",),
+    "compressed with gzip": (b"\x1f\x8b\x08",),
     "an SVG image": (b"<svg",),
     "a web page": (b"<!DOCTYPE", b"<!doctype", b"<html"),
 }
@@ -87,7 +93,7 @@ class _CountedReads(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
         self._num_reads += 1
         if self._num_reads > _MAX_READS:
-            raise ImageError("the file is cut into too many chunks; save the image again")
+            raise ImageError(_TOO_MANY_CHUNKS)
         return super().read(size)
 
 
@@ -100,8 +106,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
             raise Image.DecompressionBombError
         if (side := max(image.size)) > MAX_IMAGE_SIDE:
             raise ImageError(f"the image has a side of {side} pixels, and the limit is {MAX_IMAGE_SIDE}")
-        if image.info.get("progressive") and data.count(_START_OF_SCAN) > _MAX_SCANS:
-            raise ImageError(f"the JPEG file has more than the limit of {_MAX_SCANS} progressive scans")
+        if image.format in ("JPEG", "MPO"):
+            _check_scans(data, len(image.getbands()), "progressive" in image.info)
         yield image
     except (ImageError, MemoryError):
         raise
@@ -111,6 +117,33 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise ImageError(_describe_unknown(data)) from None
     except Exception as error:  # Pillow's plug-ins raise many kinds of errors for damaged files
         raise ImageError(f"the image file is damaged or incomplete ({str(error)[:200]})") from None
+
+
+def _check_scans(data: bytes, num_channels: int, is_progressive: bool) -> None:
+    """Refuses a JPEG with too many scans. Its metadata and what follows its end may hold any bytes.
+
+    A baseline JPEG can have several scans too, unless its first has all channels. That is the usual photo,
+    of which only the header is read here.
+    """
+    position = num_scans = 0
+    for _ in range(_MAX_READS):
+        if not (marker := _JPEG_MARKER.search(data, position, position + _SEARCH_BYTES + 1)):
+            if (position := position + _SEARCH_BYTES) >= len(data):
+                return
+            continue
+        position = marker.end()
+        if marker[0] == _END_OF_IMAGE:
+            if num_scans:
+                return
+            continue  # a stream of tables may precede the image
+        if marker[0] == _START_OF_SCAN:
+            has_all_channels = int.from_bytes(data[position + 2 : position + 3]) == num_channels
+            if has_all_channels and not (num_scans or is_progressive):
+                return
+            if (num_scans := num_scans + 1) > _MAX_SCANS:
+                raise ImageError(f"the JPEG file has more than the limit of {_MAX_SCANS} scans")
+        position += int.from_bytes(data[position : position + 2])
+    raise ImageError(_TOO_MANY_CHUNKS)
 
 
 def _describe_unknown(data: bytes) -> str:

@@ -67,6 +67,11 @@ FILES = {
     ),
     "damaged colour profile": (saved(COLOURS, icc_profile=b"nonsense"), RED, BLUE),
     "damaged exif": (saved(COLOURS, "JPEG", exif=b"Exif\0\0nonsense"), RED, BLUE),
+    "metadata and a video that look like scans": (
+        saved(COLOURS, "JPEG", progressive=True, comment=b"\xff\xda" * 200) + b"\xff\xda" * 200,
+        RED,
+        BLUE,
+    ),
     "trailing bytes": (saved(COLOURS, "JPEG") + b"a motion photo's video", RED, BLUE),
 }
 
@@ -105,6 +110,12 @@ def jpeg_claiming(side):
     return file[:at] + struct.pack(">HH", side, side) + file[at + 4 :]
 
 
+def jpeg_with_200_scans(between=b"", **options):
+    """Each scan is empty, and names one of the three channels."""
+    file = saved(NOISE, "JPEG", **options)
+    return file[: file.index(b"\xff\xda")] + (b"\xff\xda\0\x08\x01\x01\0\0\x3f\0" + between) * 200
+
+
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
@@ -114,7 +125,9 @@ def jpeg_claiming(side):
         (jpeg_claiming(32_000), "limit of 67108864 pixels"),
         (png_claiming(1, 2**20), "a side of 1048576 pixels"),
         (plain_image()[:33] + png_chunk(b"noOp", b"") * 2**16, "too many chunks"),
-        (saved(NOISE, "JPEG", progressive=True) + b"\xff\xda" * 200, "progressive scans"),
+        (jpeg_with_200_scans(progressive=True), "limit of 128 scans"),
+        (jpeg_with_200_scans(), "limit of 128 scans"),
+        (jpeg_with_200_scans(b"\xff\xd0\xff\xfe\0\x04\xff\xd9"), "limit of 128 scans"),
         (plain_image()[:20], "damaged or incomplete"),
         (b"", "empty"),
         (b"some text", "not a PNG, JPEG, WebP or GIF"),
@@ -123,6 +136,7 @@ def jpeg_claiming(side):
         (b"\0\0\0\x18ftypheic", "a HEIC image"),
         (b"\0\0\0\x18ftypmp42", "a video"),
         (b"RIFF\0\0\0\0WAVEfmt ", "audio"),
+        (b"\x1f\x8b\x08\0", "compressed with gzip"),
         (b"<!DOCTYPE html>", "a web page"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
