@@ -6,8 +6,10 @@ subclass of `ImageLayout` computes the few numbers that transformers' processor 
 model, the processor runs on a blank image of the same size.
 """
 
+import contextlib
 import functools
 import hashlib
+import threading
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -22,9 +24,12 @@ from .spec import build_processor, encode_spec, run_processor
 
 LOW_DETAIL_PIXELS = 512 * 512  # the size at which OpenAI's models see an image with `detail: "low"`
 _MAX_CACHED_SIZES = 1024
-_MAX_ASPECT_RATIO = (
-    200  # a processor that scales up the shorter side would need gigabytes for a thinner image
-)
+# A processor that scales up the shorter side would need gigabytes for a thinner image.
+_MAX_ASPECT_RATIO = 200
+# A processor takes about 13 bytes a pixel for a blank image, which a file of 100 bytes can ask for. So the
+# API's threads take turns with large ones.
+_LARGE_BLANK_PIXELS = 2**22
+_large_blank_lock = threading.Lock()
 
 Options = dict[str, Any]  # keyword arguments for the image processor
 _Pixels = Annotated[int, Meta(ge=1, le=MAX_IMAGE_PIXELS)]
@@ -70,7 +75,9 @@ class ImageLayout:
         return Expansion(self._run_on_blank(size))
 
     def _text_of_blank(self, size: Size) -> str:
-        return run_processor(self._spec, Image.new("RGB", size), {})[1]
+        is_large = size.width * size.height > _LARGE_BLANK_PIXELS
+        with _large_blank_lock if is_large else contextlib.nullcontext():
+            return run_processor(self._spec, Image.new("RGB", size), {})[1]
 
     def _text(self, **image_inputs: Any) -> str:
         """Returns the text for an image on which the image processor would return these values."""

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from twostroke.common.errors import SetupError
+from twostroke.common.images import layouts
 from twostroke.common.images.decoding import ImageError, Size
 from twostroke.common.images.layouts import image_layout
 from twostroke.common.images.spec import build_processor, run_processor
@@ -57,6 +58,12 @@ def test_any_other_processor_is_run_on_a_blank_image():
         layout.expand(Size(1, 30_000), {})
     with pytest.raises(ImageError, match="`detail`"):
         layout.options({}, is_low_detail=True)
+
+
+def test_only_large_blank_images_take_turns(monkeypatch):
+    monkeypatch.setattr(layouts, "run_processor", lambda *_: ({}, str(layouts._large_blank_lock.locked())))
+    layout = layouts.ImageLayout(SPECS["llava"])
+    assert [layout.expand(Size(side, side), {}).text for side in (2048, 2049)] == ["False", "True"]
 
 
 def test_a_size_that_the_processor_refuses_is_an_image_error():
