@@ -8,15 +8,20 @@ An error does not say whether a host exists, or which address it has.
 """
 
 import asyncio
+import functools
 import os
 import socket
 import ssl
 import stat
+import string
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from .... import __version__
@@ -39,10 +44,40 @@ _UNREACHABLE = (
     "refused unless --allowed-media-networks lists them"
 )
 
+_lookup_threads = ThreadPoolExecutor(4 * MAX_PARALLEL_FETCHES, "image-dns")
+
 
 def check_file_size(num_bytes: int) -> None:
     if num_bytes > MAX_IMAGE_BYTES:
         raise ImageError(f"the file is larger than the limit of {MAX_IMAGE_BYTES} bytes")
+
+
+class _Resolver(AbstractResolver):
+    """Looks names up on threads of its own, because a lookup goes on after its fetch has timed out.
+
+    aiohttp would use uvloop's two threads for lookups. Two names whose DNS servers do not answer would then
+    hold up every other image, and the server's own connections by name.
+    """
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        look_up = functools.partial(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
+        found = await asyncio.get_running_loop().run_in_executor(_lookup_threads, look_up)
+        return [
+            ResolveResult(
+                hostname=host,
+                host=str(address[0]),
+                port=int(address[1]),
+                family=address_family,
+                proto=protocol,
+                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
+            )
+            for address_family, _, protocol, _, address in found
+        ]
+
+    async def close(self) -> None:
+        """The threads serve all requests, so there is nothing to close."""
 
 
 class Fetcher:
@@ -53,7 +88,9 @@ class Fetcher:
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(MAX_PARALLEL_FETCHES)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls or True, socket_factory=self._checked_socket),
+            connector=aiohttp.TCPConnector(
+                ssl=tls or True, resolver=_Resolver(), socket_factory=self._checked_socket
+            ),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=_HEADERS,
             auto_decompress=False,
@@ -112,16 +149,16 @@ class Fetcher:
 
 
 def _parse_url(text: str) -> URL:
-    """Keeps the escapes of a well-formed URL as they are, because a signed URL's signature covers them."""
-    url = URL(text)
-    if not (text.isascii() and text.isprintable()) or " " in text:
-        return url
-    exact = URL(text, encoded=True)
+    """Keeps a URL's escapes as they are, because a signed URL's signature covers them.
+
+    As in a browser, spaces and characters outside ASCII are escaped.
+    """
+    url, exact = URL(text), URL(text, encoded=True)
     return URL.build(
         scheme=url.scheme,
         authority=url.raw_authority,
-        path=exact.raw_path,
-        query_string=exact.raw_query_string,
+        path=quote(exact.raw_path, safe=string.punctuation),
+        query_string=quote(exact.raw_query_string, safe=string.punctuation),
         encoded=True,
     )
 

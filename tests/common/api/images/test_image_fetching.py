@@ -5,8 +5,9 @@ Every URL here names a server of the test's own, on loopback. Other addresses ar
 
 import contextlib
 import os
+import socket
+import threading
 
-import aiohttp
 import pytest
 import trustme
 from yarl import URL
@@ -66,11 +67,29 @@ def assert_refused(front, url, cause):
     return reply[1]["message"]
 
 
+def answer_test_names(monkeypatch, look_up):
+    """Makes `look_up` give the IP address and the port for each name that ends in ".test"."""
+
+    def getaddrinfo(host, *arguments, real=socket.getaddrinfo, **options):
+        if not str(host).endswith(".test"):
+            return real(host, *arguments, **options)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", look_up(host))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+
+
 def test_a_url_is_fetched_once_as_it_was_written(front, allowed):
     allowed.paths.clear()
     path = "/cat?signature=a%2Fb%7E%3d"
     assert files_for(front, allowed.url + path, allowed.url + path) == [CAT, CAT]
     assert allowed.paths == [path]
+
+
+def test_escapes_are_kept_beside_characters_that_need_escaping(front, allowed):
+    allowed.paths.clear()
+    allowed.files["café cat"] = CAT
+    assert files_for(front, f"{allowed.url}/café cat?signature=a%2Fb&name=é\x01") == [CAT]
+    assert allowed.paths == ["/caf%C3%A9%20cat?signature=a%2Fb&name=%C3%A9%01"]
 
 
 def test_redirects_are_followed_up_to_a_limit(front, allowed):
@@ -101,16 +120,35 @@ def test_the_address_that_a_name_resolves_to_is_checked_at_each_connection(
 ):
     answers = ["127.0.0.1", "127.0.0.2", None]
 
-    async def resolve(_, host, port=0, family=0):
+    def look_up(_):
         if (ip := answers.pop(0)) is None:
             raise OSError("no such name")
-        port = (allowed if ip == "127.0.0.1" else refused).address.port
-        return [{"hostname": host, "host": ip, "port": port, "family": 2, "proto": 0, "flags": 0}]
+        return ip, (allowed if ip == "127.0.0.1" else refused).address.port
 
-    monkeypatch.setattr(aiohttp.DefaultResolver, "resolve", resolve)
+    answer_test_names(monkeypatch, look_up)
     assert files_for(front, url := "http://rebinding.test/cat") == [CAT]
     assert assert_refused(front, url, NOT_ALLOWED) == assert_refused(front, url, NOT_ALLOWED)
     assert not answers
+
+
+def test_names_whose_dns_stalls_hold_up_no_other_image(front, allowed, monkeypatch):
+    stalled, may_answer = [], threading.Event()
+
+    def look_up(host):
+        if host != "quick.test":
+            stalled.append(host)
+            may_answer.wait()
+        return "127.0.0.1", allowed.address.port
+
+    answer_test_names(monkeypatch, look_up)
+    urls = [[f"http://slow{index}.test/cat"] for index in range(fetching.MAX_PARALLEL_FETCHES)]
+    with front.router.begin(CHAT, chat_with(*urls)) as request:
+        try:
+            wait_until(lambda: len(stalled) == len(urls), what="the lookups")
+            assert files_for(front, "http://quick.test/cat") == [CAT]
+        finally:
+            may_answer.set()
+        assert request.result()[0] == 200
 
 
 def test_a_proxy_in_the_environment_is_not_used(front, allowed, monkeypatch):
