@@ -43,9 +43,11 @@ def attend(
         kernels.encoder_attention(query, key, value, out, bounds, max_length, scale)
         return out
     head_flops = 4 * patches * max_length * size
-    step = max(1, int(_MAX_ATTENTION_FLOPS[query.device.type] // head_flops))
-    for first in range(0, heads, step):
-        parts = [each[:, first : first + step] for each in (query, key, value, out)]
+    max_heads = max(1, int(_MAX_ATTENTION_FLOPS[query.device.type] // head_flops))
+    # The parts are about equal. For a small remainder, PyTorch's FlashAttention might split the keys and so
+    # round differently.
+    num_parts = -(-heads // max_heads)
+    for parts in zip(*(each.tensor_split(num_parts, 1) for each in (query, key, value, out)), strict=True):
         spend(head_flops * parts[0].shape[1])
         kernels.encoder_attention(parts[0], parts[1], parts[2], parts[3], bounds, max_length, scale)
     return out
