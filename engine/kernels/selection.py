@@ -26,10 +26,13 @@ class KernelChoice(NamedTuple):
     description: str  # names the kernels, and gives the reason if they are not the tuned ones
 
 
-def choice_of_kernels(device: torch.device, dtype: torch.dtype) -> KernelChoice:
+def choice_of_kernels(device: torch.device, dtype: torch.dtype, is_invariant: bool = False) -> KernelChoice:
+    """`is_invariant` says that deterministic mode is on, in which a Triton GEMM takes the place of cuBLAS."""
+    mode = " in deterministic mode" if is_invariant else ""
     if device.type == "cpu":
-        return KernelChoice(False, f"the PyTorch reference kernels for the CPU (torch {torch.__version__})")
-    versions = f"(torch {torch.__version__}, Triton {_triton_version()})"
+        kernels = f"the PyTorch reference kernels for the CPU{mode} (torch {torch.__version__})"
+        return KernelChoice(False, kernels)
+    suffix = f"{mode} (torch {torch.__version__}, Triton {_triton_version()})"
     if not has_tuned_kernels(device, dtype):
         gpu = torch.cuda.get_device_properties(device)
         reason = (
@@ -37,12 +40,14 @@ def choice_of_kernels(device: torch.device, dtype: torch.dtype) -> KernelChoice:
             if gpu.major == _HOPPER
             else f"the tuned kernels need compute capability 9.0, and this GPU has {gpu.major}.{gpu.minor}"
         )
-        return KernelChoice(False, f"the general Triton kernels and cuBLAS {versions}, because {reason}")
+        kernels = "the general Triton kernels" if is_invariant else "the general Triton kernels and cuBLAS"
+        return KernelChoice(False, f"{kernels}{suffix}, because {reason}")
     if not triton_is_tested():
         first, *_, last = TESTED_TRITON_RELEASES
         reason = f"the Gluon GEMM needs Triton {first} to {last}; `pip install .` brings such a release"
-        return KernelChoice(False, f"the Hopper kernels with the slower cuBLAS {versions}, because {reason}")
-    return KernelChoice(True, f"the tuned Hopper kernels with the Gluon GEMM {versions}")
+        gemm = "Triton GEMM" if is_invariant else "cuBLAS"
+        return KernelChoice(False, f"the Hopper kernels with the slower {gemm}{suffix}, because {reason}")
+    return KernelChoice(True, f"the tuned Hopper kernels with the Gluon GEMM{suffix}")
 
 
 def _triton_version() -> str:

@@ -203,7 +203,9 @@ def _load(
     log.info("%s in %s: %s", name, precision, sizes)
     if source.quant and (inputs := source.quant.unquantized_inputs):
         log.warning("%s keeps activations in %s where the checkpoint asks for %s", name, layout.dtype, inputs)
-    is_tuned, kernels = choice_of_kernels(config.device, config.dtype)
+    is_tuned, kernels = choice_of_kernels(
+        config.device, config.dtype, settings.enable_deterministic_inference
+    )
     log.log(logging.WARNING if kv.is_cuda and not is_tuned else logging.INFO, "%s runs %s", name, kernels)
 
     partitions = []

@@ -36,6 +36,9 @@ def test_the_choice_names_its_kernels_and_its_reason(
     choice = choice_of_kernels(torch.device("cuda", 0), dtype)
     assert choice.is_tuned == is_tuned
     assert words in choice.description and f"Triton {triton_version})" in choice.description
+    invariant = choice_of_kernels(torch.device("cuda", 0), dtype, is_invariant=True)
+    assert invariant.is_tuned == is_tuned
+    assert " in deterministic mode (" in invariant.description and "cuBLAS" not in invariant.description
 
 
 def test_pip_may_choose_exactly_the_triton_releases_that_run_the_gluon_gemm():
