@@ -18,10 +18,10 @@ from ..layers.parameter import WeightSource
 from ..models.causal_lm import CausalLM
 from ..models.heads.base import DraftHead
 from ..models.heads.eagle3_config import read_eagle3_head
-from ..models.heads.mtp import read_mtp_head
+from ..models.heads.mtp import read_mtp_fields, read_mtp_head
 from ..models.heads.source import HeadSource
 from ..models.sharding import Sharding
-from ..models.source import ModelSource
+from ..models.source import ModelSource, is_head_config
 from ..quantization.base import UNQUANTIZED, QuantConfig
 from ..quantization.configs.reader import read_quant_config
 from ..quantization.online import ONLINE_FP8
@@ -92,7 +92,7 @@ def find_head(
 ) -> HeadFiles | None:
     """Returns the head that the flags ask for, if any. `folder` and `checkpoint` are the model's.
 
-    A separate head is small, so it is downloaded now. Only its tensors say how it is wired.
+    A separate head is downloaded now, because only its tensors say how it is wired.
     """
     if not settings.uses_draft_head:
         return None
@@ -106,6 +106,8 @@ def find_head(
         with _head_errors("MTP", None):
             return HeadFiles(read_mtp_head(model, folder, checkpoint), None, checkpoint)
     assert path is not None
+    if not is_eagle3:
+        _check_can_be_mtp(settings, path, folder)
     with _head_errors("EAGLE-3" if is_eagle3 else "MTP", path):
         has_weights = settings.load_format != "dummy"
         own_folder = head_folder(path, has_weights)
@@ -116,6 +118,19 @@ def find_head(
         else:
             source = read_mtp_head(model, folder, tensors)
         return HeadFiles(replace(source, layer=replace(source.layer, quant=quant)), path, tensors)
+
+
+def _check_can_be_mtp(settings: EngineSettings, path: str, folder: Path) -> None:
+    """Refuses an EAGLE-3 head, or a model without MTP, before the weights in `path` are downloaded."""
+    with _head_errors("MTP", path):
+        fields = read_json(head_folder(path, with_weights=False) / "config.json")
+    if is_head_config(fields) and fields.get("speculators_model_type") in (None, "eagle3"):
+        raise SetupError(
+            f"{path!r} is an EAGLE-3 head, and --speculative-algorithm {settings.speculative_algorithm} "
+            "takes an MTP head; use --speculative-algorithm EAGLE3"
+        )
+    with _head_errors("MTP", path):
+        read_mtp_fields(folder)
 
 
 def configure_head(

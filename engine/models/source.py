@@ -65,13 +65,15 @@ class ModelSource:
         return positions * sum(2 * frequencies.nbytes for frequencies, _ in self.ropes)
 
 
+def is_head_config(raw: dict[str, Any]) -> bool:
+    """Whether the fields of a config.json are those of a draft head, and not of a whole model."""
+    has_head_fields = bool(raw.keys() & {"speculators_model_type", "draft_vocab_size"})
+    return has_head_fields and raw.get("num_hidden_layers", 1) == 1 and "text_config" not in raw
+
+
 def read_model(folder: Path, model_impl: str = "auto") -> ModelSource:
     raw = read_json(folder / "config.json")
-    if (
-        raw.keys() & {"speculators_model_type", "draft_vocab_size"}
-        and raw.get("num_hidden_layers", 1) == 1
-        and "text_config" not in raw
-    ):
+    if is_head_config(raw):
         raise SetupError(
             f"{folder} holds a draft head, and not a whole model; serve the model that it was trained for, "
             "with --speculative-algorithm EAGLE3 and the head in --speculative-draft-model-path"

@@ -5,6 +5,7 @@ The EAGLE authors and SpecForge publish a Llama configuration with a few more fi
 the layer `layers.0`, and by default starts the residual stream after `hidden_norm`.
 """
 
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from ..config import FULL, ModelConfig
 from ..source import ModelSource, read_layer_fields
 from .eagle3 import Eagle3Head, Eagle3Options
 from .source import HeadSource
+
+log = logging.getLogger(__name__)
 
 _LAYER_TYPES = ("llama", "qwen3")
 _LEGACY_FC_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
@@ -62,6 +65,8 @@ def read_eagle3_head(target: ModelSource, folder: Path, tensors: TensorSource | 
     layer = _read_layer(fields.transformer_layer_config or whole, folder, target.config)
     options = _read_options(fields, layer.config, target.config, tensors)
     _check_sizes(fields, options, layer.config, target.config)
+    if tensors:
+        _warn_of_unused_tensors(options, layer.config, tensors)
     return HeadSource("EAGLE-3", layer, partial(Eagle3Head, layer, options), options=options)
 
 
@@ -147,6 +152,26 @@ def _read_target_layers(fields: _Fields, target: ModelConfig) -> tuple[int, ...]
             f"{count} layers; use the head that was trained for this model"
         )
     return tuple(layers)
+
+
+def _warn_of_unused_tensors(options: Eagle3Options, layer: ModelConfig, tensors: TensorSource) -> None:
+    """Names each stored part that config.json leaves out, as only a low acceptance rate would show that."""
+    prefix, attention = options.prefix, f"{options.layer}.self_attn"
+    optional_parts = (
+        (f"{prefix}input_norm.weight", options.norm_before_fc, "norm_before_fc: true"),
+        (f"{prefix}fc_norm.0.weight", options.fc_norms, "fc_norm: true"),
+        (f"{prefix}{_LEGACY_FC_NORMS[0]}.weight", options.fc_norms, "fc_norm: true"),
+        (f"{attention}.q_norm.weight", layer.arch.qk_norm, 'model_type: "qwen3"'),
+        (f"{attention}.q_proj.bias", layer.arch.qkv_bias, "attention_bias: true"),
+    )
+    for name, is_used, field in optional_parts:
+        if not is_used and tensors.dtype_of(name):
+            log.warning(
+                "the EAGLE-3 head's tensor %r is not used, because its config.json lacks `%s`; "
+                "add that if few draft tokens are accepted",
+                name,
+                field,
+            )
 
 
 def _check_sizes(fields: _Fields, options: Eagle3Options, layer: ModelConfig, target: ModelConfig) -> None:

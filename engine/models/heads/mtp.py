@@ -7,7 +7,7 @@ embedding and LM head. The families differ only in the names of the tensors arou
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import structs
@@ -74,23 +74,30 @@ class MtpHead(DraftHead):
         return self.final_norm.forward(update, residual)
 
 
+def read_mtp_fields(folder: Path) -> dict[str, Any]:
+    """Returns the text model's fields in config.json. Refuses a model that can have no supported MTP head."""
+    whole = read_json(folder / "config.json")
+    fields = text if isinstance(text := whole.get("text_config"), dict) else whole
+    if (model_type := fields.get("model_type")) not in _DEEPSEEK_TYPES + _QWEN_TYPES:
+        raise SetupError(
+            f"the served model's model_type={model_type!r} has no supported MTP head; DeepSeek V3, GLM and "
+            "Qwen3.5 have. For an EAGLE-3 head, use --speculative-algorithm EAGLE3; EAGLE-1 and EAGLE-2 "
+            "heads are not supported"
+        )
+    if fields.get("mtp_use_dedicated_embeddings"):
+        raise SetupError("mtp_use_dedicated_embeddings is not supported; the head must share the embedding")
+    return fields
+
+
 def read_mtp_head(target: ModelSource, folder: Path, tensors: TensorSource | None) -> HeadSource:
     """Describes the MTP head of the model in `folder`. `tensors` is None if no weights can be read yet.
 
     If a checkpoint has several MTP layers, the first one drafts every token, as in SGLang.
     """
-    whole = read_json(folder / "config.json")
-    fields = text if isinstance(text := whole.get("text_config"), dict) else whole
-    if (model_type := fields.get("model_type")) not in _DEEPSEEK_TYPES + _QWEN_TYPES:
-        raise SetupError(
-            f"model_type={model_type!r} has no supported MTP head; DeepSeek V3, GLM and Qwen3.5 have. For an "
-            "EAGLE-3 head, use --speculative-algorithm EAGLE3; EAGLE-1 and EAGLE-2 heads are not supported"
-        )
-    if fields.get("mtp_use_dedicated_embeddings"):
-        raise SetupError("mtp_use_dedicated_embeddings is not supported; the head must share the embedding")
+    fields = read_mtp_fields(folder)
     # A head that is published by itself, such as DeepSeek-R1-NextN, is layer 0 of its checkpoint.
     deepseek_layouts = [_deepseek_modules(target.config.layers), _deepseek_modules(0)]
-    layouts = [_QWEN_MODULES] if model_type in _QWEN_TYPES else deepseek_layouts
+    layouts = [_QWEN_MODULES] if fields["model_type"] in _QWEN_TYPES else deepseek_layouts
     stored = [each for each in layouts if tensors is None or tensors.has_matrix(each.projection)]
     count_field = next((name for name in _LAYER_COUNT_FIELDS if fields.get(name) == 0), None)
     if count_field and not (tensors and stored):

@@ -201,6 +201,38 @@ def test_a_head_in_place_of_the_model_is_refused(target, tmp_path):
         assert "holds a draft head" in refusal(model_path=write(Eagle3Reference(target), tmp_path).path)
 
 
+@pytest.mark.parametrize("write", [Eagle3Reference.write_specforge, Eagle3Reference.write_speculators])
+def test_an_eagle3_head_in_place_of_an_mtp_head_is_refused(mtp, target, tmp_path, write):
+    settings = write(Eagle3Reference(target), tmp_path).settings | {"speculative_algorithm": "EAGLE"}
+    (tmp_path / "model.safetensors").unlink()  # The refusal needs no download of the weights.
+    for model in (target, mtp("qwen3_5_text").path):
+        assert "is an EAGLE-3 head" in refusal(**settings | {"model_path": model})
+
+
+def test_a_model_without_mtp_is_refused_before_a_head_is_read(mtp, target, tmp_path):
+    (tmp_path / "config.json").write_text((Path(mtp("qwen3_5_text").path) / "config.json").read_text())
+    flags = {"speculative_algorithm": "NEXTN", "speculative_draft_model_path": str(tmp_path)}
+    assert "served model's model_type='qwen3' has no" in refusal(model_path=target, **flags)
+
+
+@pytest.mark.parametrize(
+    ("part", "omission", "tensor"),
+    [
+        ("norm_before_fc", {"norm_before_fc": None}, "input_norm.weight"),
+        ("fc_norm", {"fc_norm": None}, "fc_norm.0.weight"),
+        ("has_qk_norm", {"model_type": "llama"}, "midlayer.self_attn.q_norm.weight"),
+        ("has_biases", {"attention_bias": False}, "midlayer.self_attn.q_proj.bias"),
+    ],
+)
+def test_a_stored_part_that_the_config_omits_gets_a_warning(target, tmp_path, caplog, part, omission, tensor):
+    settings = Eagle3Reference(target, **{part: True}).write_specforge(tmp_path).settings
+    configure(**settings)
+    assert "is not used" not in caplog.text
+    edit_config(tmp_path, **omission)
+    configure(**settings)
+    assert f"{tensor!r} is not used" in caplog.text
+
+
 def test_a_missing_or_truncated_mtp_head_is_refused(mtp, tiny_model, tmp_path):
     head, flags = mtp("glm4_moe"), {"speculative_algorithm": "NEXTN"}
     assert "has no tensor 'model.layers.2.eh_proj.weight'" in refusal(model_path=head.target, **flags)
