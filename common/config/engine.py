@@ -180,7 +180,7 @@ class EngineSettings(Settings):
     )
     speculative_num_steps: int | None = Group.SPECULATION.setting(
         f"The maximum draft length in tokens (default: {DEFAULT_HEAD_DRAFT_TOKENS} with an MTP or EAGLE-3 "
-        f"head, and otherwise {DEFAULT_DRAFT_TOKENS})",
+        f"head, and otherwise {DEFAULT_DRAFT_TOKENS}); a value above 15 means 15",
         None,
         low=1,
         high=31,
