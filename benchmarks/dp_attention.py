@@ -18,8 +18,7 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 from twostroke.common.auth.cluster_key import ClusterKeys
-from twostroke.common.distributed.rendezvous import await_ranks, join_ranks
-from twostroke.common.net import zmq_sockets
+from twostroke.common.distributed.rendezvous import await_ranks, join_ranks, listen_for_ranks
 from twostroke.common.net.address import ANY_PORT, Address
 from twostroke.common.net.reactor import Reactor
 from twostroke.common.protocol.engine import EngineStats, Sampling
@@ -81,7 +80,7 @@ class _WaitingDevice:
 def _run_rank(rank: int, size: int, step_s: float, addresses: "SimpleQueue[Address]", done: Barrier) -> None:
     """Runs one attention rank for `_STEPS` steps, and prints its figures."""
     if rank == 0:
-        sock, port = zmq_sockets.bind_router("127.0.0.1", ANY_PORT, "", ClusterKeys())
+        sock, port = listen_for_ranks("127.0.0.1", ANY_PORT, ClusterKeys())
         for _ in range(size - 1):
             addresses.put(Address("127.0.0.1", port))
         ranks = await_ranks(sock, Address("127.0.0.1", port), size, lambda _: None)

@@ -18,7 +18,7 @@ from zmq.utils.monitor import recv_monitor_message
 from ..auth.cluster_key import ClusterKeys
 from ..errors import SetupError
 from ..net import zmq_sockets
-from ..net.address import Address, local_ip_towards
+from ..net.address import Address, PortRange, local_ip_towards
 from ..protocol.engine import encode
 from .ranks import FLUSH_DELAY_S, Ranks
 
@@ -39,8 +39,21 @@ class _Join(msgspec.Struct, frozen=True):
     size: int
 
 
+def listen_for_ranks(host: str, ports: PortRange, cluster_keys: ClusterKeys) -> tuple[zmq.Socket[bytes], int]:
+    """Binds rank 0's socket, and returns it with its port."""
+    return zmq_sockets.bind_router(host, ports, "--dist-init-addr", cluster_keys, _heartbeat_options())
+
+
+def _heartbeat_options() -> dict[int, int]:
+    """Returns the socket options for both ends, each of which sends its own heartbeats.
+
+    A heartbeat's TTL would not do for the other end, because any later message cancels its timer for good.
+    """
+    return {zmq.HEARTBEAT_IVL: int(_HEARTBEAT_S * 1000), zmq.HEARTBEAT_TIMEOUT: int(SILENCE_S * 1000)}
+
+
 def await_ranks(sock: zmq.Socket[bytes], address: Address, size: int, on_lost: OnRankLost) -> Ranks:
-    """Runs on rank 0, and blocks until all other ranks have joined. `sock` is already bound to `address`."""
+    """Runs on rank 0, and blocks until all other ranks have joined. `sock` is from `listen_for_ranks`."""
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     joined: dict[int, tuple[bytes, int]] = {}  # the routing id and rank of each connection's descriptor
     deadline = time.monotonic() + JOIN_TIMEOUT_S
@@ -79,9 +92,8 @@ def join_ranks(
     """Runs on every other rank, and blocks until all have joined. `address.host` must be an IP address."""
     sock: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     sock.setsockopt(zmq.ROUTING_ID, secrets.token_hex(8).encode())
-    sock.setsockopt(zmq.HEARTBEAT_IVL, int(_HEARTBEAT_S * 1000))
-    for option in (zmq.HEARTBEAT_TIMEOUT, zmq.HEARTBEAT_TTL):  # for this end, and for rank 0's
-        sock.setsockopt(option, int(SILENCE_S * 1000))
+    for option, value in _heartbeat_options().items():
+        sock.setsockopt(option, value)
     monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     try:
         zmq_sockets.connect(sock, address, cluster_keys, JOIN_TIMEOUT_S)

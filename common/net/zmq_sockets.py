@@ -75,9 +75,12 @@ def _try_handshake(
 
 
 def bind_router(
-    host: str, ports: PortRange, flag: str, cluster_keys: ClusterKeys
+    host: str, ports: PortRange, flag: str, cluster_keys: ClusterKeys, options: dict[int, int] | None = None
 ) -> tuple[zmq.Socket[bytes], int]:
-    """Binds a ROUTER socket, and returns it with its port. Sending to a peer that has gone raises."""
+    """Binds a ROUTER socket with any further `options`, and returns it with its port.
+
+    Sending to a peer that has gone raises.
+    """
     listener = listen(host, ports, flag)
     listener.setblocking(False)
     bound = Address(*listener.getsockname()[:2])
@@ -85,6 +88,8 @@ def bind_router(
     set_limits(sock)
     if cluster_keys.keys:
         secure_server(sock, cluster_keys)
+    for option, value in (options or {}).items():
+        sock.setsockopt(option, value)
     sock.setsockopt(zmq.ROUTER_MANDATORY, 1)
     sock.setsockopt(zmq.ROUTER_HANDOVER, 1)
     sock.setsockopt(zmq.IPV6, ":" in bound.host)

@@ -16,9 +16,14 @@ from ... import __version__
 from ...common.auth.cluster_key import KEY_VARIABLE, ClusterKeys
 from ...common.config.server import WorkerSettings
 from ...common.distributed.ranks import Ranks
-from ...common.distributed.rendezvous import OnRankLost, await_ranks, join_ranks, report_lost_rank
+from ...common.distributed.rendezvous import (
+    OnRankLost,
+    await_ranks,
+    join_ranks,
+    listen_for_ranks,
+    report_lost_rank,
+)
 from ...common.errors import SetupError
-from ...common.net import zmq_sockets
 from ...common.net.address import ANY_PORT, Address, PortRange, is_loopback, is_wildcard, resolve
 
 
@@ -42,7 +47,7 @@ def meet_ranks(
     address = _rendezvous_address(settings, cluster_keys)
     if rank == 0:
         ports = PortRange(address.port, address.port)
-        sock, port = zmq_sockets.bind_router(address.host, ports, "--dist-init-addr", cluster_keys)
+        sock, port = listen_for_ranks(address.host, ports, cluster_keys)
         address = Address(address.host, port)
     if rank == first_rank(settings):
         for sibling in range(rank + 1, rank + settings.engine.ranks_per_host):
@@ -73,7 +78,7 @@ def _meet_attention_group(worker: Ranks, size: int, cluster_keys: ClusterKeys) -
         return Ranks(host=worker.host, rank0_host=worker.host)
     rank, port = worker.rank % size, 0
     if rank == 0:
-        sock, port = zmq_sockets.bind_router(worker.host, ANY_PORT, "--dist-init-addr", cluster_keys)
+        sock, port = listen_for_ranks(worker.host, ANY_PORT, cluster_keys)
     address = Address(*worker.gather((worker.host, port), tuple[str, int])[worker.rank - rank])
 
     def on_lost(_: str) -> None:
