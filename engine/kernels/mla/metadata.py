@@ -57,13 +57,13 @@ def build_latent_tables(
     num_splits = bounds.searchsorted(ends) - first_splits
     keys = begins, np.minimum(begins + sizes * SPLIT_KEYS, lengths[owners])
     queries = counts[owners], np.arange(len(owners)), num_splits[owners]
-    splits, first_rows = np.array((tokens[owners], rows[owners], *keys, *queries), np.int32).T, first_splits
+    splits, first_rows = _table(tokens[owners], rows[owners], *keys, *queries), first_splits
     if np.count_nonzero(counts > 1):  # a token's partial results lie together, after the previous token's
         first_tokens, num_splits = counts.cumsum() - counts, num_splits.repeat(counts)
         first_rows = num_splits.cumsum() - num_splits
         splits[:, 5] += (first_rows[first_tokens] - first_splits)[owners]
         tokens = (tokens - first_tokens).repeat(counts) + np.arange(len(num_splits), dtype=np.int32)
-    latent_tokens = np.array((tokens, first_rows, first_rows + num_splits), np.int32).T
+    latent_tokens = _table(tokens, first_rows, first_rows + num_splits)
     schedule = np.empty(num_programs + 2, np.int32)
     schedule[0], schedule[1:] = len(tokens), bounds.searchsorted(cuts)
     return latent_tokens, splits, schedule
@@ -96,3 +96,8 @@ def build_expanded_tables(spans: list[tuple[int, int, int, int]], blocks_per_pas
         own_blocks = key_blocks[index * blocks_per_pass :][:blocks_per_pass]
         own_blocks[:, 3] = len(own_blocks)
     return key_blocks, tiles
+
+
+def _table(*columns: Ints) -> Ints:
+    """Returns the columns as a row-major table, because the kernels take no strides for their tables."""
+    return np.array(columns, np.int32).T.copy()

@@ -65,6 +65,7 @@ def test_the_splits_cover_each_context_once_and_share_the_work_evenly(num_progra
     tokens, splits, schedule = metadata.build_latent_tables(
         order, np.ones_like(order), order, lengths, num_programs
     )
+    assert tokens.flags.c_contiguous and splits.flags.c_contiguous
     for token, first, end in tokens:
         assert set(splits[first:end, 0]) == {token}
         assert [0, *splits[first:end, 3]] == [*splits[first:end, 2], lengths[token]]

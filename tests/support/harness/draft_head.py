@@ -13,6 +13,7 @@ from twostroke.common.distributed.ranks import Ranks
 from twostroke.engine.kernels.attention.interface import ForwardBatch, Sequences
 from twostroke.engine.kv_cache import tensors
 from twostroke.engine.loader.rank_config import build_rank_config
+from twostroke.engine.runner.input_batch import upload
 
 from .thread_ranks import ThreadCollectives, on_all
 
@@ -77,7 +78,7 @@ class HeadOnRank:
         return ForwardBatch(*map(self._ints, inputs), metadata, self._page_table, sequences)
 
     def _ints(self, values):
-        return torch.tensor(np.array(values, np.int32), device=self._page_table.device)
+        return upload(np.array(values, np.int32), self._page_table.device)
 
 
 def draft_logits_on_ranks(tokens, chunk_ends, tp_size=1, ep_size=1, **settings):
