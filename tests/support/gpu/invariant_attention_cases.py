@@ -90,7 +90,7 @@ class Requests:
         rows, positions = (
             torch.tensor(own, dtype=torch.int32, device=DEVICE) for own in zip(*places, strict=True)
         )
-        metadata = {backend: [torch.tensor(own, device=DEVICE) for own in tables]}
+        metadata = {backend: [torch.tensor(own, device=DEVICE).contiguous() for own in tables]}
         batch = ForwardBatch(rows, positions, rows, metadata, table, sequences, self.last_visible[positions])
         inputs = self.inputs[rows % len(self.lengths), positions]
         inputs[len(inputs) - padding :] = torch.nan
