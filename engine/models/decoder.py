@@ -115,8 +115,8 @@ class Decoder(CausalLM):
         token's row.
         """
         if batch.halves:
-            update = run_layers_overlapped(self, residual, batch, kv, after_layer, target_states)
-            return self._finish(update, residual, logits_indices, check_for_nan, target_states)
+            run_layers_overlapped(self, residual, batch, kv, after_layer, target_states)
+            return self._finish(None, residual, logits_indices, check_for_nan, target_states)
         batches, last, update = batch.by_group(len(self.config.pattern)), len(kv) - 1, None
         shortcut: Tensor | None = None
         # With DP attention the other ranks expect all of this rank's tokens in every MoE layer.

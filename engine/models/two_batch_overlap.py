@@ -14,7 +14,6 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from ..data_parallel.dispatch import TokenDispatcher
@@ -33,8 +32,8 @@ def run_layers_overlapped(
     kv: Sequence[Tensor],
     after_layer: Callable[[int], None],
     target_states: TargetStates | None,
-) -> Tensor | None:
-    """Replaces the loop over the layers in `Decoder.forward`, and returns the last layer's `update`."""
+) -> None:
+    """Replaces the loop over the layers in `Decoder.forward`. `residual` ends as the last layer's output."""
     dispatcher, adapters, halves = model.ctx.dispatcher, model.adapters, []
     assert dispatcher
     if dispatcher.load:
@@ -56,8 +55,6 @@ def run_layers_overlapped(
             if adapters and work is not None:
                 adapters.resume(work)
             is_running = next(half_phases, True) is None
-    updates = [each.update for each in halves if each.update is not None]
-    return torch.cat(updates) if updates else None
 
 
 @dataclass
@@ -70,7 +67,6 @@ class _Half:
     dispatcher: TokenDispatcher
     target_states: TargetStates | None
     is_second: bool
-    update: Tensor | None = None  # the last layer's, once `run` has ended
 
     @property
     def has_tokens(self) -> bool:
@@ -104,7 +100,8 @@ class _Half:
                 update, shortcut = layer.forward_with_shortcut(update, residual, shortcut)
             else:
                 update = layer.forward_mlp(update, residual)
-        self.update = update
+        # An update may be split-K partial sums, whose shape differs between the halves. So each adds its own.
+        self.model.final_norm.forward(update, residual)
 
     def _serve_other_ranks(self, after_layer: Callable[[int], None]) -> Generator[None, None, None]:
         """Runs only the experts, for the empty second half of a rank that has one token or is idle."""
