@@ -145,13 +145,21 @@ def test_the_key_is_in_no_command_line_log_or_reply(cluster):
 
 
 def test_no_source_file_can_unpickle():
+    """The one exception reads a draft head's tensors. test_draft_heads.py shows that it runs no code."""
     root = Path(twostroke.__file__).parent
     folders = ("common", "engine", "transfer", "prefill", "decode", "router", "deploy")
     pickling = re.compile(
         r"^\s*(import|from) (\w*pickle|marshal|dill|shelve)\b|_pyobj\(|torch\.load\(|"
-        r"\b(broadcast|scatter|send|recv)_object_list\(|gather_object\(",
-        re.MULTILINE,
+        r"\b(broadcast|scatter|send|recv)_object_list\(|gather_object\("
     )
     sources = [path for folder in folders for path in (root / folder).rglob("*.py")]
     assert len(sources) > 100
-    assert [path for path in sources if pickling.search(path.read_text())] == []
+    found = [
+        (str(path.relative_to(root)), line.strip())
+        for path in sources
+        for line in path.read_text().splitlines()
+        if pickling.search(line)
+    ]
+    assert found == [
+        ("engine/loader/checkpoint.py", 'stored = torch.load(path, "cpu", weights_only=True, mmap=True)')
+    ]

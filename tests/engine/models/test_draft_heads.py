@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -156,6 +157,25 @@ def test_an_eagle3_head_in_the_format_of_torch_save(target, tmp_path):
     assert "the file is truncated" in refusal(**head.settings)
     torch.save({"fc.weight": Path("not a tensor")}, path)
     assert "holds more than tensors" in refusal(**head.settings)
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip format", "legacy format"])
+def test_a_head_whose_pickle_would_run_code_is_refused(target, tmp_path, monkeypatch, is_zip):
+    path, marker = tmp_path / "pytorch_model.bin", tmp_path / "made by the pickle"
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(marker),)
+
+    def save(tensors):
+        torch.save(tensors | {"extra": MakesFolder()}, path, _use_new_zipfile_serialization=is_zip)
+
+    head = Eagle3Reference(target, (2, 4, 5)).write_specforge(tmp_path, save)
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # It must not lift the restriction.
+    assert "holds more than tensors" in refusal(**head.settings)
+    assert not marker.exists()
+    torch.load(path, weights_only=False)  # An unrestricted load does run the file's code.
+    assert marker.exists()
 
 
 @pytest.mark.parametrize("quantized", ["model_path", "speculative_draft_model_path"])
