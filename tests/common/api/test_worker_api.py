@@ -7,7 +7,7 @@ import pytest
 
 from support.servers.fake_servers import FakeServers, next_submit
 from support.servers.processes import get_json, open_request, read_metric, read_samples, status_of, wait_until
-from twostroke.common.protocol.engine import EngineStats
+from twostroke.common.protocol.engine import EngineStats, ExpertStats
 from twostroke.common.protocol.worker_info import WorkerInfo
 
 REQUEST = {"prompt": "Hi", "max_tokens": 2}
@@ -32,9 +32,11 @@ def test_a_request_without_bootstrap_fields_runs_both_phases_in_any_role(servers
 
 def test_metrics_are_fresh_and_complete(servers):
     worker = servers.worker().wait_ready()
-    for value, name in enumerate(set(EngineStats.__struct_fields__) - {"timings"}, 1):
+    for value, name in enumerate(set(EngineStats.__struct_fields__) - {"timings", "experts"}, 1):
         setattr(worker.engine.stats, name, value)
         assert read_metric(worker.url, f"twostroke_{name}") == value
+    worker.engine.stats.experts = ExpertStats([3, 5], {}, 0)
+    assert read_samples(worker.url, "twostroke_expert_tokens_total") == {'expert="0"': 3, 'expert="1"': 5}
     with open_request(f"{worker.url}/metrics") as response:
         text = response.read().decode()
     assert "# TYPE twostroke_generation_tokens_total counter" in text

@@ -24,6 +24,7 @@ from twostroke.engine.kernels.reference.backend import TorchKernels
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.sampling.seeding import DRAW_COLUMNS, NO_TOKEN, pack_draw
 
+TRITON = TritonKernels(torch.device(DEVICE), torch.float32)  # Sampling does not depend on this dtype.
 HEAD_SHAPES = [
     (4, 1, 128, 16),
     (6, 2, 64, 4),
@@ -201,9 +202,9 @@ def test_sampling(dtype, vocab_size):
     logits[:, ::7] = -torch.inf
     last, reference_last = torch.zeros(2, len(draws), dtype=torch.int32, device=DEVICE)
     expected = TorchKernels().sample(logits, draws, reference_last, True, False)
-    assert TritonKernels.sample(logits, draws, last, True, False).tolist() == expected.tolist()
+    assert TRITON.sample(logits, draws, last, True, False).tolist() == expected.tolist()
     assert last.tolist() == reference_last.tolist() == expected.tolist()
-    assert TritonKernels.sample(logits[:4], draws[:4], last, False, False).tolist() == expected[:4].tolist()
+    assert TRITON.sample(logits[:4], draws[:4], last, False, False).tolist() == expected[:4].tolist()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -213,13 +214,13 @@ def test_sampling_among_the_few_tokens_that_a_mask_leaves():
     logits[:, allowed] = random(len(draws), len(allowed))
     last = torch.zeros(len(draws), dtype=torch.int32, device=DEVICE)
     expected = TorchKernels().sample(logits, draws, last, True, False).tolist()
-    assert TritonKernels.sample(logits, draws, last, True, False).tolist() == expected
+    assert TRITON.sample(logits, draws, last, True, False).tolist() == expected
     assert set(expected) <= set(allowed)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "reference"])
+@pytest.mark.parametrize("kernels", [TRITON, TorchKernels()], ids=["triton", "reference"])
 @pytest.mark.parametrize("where", [0, 2500, 4100, slice(None)], ids=str)
 def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, where):
     chosen = [FILTERS[0], FILTERS[1], FILTERS[-1]]
@@ -233,7 +234,7 @@ def test_one_nan_among_raw_logits_marks_its_row_and_no_other(dtype, kernels, whe
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("kernels", [TritonKernels, TorchKernels()], ids=["triton", "reference"])
+@pytest.mark.parametrize("kernels", [TRITON, TorchKernels()], ids=["triton", "reference"])
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_only_nan_or_infinity_among_raw_logits_leaves_the_vocabulary(kernels, raw, value):

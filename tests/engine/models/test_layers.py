@@ -85,7 +85,7 @@ def test_the_forward_pass_takes_embeddings_and_captures_the_chosen_layers(tiny_m
 
     def forward(*args, real=runner._model.forward):
         captures.append(HiddenStates({1, 3}, torch.device("cpu")))
-        return real(*args[:-1], captures[-1])
+        return real(*args[:-2], captures[-1], args[-1])
 
     runner._model.embed, runner._model.forward = lambda tokens: embeddings[tokens], forward
     logits = last_logits(runner)

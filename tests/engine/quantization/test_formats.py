@@ -15,6 +15,7 @@ from support.models import quantized_models as formats
 from support.models.quantized_models import GROUPS, write_checkpoint, write_published_gpt_oss, write_quantized
 from support.models.tiny_models import FAMILIES, reference_model, write_model
 from twostroke.benchmarks.perplexity import write_compressed
+from twostroke.common.config.engine import EngineSettings
 from twostroke.engine.layers.parameter import MatrixShard, Parameter, ScatteredRange, ShardRange
 from twostroke.engine.loader import rank_config
 from twostroke.engine.loader.checkpoint import Checkpoint
@@ -260,7 +261,8 @@ def test_each_format_runs_in_cuda_graphs_within_the_error_of_bf16(wide_moe, tmp_
 def test_the_kernels_run_a_row_parallel_slice_that_starts_inside_a_group(wide_moe, tmp_path, name, device):
     quantized, dequantized = map(Path, write_quantized(wide_moe, tmp_path, SCHEMES[name]()))
     device, module, dtype = torch.device(device), "model.layers.1.mlp.down_proj", torch.bfloat16
-    checkpoint, kernels = Checkpoint(quantized, tmp_path), rank_config._choose_kernels(device, dtype)
+    checkpoint = Checkpoint(quantized, tmp_path)
+    kernels = rank_config._choose_kernels(EngineSettings(model_path=str(quantized)), device, dtype)
     ctx = WeightContext(checkpoint, read_model(quantized).quant, dtype, device, kernels)
     weight = formats.tensors_of(dequantized)[f"{module}.weight"]
     for columns in (ShardRange(384, range(96, 288)), ShardRange(384, range(120, 240))):

@@ -30,6 +30,12 @@ def random_logits(num_rows):
     return torch.randn(num_rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
+def kernels_that_sample_with(kernel):
+    kernels = reference.TorchKernels()
+    kernels.sample = kernel
+    return kernels
+
+
 def sample(logits, rows, kernel=reference.sample):
     """Samples for those rows, each with one of `OPTIONS`. Returns the output and the kernel calls."""
     step, inputs, calls = SchedulerOutput(), [], []
@@ -45,7 +51,7 @@ def sample(logits, rows, kernel=reference.sample):
             step.processed_rows.add(row)
             inputs += request.processor_inputs([])
     last_sampled = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
-    sampler = Sampler(SimpleNamespace(sample=counted), last_sampled, VOCAB_SIZE)
+    sampler = Sampler(kernels_that_sample_with(counted), last_sampled, VOCAB_SIZE)
     metadata = sampler.prepare(step)
     tokens, logprobs = sampler.sample(logits[list(rows)], metadata, inputs)
     return AsyncRunnerOutput(metadata.extra_sample_rows, logprobs).read(tokens.tolist()), calls
@@ -86,5 +92,5 @@ def test_the_warm_up_runs_a_full_chunk_with_and_without_filters():
         return reference.sample(logits, draws, last_sampled, filtered, raw)
 
     last_sampled = torch.zeros(2, dtype=torch.int32)
-    Sampler(SimpleNamespace(sample=kernel), last_sampled, VOCAB_SIZE).warm_up(random_logits(1), 1)
+    Sampler(kernels_that_sample_with(kernel), last_sampled, VOCAB_SIZE).warm_up(random_logits(1), 1)
     assert {(MAX_CHUNK_ROWS, False), (MAX_CHUNK_ROWS, True)} <= set(calls)

@@ -271,13 +271,14 @@ def test_a_draft_model_gets_a_tenth_of_the_kv_memory(model, draft, tmp_path, mon
     large = replace(build_rank_config(settings, Ranks(), torch.device("cpu"), tmp_path), weight_bytes=2**32)
     small = build_draft_config(large, tmp_path)
     weight_bytes = large.weight_bytes + small.weight_bytes
+    assert small.layout.page_bytes == ranks * large.layout.page_bytes  # The draft model is not sharded.
 
     def pages(room):
-        total = 2 * ranks * (weight_bytes + room * large.layout.page_bytes)
+        total = 2 * ranks * (weight_bytes + room * small.layout.page_bytes)
         monkeypatch.setattr("twostroke.engine.loader.memory_plan.memory_of", lambda _: (total, total))
         return [each.pages for each in plan_memory(large, small, Ranks())]
 
-    assert (pages(1000), pages(2)) == ([900, 100], [1, 1])
+    assert (pages(1000), pages(2)) == ([900 * ranks, 100], [ranks, 1])
     with pytest.raises(SetupError, match=r"take 4\.00 GiB, the draft model's 0\.00 GiB, and its steps"):
         pages(1)
 
