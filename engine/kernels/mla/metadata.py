@@ -24,6 +24,7 @@ Prefill spans that attend on expanded heads have two tables:
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..attention.interface import Ints
 
@@ -98,6 +99,6 @@ def build_expanded_tables(spans: list[tuple[int, int, int, int]], blocks_per_pas
     return key_blocks, tiles
 
 
-def _table(*columns: Ints) -> Ints:
+def _table(*columns: NDArray[np.integer]) -> Ints:
     """Returns the columns as a row-major table, because the kernels take no strides for their tables."""
     return np.array(columns, np.int32).T.copy()
