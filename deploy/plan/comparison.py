@@ -88,19 +88,24 @@ class Comparison:
         return _Start((rate / devices, rate / devices), needed[0] / sum(needed), chunk)
 
     def _tune(self, layout: Layout, level: int, neighbours: Callable[[Layout], list[Layout]]) -> Goodput:
-        """Finds the layout's highest good rate, and moves on while a neighbour is better at the next rate."""
-        best, good = layout, self._highest_level(layout, level)
-        while True:
-            above = level if good is None else good + 1
-            better = max([layout, *neighbours(layout)], key=lambda each: self._score(each, above))
+        """Finds the layout's highest good rate, and moves on while another layout is good at the next one."""
+        layout = self._climb(layout, level, neighbours)
+        while (good := self._highest_level(layout, level)) is not None:
+            level = good + 1
+            better = self._climb(layout, level, neighbours)
+            if not self._evaluate(better, level).meets_slo:
+                return Goodput(RATE_STEP**good, self._evaluate(layout, good))
+            layout = better
+        return Goodput(0.0, self._evaluate(layout, level - _MAX_STEPS_DOWN))
+
+    def _climb(self, layout: Layout, level: int, neighbours: Callable[[Layout], list[Layout]]) -> Layout:
+        """Moves to the best neighbour at this level, until a layout meets the SLO or none is better."""
+        while not self._evaluate(layout, level).meets_slo:
+            better = max([layout, *neighbours(layout)], key=lambda each: self._score(each, level))
             if better == layout:
                 break
             layout = better
-            if self._evaluate(layout, above).meets_slo or good is None:
-                best, good = layout, self._highest_level(layout, above)
-        if good is None:
-            return Goodput(0.0, self._evaluate(best, level - _MAX_STEPS_DOWN))
-        return Goodput(RATE_STEP**good, self._evaluate(best, good))
+        return layout
 
     def _highest_level(self, layout: Layout, first: int) -> int | None:
         """Steps away from the first level by doubling distances until the verdict changes, and bisects."""
