@@ -8,12 +8,14 @@ decide its format, because clients often give a wrong MIME type.
 import contextlib
 import io
 import re
+import struct
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 MAX_IMAGE_PIXELS = 2**26  # a photo of 64 megapixels fits
 MAX_IMAGE_SIDE = 2**15  # resizing a longer and thinner image would take far more memory than its pixels
@@ -28,6 +30,7 @@ _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 # A JPEG's end, or a marker that a length follows. The others, such as restart markers, lie within a scan.
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _SEARCH_BYTES = 2**20  # a search holds the GIL
+_BLOCK_BYTES = 2**21  # the decoder takes this much in one call; copying it holds the GIL
 
 # Pillow allocates for some formats while it opens them. It refuses twice this number before it does.
 Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS // 2
@@ -78,13 +81,44 @@ def decode_image(data: bytes) -> Image.Image:
     """
     with _opened(data) as image:
         transpose, profile = _TRANSPOSES.get(_orientation(image)), image.info.get("icc_profile")
-        image.load()
+        _load_in_large_blocks(image)
         if image.mode.startswith("I"):
             image = _grey_in_8_bits(image)
         image = _in_srgb(_over_white(image) if image.has_transparency_data else image, profile)
         image = image if transpose is None else image.transpose(transpose)
         image.info = {}  # an image processor must not apply the orientation or the transparency again
         return image
+
+
+def _load_in_large_blocks(image: Image.Image) -> None:
+    """Decodes the pixels in few calls, because after each the thread must wait for the GIL.
+
+    By itself, Pillow calls its decoder for every 64 KiB, and for every chunk of a PNG, which is often 8 KiB.
+    """
+    assert isinstance(image, ImageFile.ImageFile) and image.fp
+    image.decodermaxblock = _BLOCK_BYTES
+    if image.format == "PNG":
+        vars(image)["load_read"] = partial(_read_png_chunks, image.load_read, image.fp)  # type: ignore[attr-defined]
+    try:
+        image.load()
+    finally:
+        vars(image).pop("load_read", None)  # a reference cycle would keep the pixels in memory
+
+
+def _read_png_chunks(read_chunk: Callable[[int], bytes], file: IO[bytes], size: int) -> bytes:
+    """Joins up to `size` bytes of consecutive IDAT chunks.
+
+    Damage after the first chunk ends the block without an error, since the image may be complete by then.
+    """
+    pieces = [read_chunk(size)]
+    while pieces[-1] and (size := size - len(pieces[-1])):
+        position = file.tell()
+        try:
+            pieces.append(read_chunk(size))
+        except (IndexError, SyntaxError, struct.error):  # Pillow's errors for a chunk's header
+            file.seek(position)
+            break
+    return b"".join(pieces)
 
 
 class _CountedReads(io.BytesIO):

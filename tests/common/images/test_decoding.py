@@ -2,12 +2,14 @@
 
 import io
 import struct
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from support.models.image_inputs import plain_image, png_chunk, png_claiming, saved
+from twostroke.common.images import decoding
 from twostroke.common.images.decoding import ImageError, decode_image, read_size
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
@@ -152,3 +154,30 @@ def test_a_truncated_file_is_refused(kind):
     file = saved(NOISE, kind)
     with pytest.raises(ImageError, match="damaged or incomplete"):
         decode_image(file[: len(file) * 2 // 3])
+
+
+def png_in_chunks_of(size):
+    """Returns `NOISE` as a PNG file with many IDAT chunks, but without its IEND chunk."""
+    file = saved(NOISE)
+    data = file[file.index(b"IDAT") + 4 : -16]
+    return file[:33] + b"".join(png_chunk(b"IDAT", data[at : at + size]) for at in range(0, len(data), size))
+
+
+@pytest.mark.parametrize("block_bytes", [64, 250, 2**21])
+@pytest.mark.parametrize("end", [png_chunk(b"IEND", b""), b"", b"\0\0", b"\xff" * 20], ids=len)
+def test_a_png_in_many_chunks_is_decoded_whatever_follows_them(monkeypatch, block_bytes, end):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", block_bytes)
+    assert decode_image(png_in_chunks_of(100) + end).tobytes() == NOISE.tobytes()
+
+
+def test_a_png_in_many_chunks_takes_one_call_of_the_decoder(monkeypatch):
+    """After each call the thread must wait for the GIL, which the engine's loop holds."""
+    decoders, get_decoder = [], Image._getdecoder
+
+    def spy(*arguments):
+        decoders.append(Mock(wraps=get_decoder(*arguments), pulls_fd=False))
+        return decoders[-1]
+
+    monkeypatch.setattr(Image, "_getdecoder", spy)
+    decode_image(png_in_chunks_of(100))
+    assert [decoder.decode.call_count for decoder in decoders] == [1]
