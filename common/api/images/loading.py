@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
+import pybase64
+
 from ...config.server import ServerSettings
 from ...images.decoding import ImageError, read_size
 from ...net.tls import client_context
@@ -26,9 +28,10 @@ MAX_REQUEST_PIXELS = 2**29  # this is 44 photos of 12 megapixels
 _SCHEME = re.compile(r"\s{0,64}([a-zA-Z][a-zA-Z0-9+.-]{0,31}):")
 _MAX_DATA_URL_HEADER_CHARS = 1024
 _JPEG_IN_BASE64 = "/9j/"  # this begins like a path
-_SLICE_CHARS = 2**18  # the base64 decoder holds the GIL
+_SLICE_CHARS = 2**18  # the passes over a slice hold the GIL
 _URL_ESCAPES = {form % code: bytes([code]) for code in b"+/=\r\n" for form in (b"%%%02X", b"%%%02x")}
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_WHITESPACE = b" \t\r\n"
 
 
 class ImageLoader:
@@ -149,13 +152,15 @@ def _decode_base64(text: str, start: int) -> bytes:
             piece, start = text[start:end].encode("ascii"), end
             for escaped, symbol in _URL_ESCAPES.items() if b"%" in piece else ():
                 piece = piece.replace(escaped, symbol)
-            piece = rest + piece.translate(_URL_SAFE_TO_STANDARD, b" \t\r\n")
+            if any(symbol in piece for symbol in _WHITESPACE + b"-_"):  # far quicker than `translate`
+                piece = piece.translate(_URL_SAFE_TO_STANDARD, _WHITESPACE)
+            piece = rest + piece
             if start >= len(text):
                 piece = piece.rstrip(b"=")
                 piece += b"=" * (-len(piece) % 4)
             cut = len(piece) - len(piece) % 4
             piece, rest = piece[:cut], piece[cut:]
-            pieces.append(binascii.a2b_base64(piece, strict_mode=True))
+            pieces.append(pybase64.b64decode(piece, validate=True))
             check_file_size(size := size + len(pieces[-1]))
     except (binascii.Error, UnicodeEncodeError):
         raise ImageError("the data is not valid base64") from None
