@@ -226,6 +226,10 @@ class EngineSettings(Settings):
             raise SetupError(f"--node-rank {self.node_rank} must be less than --nnodes {self.nnodes}")
         if not self.adapter_paths and self.enable_lora:
             raise SetupError("--enable-lora needs --lora-paths NAME=PATH: adapters load only at start-up")
+        for kind in ("decode", "prefill"):
+            name = f"tbo_{kind}_token_threshold"
+            if getattr(self, name) != getattr(EngineSettings, name) and not self.enable_two_batch_overlap:
+                raise SetupError(f"--tbo-{kind}-token-threshold needs --enable-two-batch-overlap")
         self._check_speculation()
         if self.attn_dp_size > 1:
             self._check_dp_attention()

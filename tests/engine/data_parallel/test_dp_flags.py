@@ -32,6 +32,8 @@ def test_both_spellings_divide_the_tp_ranks(command, flags):
         ("--attn-dp-size 2 --pp-size 2", "--pp-size is not implemented"),
         ("--attn-dp-size 2 --enable-deterministic-inference", "-inference is not implemented"),
         ("--attn-dp-size 2 --debug-tensor-dump-output-folder f", "-folder is not implemented"),
+        ("--attn-dp-size 2 --tbo-decode-token-threshold 4", "needs --enable-two-batch-overlap"),
+        ("--attn-dp-size 2 --tbo-prefill-token-threshold 4", "needs --enable-two-batch-overlap"),
         ("--attn-dp-size 2 --token-port 7000", "too few ports for 2"),
     ],
 )
