@@ -13,7 +13,7 @@ from ..distributed.collectives import Collectives
 from ..kernels.interface import ChosenExperts, MoeKernel
 from ..layers.parameter import ShardRange
 from ..models.sharding import Sharding
-from .dispatch import GatherDispatcher, Phases
+from .dispatch import GatherDispatcher, PassSizes, Phases
 from .expert_load import ExpertLoad
 
 
@@ -34,13 +34,16 @@ class AllToAllDispatcher(GatherDispatcher):
         self._has_zero_experts = arch.zero_experts > 0
         self._num_experts = arch.moe.routing.num_experts - arch.zero_experts  # those that have weights
 
+    def has_host_sync(self, sizes: PassSizes) -> bool:
+        return sizes.has_prefill or self._in_decode
+
     def warm_up(self, experts: MoeKernel, x: Tensor) -> None:
         experts.forward_chosen(x, experts.choose_experts(x))
 
     def _exchange(
         self, experts: MoeKernel, x: Tensor, shared: Tensor | None, router_input: Tensor | None
     ) -> Phases:
-        if self.sizes is None or not (self.sizes.has_prefill or self._in_decode):
+        if self.sizes is None or not self.has_host_sync(self.sizes):
             return (yield from super()._exchange(experts, x, shared, router_input))
         sharding, collectives = self.sharding, self.collectives
         # Each rank of an attention TP group sends an equal part of the group's tokens.
@@ -63,7 +66,8 @@ class AllToAllDispatcher(GatherDispatcher):
 
         outputs = received
         if len(received):
-            ids, weights = (each.contiguous() for each in routing.chunk(2, 1))
+            # `contiguous` would not copy a single row, and Triton recompiles for an unaligned pointer.
+            ids, weights = (each.clone(memory_format=torch.contiguous_format) for each in routing.chunk(2, 1))
             outputs = experts.forward_chosen(received, ChosenExperts(ids, weights.view(torch.float32)))
         returned = collectives.all_to_all_rows(outputs, receive_counts, send_counts, self._in_flight)
         if self.load:

@@ -55,6 +55,10 @@ class TokenDispatcher(ABC):
         """Sets the sizes for the MoE layers of the next forward pass."""
         self.sizes = sizes
 
+    def has_host_sync(self, sizes: PassSizes) -> bool:
+        """Whether the host waits for the device in each MoE layer of a pass with these sizes."""
+        return False
+
     def warm_up(self, experts: MoeKernel, x: Tensor) -> None:
         """Launches the kernels that this dispatcher needs besides `experts.forward`, without a collective."""
         if self.load:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..core import Engine, Executor
 from ..scheduler.batch import BatchKind, ScheduledBatch
-from ..scheduler.output import RunnerOutput
+from ..scheduler.output import RunnerOutput, StepSize
 from ..scheduler.scheduler import Scheduler
 from .agreement import StepAgreement, size_of_step
 
@@ -17,13 +17,22 @@ class DpAttentionEngine(Engine):
 
     If another rank has a batch and this one has none, it runs an *idle step*: an empty batch, for which the
     model runner computes one token of padding, so that this rank's experts serve the other ranks' tokens.
+
+    `has_host_sync` tells from a step's sizes whether its forward pass waits for the device. On a GPU, the
+    launch of such a pass blocks the event loop until the pass has nearly ended. So the engine first applies
+    the previous step's results, whose tokens and hand-offs would otherwise be a whole step late.
     """
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, clock: Callable[[], float], agreement: StepAgreement
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        clock: Callable[[], float],
+        agreement: StepAgreement,
+        has_host_sync: Callable[[list[StepSize]], bool] = lambda sizes: False,
     ) -> None:
         super().__init__(scheduler, executor, clock)
-        self._agreement = agreement
+        self._agreement, self._has_host_sync = agreement, has_host_sync
         self._proposed: ScheduledBatch | None = None  # it waits for the other ranks' sizes
         self._proposed_at = 0.0
 
@@ -39,9 +48,12 @@ class DpAttentionEngine(Engine):
     def _launch_next_batch(self, may_schedule: bool) -> ScheduledBatch | None:
         if self._proposed is None and (may_schedule or self._agreement.is_called):
             self._propose()
-        if self._proposed is None or (sizes := self._agreement.take_sizes()) is None:
+        if self._proposed is None:
             return None
-        self._proposed.output.rank_sizes = sizes
+        step = self._proposed.output
+        step.rank_sizes = step.rank_sizes or self._agreement.take_sizes() or []
+        if not step.rank_sizes or (self._sampled is not None and self._has_host_sync(step.rank_sizes)):
+            return None
         if self._sampled is None:  # The watchdog's thread must never count the time without work.
             self._waiting_since = self._clock()
         self._launch(self._proposed)  # If this blocks, `step_age_s` still counts.

@@ -22,7 +22,7 @@ from ...common.protocol.images import ImageSpec
 from ..core import Engine, Executor
 from ..data_parallel.agreement import StepAgreement
 from ..data_parallel.all_to_all import AllToAllDispatcher
-from ..data_parallel.dispatch import GatherDispatcher, TokenDispatcher
+from ..data_parallel.dispatch import GatherDispatcher, PassSizes, TokenDispatcher
 from ..data_parallel.engine import DpAttentionEngine
 from ..data_parallel.expert_load import ExpertLoad
 from ..data_parallel.overlap_rule import OverlapRule
@@ -156,7 +156,15 @@ def start_engine(
     )
     executor = executor if ranks.size == 1 else BroadcastExecutor(executor, ranks)
     if agreement:
-        return DpAttentionEngine(scheduler, executor, time.monotonic, agreement)
+        dispatcher = loaded.runner.dispatcher
+        assert dispatcher
+        return DpAttentionEngine(
+            scheduler,
+            executor,
+            time.monotonic,
+            agreement,
+            lambda sizes: dispatcher.has_host_sync(PassSizes.of(sizes)),
+        )
     return Engine(scheduler, executor, time.monotonic)
 
 

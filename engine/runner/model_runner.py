@@ -70,8 +70,9 @@ class ModelRunner:
         self.images: ImageInputs | None = None  # the loader sets it for a model that takes images
         self.overlap_rule: OverlapRule | None = None  # the loader sets it for two-batch overlap
         self.graph_shapes: list[BatchShape] = []
+        self.dispatcher = model.ctx.dispatcher  # set with DP attention
         self._model = model
-        self._expert_load = model.ctx.dispatcher.load if model.ctx.dispatcher else None
+        self._expert_load = self.dispatcher.load if self.dispatcher else None
         self._kernels = kernels
         self._kv = kv
         self._pipeline = pipeline
@@ -166,8 +167,8 @@ class ModelRunner:
             wanted = np.concatenate((wanted, *_prompt_output_indices(step, first_tokens, counts)))
         drops_tokens = num_sampled != len(host.tokens) and self._has_logits
         graphs = None if images and not host.has_prefill else self._graphs  # a decode graph takes no images
-        if step.rank_sizes and (dispatcher := self._model.ctx.dispatcher):
-            dispatcher.begin_pass(sizes := PassSizes.of(step.rank_sizes))
+        if step.rank_sizes and self.dispatcher:
+            self.dispatcher.begin_pass(sizes := PassSizes.of(step.rank_sizes))
             graphs = None if sizes.has_prefill else graphs
         replayed = graphs.replay(host, wanted, after_layer) if graphs else None
         if replayed is None:
@@ -267,8 +268,8 @@ class ModelRunner:
                 for count in token_counts:
                     x = self._empty_hidden(count).zero_()
                     layer.method.kernel.forward(x, None, x if layer.router_norm else None)
-                    if self._model.ctx.dispatcher:
-                        self._model.ctx.dispatcher.warm_up(layer.method.kernel, x)
+                    if self.dispatcher:
+                        self.dispatcher.warm_up(layer.method.kernel, x)
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: list[BatchShape], stream: torch.cuda.Stream | None = None) -> None:
@@ -423,7 +424,7 @@ class ModelRunner:
         states = speculation.new_target_states(len(tokens)) if speculation else None
         hidden = model.embed(tokens) if received is None else received
         capture = dump.new_capture(model.ctx.sharding.layers) if dump else None
-        counter = model.ctx.dispatcher if self._expert_load else None
+        counter = self.dispatcher if self._expert_load else None
         if counter:
             counter.is_counted = batch.rows != self.max_running  # Padding belongs to the scratch row.
         hidden = model.forward(

@@ -21,7 +21,9 @@ from twostroke.common.errors import SetupError
 from twostroke.deploy.cli.main import parse
 from twostroke.engine.data_parallel.overlap_rule import OverlapRule
 from twostroke.engine.kernels.attention.interface import MhaHeadShape, Sequences
+from twostroke.engine.kernels.interface import LinearKernel
 from twostroke.engine.kernels.mla.interface import MlaHeadShape
+from twostroke.engine.kernels.reference.moe import ReferenceMoe
 from twostroke.engine.kernels.triton_backend import TritonKernels
 from twostroke.engine.runner.cuda_graphs import graph_shapes, with_overlap
 from twostroke.engine.runner.input_batch import HostBatch
@@ -67,6 +69,43 @@ def test_logits_are_transformers_with_and_without_overlap(tiny_model, family, si
     model = tiny_model(family)
     ranks = ranks_over_gloo(model, size, attn_dp_size, **settings)
     assert_transformers_logits(model, ranks, PROMPTS[:attn_dp_size])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "longcat_flash", "qwen3_next"])
+def test_a_layer_s_update_may_be_partial_sums_or_none(tiny_model, monkeypatch, family):
+    """The GEMMs return what Hopper's do, which depends on the batch size. Qwen3-MoE's last layer is dense."""
+    splits_seen = set()
+
+    def forward_add_residual(linear, x, residual):
+        output, splits = linear.forward(x), (len(x) - 1) % 4
+        splits_seen.add(splits)
+        if splits:
+            return torch.stack([output / splits] * splits)
+        residual += output
+        return None
+
+    def fused_mlp(gate_up, down, x, residual, norm, add_residual, activation="silu"):
+        hidden = gate_up._kernels.act_and_mul(gate_up.norm_forward(x, residual, norm), activation)
+        return down.forward_add_residual(hidden, residual) if add_residual else down.forward(hidden)
+
+    monkeypatch.setattr(LinearKernel, "forward_add_residual", forward_add_residual)
+    monkeypatch.setattr(LinearKernel, "fused_mlp", fused_mlp)
+    model = tiny_model(family)
+    assert_transformers_logits(model, ranks_over_gloo(model, 2, 2), PROMPTS[:2])
+    assert splits_seen == {0, 1, 2, 3}
+
+
+def test_the_routing_of_a_single_received_token_is_aligned(tiny_model, monkeypatch):
+    """Otherwise Triton would compile a kernel while the worker serves."""
+    offsets, forward_chosen = [], ReferenceMoe.forward_chosen
+
+    def recording_forward_chosen(experts, x, chosen):
+        offsets.extend(each.data_ptr() % 16 for each in chosen if len(x) == 1)
+        return forward_chosen(experts, x, chosen)
+
+    monkeypatch.setattr(ReferenceMoe, "forward_chosen", recording_forward_chosen)
+    run_parts(ranks_over_gloo(tiny_model("qwen3_moe"), 2, 2, deepep_mode="normal"), [PROMPTS[1], []])
+    assert set(offsets) == {0}
 
 
 def test_no_token_is_dropped_when_all_go_to_one_expert(tmp_path):
