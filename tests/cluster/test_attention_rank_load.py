@@ -39,7 +39,9 @@ def test_a_prompt_returns_to_the_ranks_that_cache_it_and_their_loads_are_shown(t
             assert all(row["kv_usage"] is not None for row in pool["workers"])
         for panel in RANK_PANELS:
             (target,) = panel["targets"]
-            wait_until(lambda target=target: query(filled(target["expr"])), what=panel["title"])
+            # A rate needs two scrapes, and Prometheus scrapes the two workers at different times.
+            series, expression = 4 if "by rank" in panel["title"] else 1, filled(target["expr"])
+            wait_until(lambda n=series, text=expression: len(query(text)) >= n, what=panel["title"])
             legends = legends_of(panel, query)
             assert len(set(legends)) == len(legends) and (
                 len(legends) == 4 or "by rank" not in panel["title"]

@@ -32,7 +32,7 @@ PREFILL = ("--tp-size", 2, "--ep-size", 2, "--pp-size", 2, "--nnodes", 2)
 # The two stages have pages of different sizes, so each alone would fit a different number in host memory.
 HICACHE = ("--enable-hierarchical-cache", "--hicache-size", 0.0001, "--hicache-storage-backend", "file")
 HICACHE += ("--hicache-storage-prefetch-policy", "wait_complete")
-DECODE = ("--pp-size", 3, "--speculative-algorithm", "NGRAM")
+DECODE = ("--pp-size", 3, "--speculative-algorithm", "NGRAM", "--disable-adaptive-speculation")
 
 
 @pytest.fixture(scope="module")
