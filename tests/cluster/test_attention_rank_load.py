@@ -8,7 +8,7 @@ from support.models.tiny_models import random_prompts
 from support.servers.clusters import CPU, SPLIT, Cluster, generate, wait_until_healthy
 from support.servers.processes import get_json, read_samples, wait_until
 from support.system import namespaces
-from support.system.monitoring import RANK_PANELS, filled, legends_of, prometheus
+from support.system.monitoring import RANK_PANELS, legends_of, prometheus
 
 pytestmark = pytest.mark.system  # a network namespace and Prometheus
 
@@ -37,11 +37,15 @@ def test_a_prompt_returns_to_the_ranks_that_cache_it_and_their_loads_are_shown(t
             url = getattr(cluster, pool["role"]).url
             assert [row["name"] for row in pool["workers"]] == [url, f"{url}@1"]
             assert all(row["kv_usage"] is not None for row in pool["workers"])
+
+        def series_under_load(panel):
+            """A rate needs two scrapes with a request between them."""
+            generate(router, first, 2)
+            return len(legends_of(panel, query))
+
         for panel in RANK_PANELS:
-            (target,) = panel["targets"]
-            # A rate needs two scrapes, and Prometheus scrapes the two workers at different times.
-            series, expression = 4 if "by rank" in panel["title"] else 1, filled(target["expr"])
-            wait_until(lambda n=series, text=expression: len(query(text)) >= n, what=panel["title"])
+            fewest = 4 if "by rank" in panel["title"] else 1
+            wait_until(lambda each=panel, n=fewest: series_under_load(each) >= n, what=panel["title"])
             legends = legends_of(panel, query)
             assert len(set(legends)) == len(legends) and (
                 len(legends) == 4 or "by rank" not in panel["title"]
