@@ -146,8 +146,15 @@ class RequestState:
         if (failed := self._unsettled_on(worker)) is None:
             return
         # A replica that dies takes the other replicas of its worker with it, which is one crash.
-        last = next((each.worker for each in reversed(self.failed_attempts) if each.is_crash), None)
-        is_same_crash = last and last is not worker and last.http == worker.http and last.problem
+        # If that replica has restarted since, its worker has now crashed a second time.
+        last = next((each for each in reversed(self.failed_attempts) if each.is_crash), None)
+        is_same_crash = (
+            last
+            and last.worker is not worker
+            and last.worker.http == worker.http
+            and last.worker.problem
+            and last.worker.info.boot_id == last.boot_id
+        )
         was_already_gone = worker.status_at + QUIET_S < self.placed_at
         if worker.is_draining or is_same_crash or was_already_gone:
             self.failed_attempts.remove(failed)

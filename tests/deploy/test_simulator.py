@@ -118,6 +118,11 @@ def test_runs_with_dp_attention_pass_every_check():
         assert total.effects[effect], effect
 
 
+def test_a_second_crash_of_a_worker_with_several_ranks_counts_against_the_poison_request():
+    """In this seed, the request kills one worker twice, each time through another of its attention ranks."""
+    assert run_seed(4156, has_dp_attention=True).faults["worker poisoned"] <= 3
+
+
 @pytest.mark.parametrize("seed", [1296, 1308])
 def test_a_nan_request_gets_its_400_after_two_lost_workers_and_two_broken_hand_offs(seed):
     assert run_seed(seed, has_state=True).requests["error 400"]
